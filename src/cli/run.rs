@@ -51,7 +51,6 @@ impl Run {
             chunk_rows: self.chunk_rows,
             engine: Settings {
                 accept_loss: self.accept_loss,
-
                 catch_up_bytes: self.catch_up_bytes,
             },
         };

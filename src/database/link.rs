@@ -37,7 +37,7 @@ impl Link {
         if let Some(client) = open {
             return Ok(client);
         }
-        let client = Arc::new(self.database.connect().await?);
+        let client = self.database.connect().await?;
         *self.current() = Some(client.clone());
         Ok(client)
     }

@@ -6,11 +6,13 @@ mod errors;
 mod link;
 mod quote;
 mod tls;
+mod watchdog;
 
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use tokio::task::JoinHandle;
 use tokio_postgres::config::{ChannelBinding, SslNegotiation, TargetSessionAttrs};
 use tokio_postgres::{Client, Config};
 
@@ -22,6 +24,7 @@ pub use errors::{classify, column};
 pub use link::Link;
 pub use quote::{ident, literal};
 use tls::{Mode, Tls};
+use watchdog::Backend;
 
 // A peer that vanishes is noticed after 30 seconds, whether or not data is in flight.
 const KEEPALIVE_IDLE: Duration = Duration::from_secs(15);
@@ -54,10 +57,24 @@ impl Database {
         &self.0.user
     }
 
-    pub async fn connect(&self) -> Result<Client> {
+    /// No call on the client waits for ever on a connection that has gone silent.
+    pub async fn connect(&self) -> Result<Arc<Client>> {
+        let watched = async {
+            let (client, connection) = self.log_in().await?;
+            let (backend, client) = (Backend::of(&client).await?, Arc::new(client));
+            let died = backend.died(self.clone(), Arc::downgrade(&client));
+            tokio::spawn(async move {
+                let ending = connection.abort_handle();
+                tokio::select! {
+                    _ = connection => {}
+                    () = died => ending.abort(),
+                }
+            });
+            Ok(client)
+        };
         // The limit covers the log-in too: a frozen server still accepts TCP connections.
         let limit = self.0.connect_timeout;
-        tokio::time::timeout(limit, self.log_in())
+        tokio::time::timeout(limit, watched)
             .await
             .unwrap_or_else(|_| {
                 Err(Error::transient(format!(
@@ -68,10 +85,11 @@ impl Database {
             .map_err(|error| error.at(format_args!("cannot connect to {self}")))
     }
 
-    async fn log_in(&self) -> Result<Client> {
+    /// Returns the client, and the task that carries its messages.
+    async fn log_in(&self) -> Result<(Client, JoinHandle<()>)> {
         let connector = self.0.tls.connector(self.0.binds_channel)?;
         let (client, connection) = self.config().connect(connector).await.map_err(classify)?;
-        tokio::spawn(async move {
+        let connection = tokio::spawn(async move {
             // The client's next call reports the loss to someone who can act on it.
             if let Err(error) = connection.await {
                 tracing::debug!("a Postgres connection ended: {}", classify(error).message);
@@ -81,7 +99,7 @@ impl Database {
             .batch_execute(SESSION_SETTINGS)
             .await
             .map_err(classify)?;
-        Ok(client)
+        Ok((client, connection))
     }
 
     fn config(&self) -> Config {

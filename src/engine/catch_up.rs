@@ -184,7 +184,7 @@ impl Engine {
                     self.wants_review = true;
                 }
             }
-            Some(Slice::Read { marks, unix_millis }) => {
+            Some(Slice::Read { marks, state }) => {
                 let fitting = span * SLICE_BYTES / (marks.size() as u64).max(SLICE_BYTES / 8);
                 // A slice that stopped short at the due block says nothing against a longer one.
                 let asked = live
@@ -200,7 +200,9 @@ impl Engine {
                     &marks,
                     Origin {
                         reverted_to: None,
-                        unix_millis,
+                        reorgs: state.reorgs,
+                        xid: state.xid,
+                        unix_millis: state.unix_millis,
                         net: &net,
                     },
                 )

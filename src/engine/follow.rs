@@ -3,9 +3,10 @@
 use super::live::Live;
 use super::output::Output;
 use super::route::{Before, RowChange, describe_id};
+use super::survivors::Survivors;
 use super::{Engine, Uncommitted};
 use crate::interpret::{EntityChange, Mark, Move, Oddity, Step, Steps, Transaction, Verdict};
-use crate::model::{Block, Cause, Change, Error, EventId, Head, Lsn, Result};
+use crate::model::{Block, Cause, Change, Error, EventId, Head, Lsn, Result, Xid};
 use crate::sink::Flush;
 use crate::spill::Sorted;
 
@@ -14,6 +15,10 @@ use crate::spill::Sorted;
 pub(super) struct Origin<'a> {
     /// The block that a revert goes back to.
     pub reverted_to: Option<Block>,
+    /// The source's `reorg_count` with the marks applied.
+    pub reorgs: i32,
+    /// Whatever a transaction before this one wrote is no later than the marks.
+    pub xid: Xid,
     pub unix_millis: i64,
     /// The tables for which the marks give only the net effect.
     pub net: &'a [usize],
@@ -35,10 +40,7 @@ impl Engine {
                 .find(|step| step.deployment == key.id)
             {
                 live.read_log = true;
-                if let Some(oddity) = self
-                    .apply_move(index, step, transaction.unix_millis)
-                    .await?
-                {
+                if let Some(oddity) = self.apply_move(index, step, transaction).await? {
                     lost.push((index, oddity));
                     continue;
                 }
@@ -80,9 +82,16 @@ impl Engine {
         &mut self,
         index: usize,
         step: &Move,
-        unix_millis: i64,
+        transaction: &Transaction,
     ) -> Result<Option<Oddity>> {
         let live = &mut self.tracks[index];
+        let origin = Origin {
+            reverted_to: None,
+            reorgs: live.track.position.reorgs,
+            xid: transaction.xid,
+            unix_millis: transaction.unix_millis,
+            net: &[],
+        };
         match step.verdict(&live.track.position) {
             Verdict::Nothing => return Ok(None),
             Verdict::Lost(oddity) => return Ok(Some(oddity)),
@@ -90,16 +99,7 @@ impl Engine {
                 live.trust_source();
                 // Withheld blocks are not kept: they are read from the tables when they are due.
                 if live.confirmations() == 0 {
-                    self.deliver(
-                        index,
-                        &step.marks,
-                        Origin {
-                            reverted_to: None,
-                            unix_millis,
-                            net: &[],
-                        },
-                    )
-                    .await?;
+                    self.deliver(index, &step.marks, origin).await?;
                     let position = &mut self.tracks[index].track.position;
                     position.block = position.block.max(head.block);
                 }
@@ -112,13 +112,17 @@ impl Engine {
                     )));
                 }
                 live.trust_source();
-                self.revert(index, &step.marks, to, unix_millis).await?;
+                let origin = Origin {
+                    reverted_to: Some(to.block),
+                    reorgs,
+                    ..origin
+                };
+                self.revert(index, &step.marks, to, origin).await?;
                 self.tracks[index].track.position.reorgs = reorgs;
             }
         }
         let live = &mut self.tracks[index];
-
-        live.applied_unix_millis = Some(unix_millis);
+        live.applied_unix_millis = Some(transaction.unix_millis);
         self.uncommitted = self.uncommitted.max(live.hurry());
         Ok(None)
     }
@@ -128,20 +132,11 @@ impl Engine {
         index: usize,
         marks: &Sorted<Mark>,
         to: Head,
-        unix_millis: i64,
+        origin: Origin<'_>,
     ) -> Result<()> {
         let held = self.tracks[index].track.position.block;
         if to.block < held {
-            self.deliver(
-                index,
-                marks,
-                Origin {
-                    reverted_to: Some(to.block),
-                    unix_millis,
-                    net: &[],
-                },
-            )
-            .await?;
+            self.deliver(index, marks, origin).await?;
             self.reverts += 1;
         }
         let live = &mut self.tracks[index];
@@ -178,6 +173,7 @@ impl Engine {
         );
         let reverts = origin.reverted_to.is_some();
         let mut steps = Steps::new(marks.iter(), block);
+        let mut survivors = Survivors::new(self.source.clone(), live, marks, origin);
         let mut done = 0;
         while let Some(step) = steps.next_step()? {
             if self.output.wants_commit() && (reverts || step.block > block) {
@@ -194,7 +190,8 @@ impl Engine {
             // Counting other tracks' tables too keeps the count right when this track's feeds change.
             done += 1;
             if !reverts || done > committed {
-                self.tracks[index].send(&step, origin, &mut self.output)?;
+                let latest = survivors.latest(&step, done).await?;
+                self.tracks[index].send(&step, latest.as_ref(), origin, &mut self.output)?;
             }
             if self.output.is_full() {
                 self.output.flush().await?;
@@ -221,7 +218,13 @@ impl Live {
         self.confirmations() > 0 && (chunks || writes)
     }
 
-    fn send(&self, step: &Step<'_>, origin: Origin<'_>, output: &mut Output) -> Result<()> {
+    fn send(
+        &self,
+        step: &Step<'_>,
+        latest: Option<&EntityChange>,
+        origin: Origin<'_>,
+        output: &mut Output,
+    ) -> Result<()> {
         let Some(readers) = self.readers.get(&step.table) else {
             return Ok(());
         };
@@ -249,14 +252,14 @@ impl Live {
         };
         for &index in readers {
             let (route, state) = (&self.routes[index], &self.track.feeds[index]);
-            let mut send = |change: EntityChange| {
+            let mut send = |change: &EntityChange| {
                 let Some(version) = change.after.as_ref().or(change.before.as_ref()) else {
                     return Ok(());
                 };
                 if route.feed.history && state.after.is_some_and(|after| version.lower <= after) {
                     return Ok(());
                 }
-                let changes = route.changes(&change, detail, &mut output.builders);
+                let changes = route.changes(change, detail, &mut output.builders);
                 let changes = changes.map_err(|error| route.blame(table, version, error))?;
                 for RowChange {
                     op,
@@ -284,9 +287,9 @@ impl Live {
                 Ok(())
             };
             if route.feed.history {
-                step.history().try_for_each(&mut send)?;
+                step.history().try_for_each(|change| send(&change))?;
             } else {
-                step.latest().map_or(Ok(()), &mut send)?;
+                latest.map_or(Ok(()), send)?;
             }
         }
         Ok(())

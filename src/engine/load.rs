@@ -390,7 +390,6 @@ impl Live {
         (track.feeds, routes) = feeds.into_iter().unzip();
         *self = Self {
             introduced: true,
-
             ..Self::new(track, self.deployment.clone(), routes)
         };
     }

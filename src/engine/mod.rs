@@ -15,6 +15,7 @@
 //! | `loss` | What a load may not throw away. |
 //! | `follow` | Applying the log. |
 //! | `catch_up` | Applying blocks read from the tables. |
+//! | `survivors` | Entities that seem deleted, but have another live version. |
 //! | `output` | Batches for the sink. |
 
 mod arrange;
@@ -28,6 +29,7 @@ mod output;
 mod report;
 mod review;
 mod route;
+mod survivors;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

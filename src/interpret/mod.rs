@@ -9,7 +9,6 @@
 mod mark;
 mod recorder;
 mod steps;
-
 mod verdict;
 
 pub use mark::{Kind, Mark, Version};

@@ -1,7 +1,7 @@
 //! Collects what one source transaction did to one deployment.
 
 use super::{Kind, Mark, Version};
-use crate::model::{Block, Head, Lsn, Result};
+use crate::model::{Block, Head, Lsn, Result, Xid};
 use crate::spill::{Sorted, Sorter};
 
 pub struct Transaction {
@@ -9,6 +9,7 @@ pub struct Transaction {
     pub commit: Lsn,
     /// Where its commit record ends.
     pub end: Lsn,
+    pub xid: Xid,
     pub unix_millis: i64,
     pub moves: Vec<Move>,
 }

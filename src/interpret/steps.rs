@@ -110,6 +110,15 @@ impl Step<'_> {
         (before.is_some() || after.is_some()).then_some(EntityChange { before, after })
     }
 
+    /// The version that ends, if none takes its place.
+    pub fn removed(&self) -> Option<&Version> {
+        if self.marks.iter().any(Mark::starts_a_live_version) {
+            return None;
+        }
+        let ended = self.marks.iter().rfind(|mark| mark.ends_a_live_version());
+        ended.map(|mark| &mark.version)
+    }
+
     /// The changes to the entity's versions, each a row of its own.
     pub fn history(&self) -> impl Iterator<Item = EntityChange> {
         self.marks.iter().map(|mark| {

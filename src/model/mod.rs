@@ -16,7 +16,7 @@ pub use checkpoint::{
 };
 pub use deployment::{Deployment, DeploymentKey, Table};
 pub use error::{Error, ErrorKind, Result};
-pub use position::{Block, Head, Lsn, Position, Stamp};
+pub use position::{Block, Head, Lsn, Position, Stamp, Xid};
 pub use row::{Fields, Row, RowBuilder};
 pub use shape::{CHAIN_COLUMN, Column, GID_COLUMN, Scalar, Shape, Type};
 pub use text::{causes, digest, nearest, printable};

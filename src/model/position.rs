@@ -21,6 +21,16 @@ impl fmt::Display for Lsn {
     }
 }
 
+/// A transaction's number. Postgres gives them out in order, round a circle.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Xid(pub u32);
+
+impl Xid {
+    pub fn precedes(self, other: Self) -> bool {
+        self.0.wrapping_sub(other.0).cast_signed() < 0
+    }
+}
+
 /// The last block that graph-node has written for a deployment.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Head {

@@ -304,8 +304,7 @@ impl Hub {
 /// Advances a slot that no stream is using, if it can go further than `at_least`. Returns where it
 /// is, if it exists.
 pub async fn release(shard: &Shard, holds: &Holds, at_least: u64) -> Result<Option<Lsn>> {
-    let look = async { Ok((shard.slot().await?, shard.log_end().await?)) };
-    let (Some(slot), end) = shard.link().promptly(look).await? else {
+    let Some((slot, end)) = shard.slot_and_log_end().await? else {
         return Ok(None);
     };
     let floor = holds.releasable(&shard.name, slot.confirmed, end);

@@ -84,8 +84,7 @@ impl Pipeline {
     /// again and again, and never get far enough to release anything.
     pub(super) async fn release_excess(&self) -> Result<()> {
         for shard in self.source.shards() {
-            let look = async { Ok((shard.slot().await?, shard.log_end().await?)) };
-            if let (Some(slot), end) = shard.link().promptly(look).await?
+            if let Some((slot, end)) = shard.slot_and_log_end().await?
                 && end.since(slot.confirmed) > self.options.max_retained_wal
                 && let Some(_lock) = self.source.primary().try_lock().await?
             {
@@ -149,8 +148,7 @@ impl Pipeline {
             .shards()
             .filter(|shard| in_use.contains(&shard.name))
         {
-            let look = async { Ok((shard.slot().await?, shard.log_end().await?)) };
-            if let Ok((Some(slot), end)) = shard.link().promptly(look).await {
+            if let Ok(Some((slot, end))) = shard.slot_and_log_end().await {
                 retained.insert(shard.name.clone(), end.since(slot.confirmed));
             }
         }

@@ -5,7 +5,7 @@ use futures_util::future::BoxFuture;
 use futures_util::stream::BoxStream;
 
 use crate::interpret::{Mark, Version};
-use crate::model::{Block, Cursor, Deployment, Error, Head, Lane, Lsn, Result, Stamp};
+use crate::model::{Block, Cursor, Deployment, Error, Head, Lane, Lsn, Result, Stamp, Xid};
 use crate::spill::Sorted;
 
 /// What the engine asks of the source, besides the log. Tables are indexes into the deployment's.
@@ -29,6 +29,13 @@ pub trait Source: Send + Sync {
 
     /// Starts reading what some blocks did, from the tables and in one snapshot.
     fn slice(&self, request: SliceRequest) -> BoxFuture<'static, Result<Slice>>;
+
+    /// The versions that the tables, in the returned state, show as live at these endings' blocks.
+    async fn still_live(
+        &self,
+        deployment: &Deployment,
+        endings: &[Ending],
+    ) -> Result<(State, Vec<Found>)>;
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -45,6 +52,8 @@ pub struct State {
     pub history_blocks: i32,
     /// At or past the commit of everything above.
     pub lsn: Lsn,
+    /// Every transaction before this one had ended.
+    pub xid: Xid,
     pub unix_millis: i64,
     /// When the server started.
     pub server: i64,
@@ -153,10 +162,24 @@ pub struct SliceTable {
 pub enum Slice {
     Read {
         marks: Sorted<Mark>,
-        unix_millis: i64,
+        state: State,
     },
     /// Reading so many blocks would hold the tables for too long.
     TooLarge,
     /// A revert or pruning means that the tables cannot say.
     Refused(State),
+}
+
+/// An entity of a mutable table that seems not to exist at a block.
+pub struct Ending {
+    pub table: usize,
+    pub id: Vec<u8>,
+    pub block: Block,
+}
+
+pub struct Found {
+    pub table: usize,
+    pub version: Version,
+    /// The last transaction to write the row.
+    pub written: Xid,
 }

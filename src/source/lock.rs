@@ -1,5 +1,6 @@
 //! The advisory lock that gives a pipeline one writer.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio_postgres::Client;
@@ -12,7 +13,7 @@ use crate::model::Result;
 const KEY: &str = "hashtextextended('graphtap pipeline ' || $1, 0)";
 
 /// Held until it is dropped or its connection is lost.
-pub struct PipelineLock(Client);
+pub struct PipelineLock(Arc<Client>);
 
 impl PipelineLock {
     pub async fn is_held(&self) -> bool {

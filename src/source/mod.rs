@@ -4,6 +4,7 @@ mod contract;
 mod decode;
 mod digest;
 mod lock;
+mod lookup;
 mod postgres;
 mod preflight;
 mod read;
@@ -16,7 +17,8 @@ mod store;
 mod wal;
 
 pub use contract::{
-    Anchor, Chunk, Coverage, Scan, ScanTable, Slice, SliceRequest, SliceTable, Source, State,
+    Anchor, Chunk, Coverage, Ending, Found, Scan, ScanTable, Slice, SliceRequest, SliceTable,
+    Source, State,
 };
 pub use decode::Decoder;
 pub use digest::Selection;

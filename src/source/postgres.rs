@@ -10,7 +10,8 @@ use tokio::sync::mpsc;
 
 use super::read::patiently;
 use super::{
-    Anchor, Chunk, Coverage, Scan, Shard, Slice, SliceRequest, Source, State, Tapped, read, state,
+    Anchor, Chunk, Coverage, Ending, Found, Scan, Shard, Slice, SliceRequest, Source, State,
+    Tapped, lookup, read, state,
 };
 use crate::catalog::{PRIMARY, Shards};
 use crate::database::classify;
@@ -133,6 +134,18 @@ impl Source for PostgresSource {
         });
         task.map(|done| done.map_err(|error| Error::transient(error.to_string()))?)
             .boxed()
+    }
+
+    async fn still_live(
+        &self,
+        deployment: &Deployment,
+        endings: &[Ending],
+    ) -> Result<(State, Vec<Found>)> {
+        let shard = self.shard(&deployment.key.shard)?;
+        let client = shard.reader().await?;
+        let found = lookup::still_live(&client, deployment, endings).await?;
+        shard.give_back(client);
+        Ok(found)
     }
 }
 

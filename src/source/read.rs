@@ -51,12 +51,16 @@ impl<'a> Relation<'a> {
 
     /// Selects what [`parse`] reads, with the first `columns` columns.
     fn select(&self, columns: usize) -> String {
+        format!("select {} from {}", self.fields(columns), self.name)
+    }
+
+    pub fn fields(&self, columns: usize) -> String {
         let upper = if self.table.immutable {
             "null::int4"
         } else {
             "upper(block_range)"
         };
-        let mut sql = format!("select vid, {}, {upper}", self.lower());
+        let mut sql = format!("vid, {}, {upper}", self.lower());
         for column in self.table.columns.iter().take(columns) {
             // An enum's array carries the enum's OID, which means nothing elsewhere.
             let cast = if column.ty.list && column.ty.scalar == Scalar::Text {
@@ -66,11 +70,11 @@ impl<'a> Relation<'a> {
             };
             let _ = write!(sql, ", {}{cast}", ident(&column.name));
         }
-        sql + " from " + &self.name
+        sql
     }
 }
 
-fn malformed(what: &str) -> Error {
+pub(super) fn malformed(what: &str) -> Error {
     Error::definite(format!(
         "the source sent a {what} that graphtap cannot read"
     ))
@@ -117,7 +121,7 @@ pub(super) async fn patiently<T>(reply: impl Future<Output = T>) -> Result<T> {
 }
 
 /// Hands each selected version to `take`. Returns false if the statement timed out.
-async fn copy(
+pub(super) async fn copy(
     client: &Client,
     select: &str,
     mut take: impl FnMut(Version) -> Result<()>,
@@ -355,6 +359,6 @@ pub(super) async fn slice(client: &Client, request: &SliceRequest) -> Result<Sli
     end(client).await?;
     Ok(Slice::Read {
         marks: marks.finish()?,
-        unix_millis: state.unix_millis,
+        state,
     })
 }

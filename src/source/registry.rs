@@ -83,35 +83,36 @@ impl Shard {
 
     /// Removes a withdrawn pipeline's records, and with the last of them the schema and the guard.
     pub async fn forget(&self) -> Result<Remains> {
-        let mut client = self.reader().await?;
+        // An error drops the connection, and the transaction with it.
+        let client = self.reader().await?;
         let name = literal(&self.pipeline);
         let work = async {
-            let mut transaction = client.transaction().await?;
             // The lock of `install`, so that no pipeline arrives between the count and the drop.
             let delete = format!(
-                "set local lock_timeout = '2s';
+                "begin; set local lock_timeout = '2s';
                  select pg_advisory_xact_lock(hashtextextended('graphtap set-up', 0));
                  delete from graphtap.positions where pipeline = {name};
                  delete from graphtap.repairs where pipeline = {name};
-                 delete from graphtap.pipelines where name = {name}"
+                 delete from graphtap.pipelines where name = {name};
+                 savepoint uninstall"
             );
-            transaction.batch_execute(&delete).await?;
-            let others = transaction
+            client.batch_execute(&delete).await?;
+            let others = client
                 .query("select from graphtap.pipelines limit 1", &[])
                 .await?;
             let remains = if others.is_empty() {
-                let attempt = transaction.savepoint("uninstall").await?;
-                match attempt.batch_execute(UNINSTALL).await {
-                    Ok(()) => attempt.commit().await.map(|()| Remains::Nothing)?,
+                match client.batch_execute(UNINSTALL).await {
+                    Ok(()) => Remains::Nothing,
                     Err(error) if error.code() == Some(&SqlState::INSUFFICIENT_PRIVILEGE) => {
-                        attempt.rollback().await.map(|()| Remains::Schema)?
+                        client.batch_execute("rollback to uninstall").await?;
+                        Remains::Schema
                     }
                     Err(error) => return Err(error),
                 }
             } else {
                 Remains::OtherPipelines
             };
-            transaction.commit().await.map(|()| remains)
+            client.batch_execute("commit").await.map(|()| remains)
         };
         work.await.map_err(|error| self.explain(error))
     }

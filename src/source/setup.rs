@@ -3,7 +3,6 @@
 use std::collections::BTreeSet;
 
 use tokio_postgres::error::SqlState;
-use tokio_postgres::types::PgLsn;
 
 use super::Shard;
 use super::state::lsn;
@@ -185,17 +184,6 @@ commit;\n"
             }
         }
         Ok(())
-    }
-
-    /// Where the server's log ends on disk.
-    pub async fn log_end(&self) -> Result<Lsn> {
-        let row = self
-            .link
-            .client()
-            .await?
-            .query_one("select pg_current_wal_flush_lsn()", &[])
-            .await;
-        Ok(Lsn(column::<PgLsn>(&row.map_err(classify)?, 0)?.into()))
     }
 
     pub(super) fn explain(&self, error: tokio_postgres::Error) -> Error {

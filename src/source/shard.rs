@@ -21,7 +21,7 @@ pub struct Shard {
     slot: OnceCell<String>,
     prepared: tokio::sync::Mutex<Option<Prepared>>,
     said: Mutex<HashSet<&'static str>>,
-    readers: Mutex<Vec<Client>>,
+    readers: Mutex<Vec<Arc<Client>>>,
 }
 
 impl Shard {
@@ -76,7 +76,7 @@ impl Shard {
     }
 
     /// A connection for the caller's own transactions. One that fails is dropped, not given back.
-    pub(super) async fn reader(&self) -> Result<Client> {
+    pub(super) async fn reader(&self) -> Result<Arc<Client>> {
         let idle = self
             .readers
             .lock()
@@ -88,7 +88,7 @@ impl Shard {
         }
     }
 
-    pub(super) fn give_back(&self, reader: Client) {
+    pub(super) fn give_back(&self, reader: Arc<Client>) {
         let mut readers = self.readers.lock().unwrap_or_else(PoisonError::into_inner);
         if readers.len() < 2 {
             readers.push(reader);

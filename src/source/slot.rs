@@ -54,6 +54,19 @@ impl Shard {
         .transpose()
     }
 
+    /// The slot, if there is one, and how far the log is on disk.
+    pub async fn slot_and_log_end(&self) -> Result<Option<(Slot, Lsn)>> {
+        let look = async {
+            let Some(slot) = self.slot().await? else {
+                return Ok(None);
+            };
+            let client = self.link.client().await?;
+            let end = client.query_one("select pg_current_wal_flush_lsn()", &[]);
+            Ok(Some((slot, lsn(&end.await.map_err(classify)?, 0)?)))
+        };
+        self.link.promptly(look).await
+    }
+
     /// The slot, made anew with a new lineage unless it is usable. The publication must exist.
     pub(super) async fn ensure_slot(&self) -> Result<Slot> {
         match self.slot().await? {

@@ -7,7 +7,7 @@ use tokio_postgres::{Client, Row};
 
 use super::{Anchor, State};
 use crate::database::{classify, column};
-use crate::model::{Deployment, Error, Head, Lsn, Result};
+use crate::model::{Deployment, Error, Head, Lsn, Result, Xid};
 
 const STATE: &str = "
     select h.block_number::int4, encode(h.block_hash, 'hex'), d.reorg_count, d.max_reorg_depth,
@@ -15,7 +15,8 @@ const STATE: &str = "
            coalesce(m.history_blocks, 2147483647), pg_current_wal_insert_lsn(),
            (extract(epoch from clock_timestamp()) * 1000)::int8,
            (extract(epoch from pg_postmaster_start_time()) * 1000000)::int8,
-           ('x' || left(pg_walfile_name(pg_current_wal_lsn()), 8))::bit(32)::int4
+           ('x' || left(pg_walfile_name(pg_current_wal_lsn()), 8))::bit(32)::int4,
+           pg_snapshot_xmin(pg_current_snapshot())::xid::text::oid
       from subgraphs.head h
       join subgraphs.deployment d using (id)
       left join subgraphs.subgraph_manifest m using (id)
@@ -53,6 +54,7 @@ pub(super) async fn read(client: &Client, deployment: &Deployment) -> Result<Opt
         unix_millis: column(&row, 8)?,
         server: column(&row, 9)?,
         timeline: column(&row, 10)?,
+        xid: Xid(column(&row, 11)?),
     }))
 }
 

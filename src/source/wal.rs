@@ -13,7 +13,7 @@ use super::Shard;
 use super::decode::{Cell, Decoder, Tuple};
 use crate::database::ident;
 use crate::interpret::Transaction;
-use crate::model::{Error, Lsn, POSTGRES_EPOCH_MICROS, Result};
+use crate::model::{Error, Lsn, POSTGRES_EPOCH_MICROS, Result, Xid};
 
 const START_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -31,7 +31,8 @@ pub struct Wal {
     parser: LogicalReplicationParser,
     decoder: Decoder,
     never: CancellationToken,
-    in_transaction: bool,
+    /// The transaction that is being sent.
+    open: Option<Xid>,
     messages: u64,
 }
 
@@ -89,7 +90,7 @@ impl Wal {
             parser: LogicalReplicationParser::with_protocol_version(1),
             decoder,
             never: CancellationToken::new(),
-            in_transaction: false,
+            open: None,
             messages: 0,
         })
     }
@@ -112,7 +113,7 @@ impl Wal {
             match frame.try_get_u8().map_err(|_| short())? {
                 b'k' => {
                     let sent = Lsn(frame.try_get_u64().map_err(|_| short())?);
-                    let reached = (!self.in_transaction).then_some(sent);
+                    let reached = self.open.is_none().then_some(sent);
                     return Ok(WalEvent::Keepalive {
                         reached,
                         wants_reply: frame.last() == Some(&1),
@@ -132,7 +133,7 @@ impl Wal {
 
     fn decode(&mut self, message: Message) -> Result<Option<Transaction>> {
         match message {
-            Message::Begin { .. } => self.in_transaction = true,
+            Message::Begin { xid, .. } => self.open = Some(Xid(xid)),
             Message::Relation {
                 relation_id,
                 namespace,
@@ -173,10 +174,10 @@ impl Wal {
                 timestamp,
                 ..
             } => {
-                self.in_transaction = false;
                 return Ok(Some(Transaction {
                     commit: Lsn(commit_lsn),
                     end: Lsn(end_lsn),
+                    xid: self.open.take().unwrap_or_default(),
                     unix_millis: (timestamp + POSTGRES_EPOCH_MICROS) / 1000,
                     moves: self.decoder.commit()?,
                 }));

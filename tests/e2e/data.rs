@@ -286,16 +286,18 @@ fn a_reverted_removal_brings_the_entity_back() {
     assert_eq!(printed(&rows, "balance").last(), Some(&json!("7")));
 }
 
+/// Writes blocks that fail to close the versions before them.
+fn without_closing(subgraph: &Imitation, blocks: &[Vec<Write>]) {
+    let sql = subgraph.batch_sql(blocks);
+    subgraph.db.run(&sql[sql.find("insert into").unwrap()..]);
+}
+
 #[test]
 fn the_newest_of_two_live_versions_wins() {
     let w = World::new();
     every_way(&w, "account", |subgraph| {
         subgraph.block(&[set("account", "a").with("balance", 1)]);
-        // A block that fails to close the version before it.
-        let block = subgraph.batch_sql(&[vec![set("account", "a").with("balance", 2)]]);
-        subgraph
-            .db
-            .run(&block[block.find("insert into").unwrap()..]);
+        without_closing(subgraph, &[vec![set("account", "a").with("balance", 2)]]);
     });
     assert_eq!(
         w.source.count("sgd1.account where upper_inf(block_range)"),
@@ -306,6 +308,63 @@ fn the_newest_of_two_live_versions_wins() {
         .once()
         .succeeds()
         .logs(&["warn", "live version"]);
+}
+
+#[test]
+fn the_older_of_two_live_versions_returns_when_the_newer_is_reverted() {
+    // Ids of each type, and more of them than one look-up takes.
+    for (table, prefix) in [("account", "it's \\"), ("pool", "\\x"), ("specimen", "")] {
+        let ids = (1000..2200).map(|n| set(table, &format!("{prefix}{n}")));
+        let all = Vec::from_iter(ids);
+        every_way(&World::new(), table, |subgraph| {
+            subgraph.block(&all);
+            without_closing(subgraph, std::slice::from_ref(&all));
+            subgraph.block(&[]);
+            without_closing(subgraph, &[all[..5].to_vec()]);
+            subgraph.revert(1);
+            subgraph.revert(2);
+            // The backlog's reader finds the tables a revert further on.
+            subgraph.block(&[]);
+            subgraph.revert(1);
+        });
+    }
+}
+
+#[test]
+fn the_older_of_two_live_versions_returns_when_a_batch_removes_the_newer() {
+    let w = World::new();
+    let from_tables = w
+        .tap(&mirror(&["account"], &[]))
+        .env("GRAPHTAP_CATCH_UP_BYTES", "0");
+    every_way(&w, "account", |subgraph| {
+        subgraph.block(&[set("account", "a").with("balance", 1)]);
+        from_tables.once().succeeds();
+        let newer = set("account", "a").with("balance", 2);
+        without_closing(subgraph, &[vec![newer], vec![remove("account", "a")]]);
+    });
+    from_tables.once().succeeds();
+    for table in ["live.latest", "account"] {
+        assert_eq!(w.sink.value(&format!("select balance from {table}")), "1");
+    }
+}
+
+#[test]
+fn a_later_fork_is_not_taken_for_an_older_live_version() {
+    let w = World::new();
+    w.subgraph.block(&[]);
+    let tap = w.tap(
+        "sources: {rows: {type: subgraph_entity, name: account, subgraphs: [{name: demo}]}}
+         \nsinks: {out: {type: print, from: rows}}",
+    );
+    tap.once().succeeds();
+    w.subgraph.block(&[]);
+    w.subgraph.block(&[set("account", "a")]);
+    w.subgraph.revert(1);
+    w.subgraph.revert(1);
+    // It is now live at the block that the first revert went back to.
+    w.subgraph.block(&[set("account", "a")]);
+    let events = tap.once().succeeds().json_lines();
+    assert_eq!(printed(&events, "op"), ["c", "d", "c"]);
 }
 
 #[test]

@@ -22,6 +22,7 @@ mod postgres_tables;
 mod real_indexing;
 mod real_versions;
 mod refusals;
+mod servers;
 #[cfg(feature = "kafka")]
 mod soak;
 mod sql;

@@ -2,10 +2,10 @@
 
 use crate::support::*;
 
-const BOTH: &[&str] = &["account"];
+pub const BOTH: &[&str] = &["account"];
 
 /// A pipeline that has caught up with a few blocks.
-fn started(w: &World, tap: &Tap) -> Running {
+pub fn started(w: &World, tap: &Tap) -> Running {
     w.subgraph.random_blocks(10);
     let mut run = tap.run();
     run.catch_up(&w.sink, &w.subgraph);
@@ -13,7 +13,7 @@ fn started(w: &World, tap: &Tap) -> Running {
 }
 
 #[track_caller]
-fn ends_exact(w: &World, run: &mut Running) {
+pub fn ends_exact(w: &World, run: &mut Running) {
     run.catch_up(&w.sink, &w.subgraph);
     w.assert_mirrored(BOTH, BOTH);
 }
@@ -25,7 +25,7 @@ fn slot_has_passed(source: &Db, lsn: &str) -> bool {
 }
 
 /// Writes log that no pipeline wants, and returns where it ends.
-fn unrelated_writes(source: &Db, rows: usize) -> String {
+pub fn unrelated_writes(source: &Db, rows: usize) -> String {
     source.run(&format!(
         "create table if not exists noise (text text);
          insert into noise select repeat('x', 500) from generate_series(1, {rows})"
@@ -137,19 +137,36 @@ fn a_sink_may_block_for_longer_than_the_senders_timeout() {
 }
 
 #[test]
-fn a_silent_source_connection_is_noticed() {
-    // The server ends its side of the dead connections, as its keepalives would.
+fn silent_connections_are_replaced_and_their_locks_freed() {
+    // The proxy keeps TCP alive, so neither end learns anything from the network.
     let w = World::on(Postgres::with(&["wal_sender_timeout=5s"]), Layout::v1());
     let proxy = Proxy::to(w.postgres.port);
-    let mut run = started(
-        &w,
-        &w.tap(&mirror(BOTH, BOTH)).source(&w.source.url_via(&proxy)),
-    );
+    let tap = w.tap(&mirror(BOTH, BOTH)).source(&w.source.url_via(&proxy));
+    let mut run = started(&w, &tap.secret("SINK", &w.sink.url_via(&proxy)));
     proxy.go_silent();
-    w.source.run("select pg_terminate_backend(pid) from pg_stat_activity where datname = 'source' and application_name = 'graphtap'");
     w.subgraph.random_blocks(3);
     run.until_logged("stopped answering");
     ends_exact(&w, &mut run);
+    assert!(!run.stderr().contains("reloading"));
+}
+
+#[test]
+fn a_connection_that_waits_for_a_lock_is_left_alone() {
+    let w = World::new();
+    let mut run = started(&w, &w.tap(&mirror(BOTH, BOTH)));
+    let mut blocker = w.sink.client();
+    blocker.batch_execute("begin; lock table account").unwrap();
+    w.subgraph.block(&[set("account", "a")]);
+    run.until(
+        "it has waited longer than a silent connection lives",
+        || {
+            w.sink
+                .has("pg_locks where not granted and waitstart < now() - '50s'::interval")
+        },
+    );
+    blocker.batch_execute("commit").unwrap();
+    ends_exact(&w, &mut run);
+    assert!(!run.stderr().contains("stopped answering"));
 }
 
 #[test]
@@ -241,90 +258,6 @@ fn a_slot_dropped_under_a_running_pipeline_means_a_reload() {
     ends_exact(&w, &mut run);
 }
 
-/// A source and a sink on servers of their own.
-fn apart() -> (World, Postgres) {
-    let (mut w, other) = (World::new(), Postgres::start());
-    w.sink = other.database("sink");
-    (w, other)
-}
-
-#[test]
-fn a_restored_source_is_detected_even_when_its_log_has_caught_up() {
-    // Behind the sink, level with it, and ahead of it by a backlog that the tables could serve.
-    for (blocks, noise) in [(2, 0), (10, 5000), (30, 40_000)] {
-        let (mut w, _sink_server) = apart();
-        let tap = w.tap(&mirror(BOTH, BOTH));
-        w.subgraph.random_blocks(5);
-        tap.once().succeeds();
-        let backup = w.postgres.backup();
-        (0..10).for_each(|n| _ = w.subgraph.block(&[set("account", &format!("lost{n}"))]));
-        tap.once().succeeds();
-
-        w.postgres.restore(&backup);
-        w.subgraph.random_blocks(blocks);
-        unrelated_writes(&w.source, noise);
-        tap.once().succeeds().logs(&["restored"]);
-        w.assert_mirrored(BOTH, BOTH);
-    }
-}
-
-#[test]
-fn a_promoted_standby_without_the_slot_means_a_reload() {
-    let (mut w, _sink_server) = apart();
-    let mut run = started(&w, &w.tap(&mirror(BOTH, BOTH)));
-    let backup = w.postgres.backup();
-    w.subgraph.random_blocks(5);
-    run.catch_up(&w.sink, &w.subgraph);
-    let data = walk_to_data(backup.path());
-    for slot in std::fs::read_dir(data.join("pg_replslot")).unwrap() {
-        std::fs::remove_dir_all(slot.unwrap().path()).unwrap();
-    }
-    std::fs::copy(data.join("PG_VERSION"), data.join("standby.signal")).unwrap();
-    w.postgres.restore(&backup);
-    w.source.run("select pg_promote()");
-    w.subgraph.random_blocks(8);
-    run.until_logged("reloading");
-    ends_exact(&w, &mut run);
-}
-
-fn walk_to_data(backup: &std::path::Path) -> std::path::PathBuf {
-    let inside = std::fs::read_dir(backup)
-        .unwrap()
-        .map(|entry| entry.unwrap().path());
-    inside
-        .chain([backup.into()])
-        .find(|folder| folder.join("PG_VERSION").exists())
-        .unwrap()
-}
-
-#[test]
-fn the_slot_is_a_failover_slot_where_postgres_has_them() {
-    let w = World::new();
-    let _run = started(&w, &w.tap(&mirror(BOTH, BOTH)));
-    let has_them = w
-        .source
-        .has("pg_settings where name = 'sync_replication_slots'");
-    assert_eq!(
-        w.source.has("pg_replication_slots where failover"),
-        has_them
-    );
-}
-
-#[test]
-fn a_restored_sink_is_reloaded() {
-    let (w, mut sink_server) = apart();
-    let tap = w.tap(&mirror(BOTH, BOTH));
-    w.subgraph.random_blocks(5);
-    tap.once().succeeds();
-    let backup = sink_server.backup();
-    w.subgraph.revert(2);
-    w.subgraph.random_blocks(10);
-    tap.once().succeeds();
-    sink_server.restore(&backup);
-    tap.once().succeeds().logs(&["reloading"]);
-    w.assert_mirrored(BOTH, BOTH);
-}
-
 #[test]
 fn a_dropped_table_is_loaded_again_while_idle() {
     let w = World::new();
@@ -336,43 +269,6 @@ fn a_dropped_table_is_loaded_again_while_idle() {
             .has("pg_constraint where conrelid = 'account'::regclass and contype = 'p'")
     });
     w.subgraph.random_blocks(1);
-    ends_exact(&w, &mut run);
-}
-
-#[test]
-fn a_crash_of_either_database_needs_no_reload() {
-    let (mut w, mut sink_server) = apart();
-    let mut run = started(&w, &w.tap(&mirror(BOTH, BOTH)));
-    let writer = w.subgraph.keep_writing();
-    for server in [&mut w.postgres, &mut sink_server] {
-        let block = w.sink.progress(&w.subgraph.id);
-        server.crash();
-        server.resume();
-        run.until("blocks arrive again", || {
-            w.sink.progress(&w.subgraph.id) > block.map(|block| block + 5)
-        });
-    }
-    writer.stop();
-    ends_exact(&w, &mut run);
-    assert!(!run.stderr().contains("reloading"));
-}
-
-#[test]
-fn a_blocked_sink_does_not_hold_up_the_sources_shutdown() {
-    let (mut w, _sink_server) = apart();
-    let mut run = started(&w, &w.tap(&mirror(BOTH, BOTH)));
-    let mut blocker = w.sink.client();
-    blocker.batch_execute("begin; lock table account").unwrap();
-    // With room in the queue, and with none.
-    for rows in [1, 40_000] {
-        w.subgraph.bulk("account", rows);
-        w.subgraph.bulk("account", 1);
-        run.until("the sink is blocked", || {
-            w.sink.has("pg_locks where not granted")
-        });
-        w.postgres.restart();
-    }
-    blocker.batch_execute("commit").unwrap();
     ends_exact(&w, &mut run);
 }
 

@@ -80,7 +80,6 @@ pub fn run(seed: u64, tally: &mut Tally) {
         source_keys,
         settings: Settings {
             accept_loss: false,
-
             catch_up_bytes: [0, 30, u64::MAX][random.usize(..3)],
         },
         engine: None,

@@ -9,8 +9,10 @@ use futures_util::future::BoxFuture;
 use futures_util::stream::{self, BoxStream};
 use futures_util::{FutureExt, StreamExt};
 use graphtap::interpret::{Mark, Transaction};
-use graphtap::model::{Block, Cursor, Deployment, DeploymentKey, Error, Lsn, Result, Row};
-use graphtap::source::{Anchor, Chunk, Coverage, Scan, Slice, SliceRequest, Source, State};
+use graphtap::model::{Block, Cursor, Deployment, DeploymentKey, Error, Lsn, Result, Row, Xid};
+use graphtap::source::{
+    Anchor, Chunk, Coverage, Ending, Found, Scan, Slice, SliceRequest, Source, State,
+};
 use graphtap::spill::Sorter;
 
 use crate::driver::Tally;
@@ -28,6 +30,8 @@ pub struct Database {
     pub slot: Option<(String, Lsn)>,
     /// Per subgraph and table, since when the log has carried it.
     tapped: BTreeMap<(usize, usize), Lsn>,
+    /// Per subgraph and vid, the last transaction to write that account.
+    written: BTreeMap<(usize, i64), Xid>,
 }
 
 pub struct World {
@@ -56,6 +60,7 @@ impl Model {
             end: Lsn(100),
             slot: None,
             tapped: BTreeMap::new(),
+            written: BTreeMap::new(),
         };
         let (prunes, guarded) = (random.bool(), random.bool());
         let (tally, chains) = (Tally::new(), BTreeMap::new());
@@ -93,6 +98,11 @@ impl Model {
 
 fn index(key: &DeploymentKey) -> usize {
     key.id as usize - 1
+}
+
+/// Numbered so that they wrap round early in every run.
+fn xid(commit: Lsn) -> Xid {
+    Xid((commit.0 as u32).wrapping_sub(300))
 }
 
 impl World {
@@ -135,6 +145,7 @@ impl World {
             log,
             end,
             tapped,
+            written,
             ..
         } = &mut self.database;
         let subgraph = &subgraphs[which];
@@ -145,6 +156,13 @@ impl World {
             subgraph.reorgs,
             subgraph.earliest
         );
+        for write in &writes {
+            if let Write::Insert(row) | Write::Update(row, _) = write
+                && row.table == ACCOUNT
+            {
+                written.insert((which, row.vid), xid(*end));
+            }
+        }
         writes.retain(|write| {
             write
                 .table()
@@ -190,6 +208,7 @@ impl World {
         Some(Transaction {
             commit: *commit,
             end: Lsn(commit.0 + 10),
+            xid: xid(*commit),
             unix_millis: 0,
             moves,
         })
@@ -206,6 +225,7 @@ impl World {
             pruned: subgraph.earliest > 0,
             history_blocks: 6,
             lsn: self.database.end,
+            xid: xid(self.database.end),
             unix_millis: self.clock,
             server: self.server,
             timeline: self.timeline,
@@ -285,7 +305,7 @@ impl World {
         }
         Slice::Read {
             marks: marks.finish().unwrap(),
-            unix_millis: 0,
+            state,
         }
     }
 }
@@ -350,5 +370,31 @@ impl Source for Model {
 
     fn slice(&self, request: SliceRequest) -> BoxFuture<'static, Result<Slice>> {
         std::future::ready(self.call().map(|mut world| world.slice(&request))).boxed()
+    }
+
+    async fn still_live(
+        &self,
+        deployment: &Deployment,
+        endings: &[Ending],
+    ) -> Result<(State, Vec<Found>)> {
+        let (mut world, which) = (self.call()?, index(&deployment.key));
+        let asked = |row: &&Stored| {
+            endings.iter().any(|ending| {
+                row.table == ending.table
+                    && row.seen_at(ending.block, false).is_some()
+                    && row.version().id() == ending.id
+            })
+        };
+        let rows = world.database.subgraphs[which].rows.iter().filter(asked);
+        let found = Vec::from_iter(rows.map(|row| Found {
+            table: row.table,
+            version: row.version(),
+            written: world.database.written[&(which, row.vid)],
+        }));
+        // The model never has two live versions, so none of these may reach a sink.
+        if !found.is_empty() {
+            world.count("later fork");
+        }
+        Ok((world.state(&deployment.key), found))
     }
 }

@@ -66,7 +66,7 @@ impl Session {
         let client = database.connect().await?;
         client.batch_execute(SETTINGS).await.map_err(explain)?;
         Ok(Self {
-            client: Arc::new(client),
+            client,
             statements: HashMap::new(),
             queued: VecDeque::new(),
             queued_bytes: 0,

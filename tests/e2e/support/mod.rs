@@ -14,7 +14,7 @@
 //! |---|---|---|
 //! | [`World`] | The usual cast | `new`, `on`, `tap`, `assert_mirrored`, `assert_untouched` |
 //! | [`Live`] | The same with the real graph-node | `new`, `with`, `tap` |
-//! | [`Postgres`] | A cluster of its own | `start`, `with`, `with_tls`, `database`, `role`, `stop`, `crash`, `resume`, `restart`, `backup`, `restore` |
+//! | [`Postgres`] | A cluster of its own | `start`, `with`, `with_tls`, `database`, `role`, `stop`, `crash`, `resume`, `restart`, `backup`, `restore`, `standby`, `fail_over_to` |
 //! | [`Db`] | One database | `url`, `url_as`, `url_via`, `run`, `value`, `column`, `rows`, `count`, `has`, `client`, `progress` |
 //! | [`Deployment`] | One `sgdN` schema, real or imitated | `head`, `latest`, `latest_at`, `history`, `assert_latest`, `assert_history` |
 //! | [`Imitation`] | graph-node's writes in SQL; a `Deployment` too | `deploy`, `block`, `batch`, `bulk`, `random_blocks`, `revert_to`, `truncate`, `prune_by_delete`, `prune_by_rebuild`, `graft`, `copy_to`, `remove`, `keep_writing` |

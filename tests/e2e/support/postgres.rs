@@ -23,6 +23,8 @@ pub struct Postgres {
     pub port: u16,
     /// `NAME=VALUE`. Changes take effect at the next start.
     pub settings: Vec<String>,
+    /// In place of the one that the whole suite runs on.
+    version: Option<&'static str>,
     process: Option<Process>,
     dir: TempDir,
 }
@@ -36,15 +38,59 @@ impl Postgres {
     pub fn with(settings: &[&str]) -> Self {
         static INSTALL: Once = Once::new();
         INSTALL.call_once(|| install("postgres"));
-        let settings = settings.iter().map(|setting| setting.to_string()).collect();
-        let mut postgres = Self {
-            port: free_port(),
-            settings,
-            process: None,
-            dir: temp_dir(),
-        };
+        let mut postgres = Self::stopped(None, settings);
         postgres.resume();
         postgres
+    }
+
+    /// For what only some major version has.
+    pub fn of_version(version: &'static str) -> Self {
+        stdout_of(
+            script("install")
+                .arg("postgres")
+                .env("GRAPHTAP_PG", version),
+        );
+        let mut postgres = Self::stopped(Some(version), &[]);
+        postgres.resume();
+        postgres
+    }
+
+    fn stopped(version: Option<&'static str>, settings: &[&str]) -> Self {
+        Self {
+            port: free_port(),
+            settings: settings.iter().map(|setting| setting.to_string()).collect(),
+            version,
+            process: None,
+            dir: temp_dir(),
+        }
+    }
+
+    /// A streaming standby, through the physical slot `standby`. It starts with no slots of its own.
+    pub fn standby(&mut self, settings: &[&str]) -> Self {
+        let primary = format!(
+            "primary_conninfo=host=127.0.0.1 port={} user=postgres dbname=postgres",
+            self.port
+        );
+        let settings = [settings, &[&primary, "primary_slot_name=standby"]].concat();
+        let mut standby = Self::stopped(self.version, &settings);
+        self.db("postgres")
+            .run("select pg_create_physical_replication_slot('standby', true)");
+        let data = standby.data_dir();
+        copy(&self.backup().path().join("data"), &data);
+        std::fs::remove_dir_all(data.join("pg_replslot")).unwrap();
+        std::fs::create_dir(data.join("pg_replslot")).unwrap();
+        std::fs::write(data.join("standby.signal"), "").unwrap();
+        standby.resume();
+        standby
+    }
+
+    /// Crashes, and gives its address to the promoted standby.
+    pub fn fail_over_to(&mut self, mut standby: Self) {
+        self.crash();
+        // It may have been stopped, so as to fall behind.
+        standby.restart();
+        standby.db("postgres").run("select pg_promote()");
+        self.restore(&standby.backup());
     }
 
     /// Takes only TLS with SCRAM over TCP.
@@ -110,7 +156,8 @@ impl Postgres {
         command
             .arg(self.dir.path())
             .arg(self.port.to_string())
-            .args(&self.settings);
+            .args(&self.settings)
+            .envs(self.version.map(|version| ("GRAPHTAP_PG", version)));
         let db = self.db("postgres");
         let process = self
             .process
