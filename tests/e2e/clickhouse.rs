@@ -46,15 +46,7 @@ fn the_default_types_lose_nothing() {
 #[test]
 fn a_reload_removes_what_vanished_and_keeps_pruned_history() {
     let (w, clickhouse, tap) = setup("", &["account"], &["account"]);
-    w.subgraph
-        .block(&[set("account", "goes"), set("account", "stays")]);
-    let delivered = w.subgraph.random_blocks(10);
-    tap.once().succeeds();
-    lose_slot(&w.source);
-    w.subgraph.revert(2);
-    w.subgraph.block(&[remove("account", "goes")]);
-    w.subgraph.prune_by_delete(delivered - 4);
-    tap.once().succeeds();
+    through_a_reload(&w, &tap);
     w.subgraph
         .assert_latest_rows("account", &clickhouse.state("account"));
     w.subgraph

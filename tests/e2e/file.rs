@@ -87,16 +87,7 @@ fn a_reload_voids_what_vanished_and_keeps_pruned_history() {
         tap.dir().join("lake/account"),
         tap.dir().join("lake/account_history"),
     );
-    w.subgraph
-        .block(&[set("account", "goes"), set("account", "stays")]);
-    tap.once().succeeds();
-    let delivered = w.subgraph.random_blocks(10);
-    tap.once().succeeds();
-    lose_slot(&w.source);
-    w.subgraph.revert(2);
-    w.subgraph.block(&[remove("account", "goes")]);
-    w.subgraph.prune_by_delete(delivered - 4);
-    tap.once().succeeds();
+    through_a_reload(&w, &tap);
     w.subgraph
         .assert_latest_rows("account", &Lake(&latest).state());
     w.subgraph

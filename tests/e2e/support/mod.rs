@@ -61,7 +61,9 @@ pub use kafka::{Kafka, Record};
 pub use lake::{Lake, S3, duckdb};
 pub use lifecycle::Layout;
 pub use live::Live;
-pub use ordeal::{lose_slot, pipeline_to, through_reorgs_and_kills, write_awkward_values};
+pub use ordeal::{
+    lose_slot, pipeline_to, through_a_reload, through_reorgs_and_kills, write_awkward_values,
+};
 pub use process::{PATIENCE, Process, eventually, free_port, install, script, temp_dir};
 pub use proxy::Proxy;
 pub use receiver::Receiver;

@@ -1,6 +1,8 @@
 //! What every sink is put through.
 
-use super::{Db, Deployment, GraphNode, Imitation, Postgres, Tap, eventually, mirror_of, set};
+use super::{
+    Db, Deployment, GraphNode, Imitation, Postgres, Tap, World, eventually, mirror_of, remove, set,
+};
 
 /// Sources for these entities, and history transforms, as in [`super::mirror`]. Each stream gets a
 /// sink with the given keys, in which `STREAM` stands for its name.
@@ -55,6 +57,20 @@ pub fn through_reorgs_and_kills(
     }
     tap.once().succeeds();
     check(&demo);
+}
+
+/// Delivers some accounts, and reloads them after a revert, a removal and a prune that it missed.
+pub fn through_a_reload(w: &World, tap: &Tap) {
+    w.subgraph
+        .block(&[set("account", "goes"), set("account", "stays")]);
+    tap.once().succeeds();
+    let delivered = w.subgraph.random_blocks(10);
+    tap.once().succeeds();
+    lose_slot(&w.source);
+    w.subgraph.revert(2);
+    w.subgraph.block(&[remove("account", "goes")]);
+    w.subgraph.prune_by_delete(delivered - 4);
+    tap.once().succeeds();
 }
 
 /// Makes the next run reload.
