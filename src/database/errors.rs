@@ -40,6 +40,10 @@ fn from_server(error: &DbError) -> Error {
     };
     let message = printable(&message);
     let code = error.code().code();
+    // Asked for its place in the log, a standby answers with a code that has many other causes.
+    if code == "55000" && error.file() == Some("xlogfuncs.c") {
+        return Error::transient(format!("the server is a standby: {message}"));
+    }
     // Classes: lost connection, rollback, want of resources, operator's intervention, I/O.
     let passing_class = ["08", "40", "53", "57", "58"]
         .iter()

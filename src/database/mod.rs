@@ -24,7 +24,7 @@ pub use errors::{classify, column};
 pub use link::Link;
 pub use quote::{ident, literal};
 use tls::{Mode, Tls};
-use watchdog::Backend;
+use watchdog::Watchdog;
 
 // A peer that vanishes is noticed after 30 seconds, whether or not data is in flight.
 const KEEPALIVE_IDLE: Duration = Duration::from_secs(15);
@@ -61,15 +61,8 @@ impl Database {
     pub async fn connect(&self) -> Result<Arc<Client>> {
         let watched = async {
             let (client, connection) = self.log_in().await?;
-            let (backend, client) = (Backend::of(&client).await?, Arc::new(client));
-            let died = backend.died(self.clone(), Arc::downgrade(&client));
-            tokio::spawn(async move {
-                let ending = connection.abort_handle();
-                tokio::select! {
-                    _ = connection => {}
-                    () = died => ending.abort(),
-                }
-            });
+            let (watchdog, client) = (Watchdog::mark(self, &client).await?, Arc::new(client));
+            tokio::spawn(watchdog.watch(Arc::downgrade(&client), connection));
             Ok(client)
         };
         // The limit covers the log-in too: a frozen server still accepts TCP connections.

@@ -200,7 +200,7 @@ impl Engine {
                     &marks,
                     Origin {
                         reverted_to: None,
-                        reorgs: state.reorgs,
+                        stamp: state.stamp().unwrap_or_default(),
                         xid: state.xid,
                         unix_millis: state.unix_millis,
                         net: &net,

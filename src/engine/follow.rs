@@ -6,7 +6,7 @@ use super::route::{Before, RowChange, describe_id};
 use super::survivors::Survivors;
 use super::{Engine, Uncommitted};
 use crate::interpret::{EntityChange, Mark, Move, Oddity, Step, Steps, Transaction, Verdict};
-use crate::model::{Block, Cause, Change, Error, EventId, Head, Lsn, Result, Xid};
+use crate::model::{Block, Cause, Change, Error, EventId, Head, Lsn, Result, Stamp, Xid};
 use crate::sink::Flush;
 use crate::spill::Sorted;
 
@@ -15,8 +15,8 @@ use crate::spill::Sorted;
 pub(super) struct Origin<'a> {
     /// The block that a revert goes back to.
     pub reverted_to: Option<Block>,
-    /// The source's `reorg_count` with the marks applied.
-    pub reorgs: i32,
+    /// A state of the source that includes the marks, with no revert after them.
+    pub stamp: Stamp,
     /// Whatever a transaction before this one wrote is no later than the marks.
     pub xid: Xid,
     pub unix_millis: i64,
@@ -85,9 +85,9 @@ impl Engine {
         transaction: &Transaction,
     ) -> Result<Option<Oddity>> {
         let live = &mut self.tracks[index];
-        let origin = Origin {
+        let origin = |reorgs, block| Origin {
             reverted_to: None,
-            reorgs: live.track.position.reorgs,
+            stamp: Stamp { reorgs, block },
             xid: transaction.xid,
             unix_millis: transaction.unix_millis,
             net: &[],
@@ -99,6 +99,7 @@ impl Engine {
                 live.trust_source();
                 // Withheld blocks are not kept: they are read from the tables when they are due.
                 if live.confirmations() == 0 {
+                    let origin = origin(live.track.position.reorgs, head.block);
                     self.deliver(index, &step.marks, origin).await?;
                     let position = &mut self.tracks[index].track.position;
                     position.block = position.block.max(head.block);
@@ -114,8 +115,7 @@ impl Engine {
                 live.trust_source();
                 let origin = Origin {
                     reverted_to: Some(to.block),
-                    reorgs,
-                    ..origin
+                    ..origin(reorgs, to.block)
                 };
                 self.revert(index, &step.marks, to, origin).await?;
                 self.tracks[index].track.position.reorgs = reorgs;
@@ -229,7 +229,10 @@ impl Live {
             return Ok(());
         };
         let table = self.deployment.tables.get(step.table);
-        if let Some(version) = step.doubled() {
+        let survivor = step
+            .removed()
+            .and(latest.and_then(|change| change.after.as_ref()));
+        if let Some(version) = step.doubled().or(survivor) {
             tracing::warn!(
                 "{}: {} `{}` had two live versions; the newest wins",
                 self.track.lane.subgraph,

@@ -12,8 +12,8 @@ use hashbrown::HashMap;
 use super::follow::Origin;
 use super::live::Live;
 use crate::interpret::{EntityChange, Mark, Step, Steps, Version};
-use crate::model::{Block, Deployment, Error, Result, Xid};
-use crate::source::{Ending, Source};
+use crate::model::{Block, Deployment, Error, Result, Stamp, Xid};
+use crate::source::{Ending, Found, Source, State};
 use crate::spill::{Merge, Sorted};
 
 const ENDINGS_PER_LOOKUP: usize = 1000;
@@ -26,7 +26,7 @@ pub(super) struct Survivors<'a> {
     doubts: Doubts,
     /// The source that the marks came from.
     server: i64,
-    reorgs: i32,
+    stamp: Stamp,
     xid: Xid,
     marks: &'a Sorted<Mark>,
     held: Block,
@@ -86,7 +86,7 @@ impl<'a> Survivors<'a> {
                 },
             },
             server: position.server,
-            reorgs: origin.reorgs,
+            stamp: origin.stamp,
             xid: origin.xid,
             marks,
             held: position.block,
@@ -125,19 +125,34 @@ impl<'a> Survivors<'a> {
                 endings.extend(self.doubts.about(&step));
             }
         }
-        let (state, found) = self.source.still_live(&self.deployment, &endings).await?;
-        if state.server != self.server && !found.is_empty() {
-            return Err(Error::transient(
-                "the source restarted while its tables were being read",
-            ));
-        }
+        let read = self.read(&endings).await;
+        let hash = &self.deployment.key.hash;
+        let (state, found) =
+            read.map_err(|error| error.at(format_args!("reading deployment {hash}")))?;
         self.found.clear();
         for row in found {
-            if state.reorgs == self.reorgs || row.written.precedes(self.xid) {
+            if state.reorgs == self.stamp.reorgs || row.written.precedes(self.xid) {
                 let key = (row.table, row.version.id().to_vec());
                 self.found.entry(key).or_default().push(row.version);
             }
         }
         Ok(())
+    }
+
+    /// Whatever this finds is from the marks' own server, in a state that includes them.
+    async fn read(&self, endings: &[Ending]) -> Result<(State, Vec<Found>)> {
+        let is_sound = |(state, found): &(State, Vec<Found>)| {
+            found.is_empty() || state.server == self.server && state.stamp() >= Some(self.stamp)
+        };
+        let first = self.source.still_live(&self.deployment, endings).await?;
+        if is_sound(&first) {
+            return Ok(first);
+        }
+        // The log can show a commit before the tables do, which an anchor waits out.
+        self.source.anchor(&self.deployment).await?;
+        let second = self.source.still_live(&self.deployment, endings).await?;
+        Some(second).filter(is_sound).ok_or_else(|| {
+            Error::transient("the source restarted while its tables were being read")
+        })
     }
 }

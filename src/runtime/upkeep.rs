@@ -34,12 +34,7 @@ impl Pipeline {
             let mut next = orders.borrow().clone();
             let mut taken = false;
             let poll = async {
-                if !lock.is_held().await {
-                    match primary.try_lock().await? {
-                        Some(again) => *lock = again,
-                        None => taken = true,
-                    }
-                }
+                taken = !primary.keep_lock(lock).await?;
                 next.repairs = primary.link().promptly(self.store.repairs()).await?;
                 let mut unresolved: Result<()> = Ok(());
                 for subgraph in self.subgraphs() {

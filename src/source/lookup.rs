@@ -20,9 +20,8 @@ pub(super) async fn still_live(
     }
     let relations = asked.keys().map(|&table| Relation::of(deployment, table));
     let relations = relations.collect::<Result<Vec<_>>>()?;
-    // Any other join would go through all versions of an entity for each block that is asked about.
-    let by_index = "set local enable_hashjoin = off; set local enable_mergejoin = off;";
-    begin(client, &relations.iter().collect::<Vec<_>>(), by_index).await?;
+    let limit = "set local statement_timeout = '45s';";
+    begin(client, &relations.iter().collect::<Vec<_>>(), limit).await?;
     let state = patiently(state::require(client, deployment)).await??;
     let mut found = Vec::new();
     for ((&table, endings), relation) in asked.iter().zip(&relations) {

@@ -7,6 +7,7 @@ use futures_util::future::BoxFuture;
 use futures_util::stream::{self, BoxStream};
 use futures_util::{FutureExt, StreamExt};
 use tokio::sync::mpsc;
+use tokio_postgres::Client;
 
 use super::read::patiently;
 use super::{
@@ -14,7 +15,7 @@ use super::{
     Tapped, lookup, read, state,
 };
 use crate::catalog::{PRIMARY, Shards};
-use crate::database::classify;
+use crate::database::{classify, column};
 use crate::model::{Deployment, Error, Lsn, Result};
 
 /// One pipeline's view of all of graph-node's databases.
@@ -121,16 +122,10 @@ impl Source for PostgresSource {
     fn slice(&self, request: SliceRequest) -> BoxFuture<'static, Result<Slice>> {
         let shard = self.shard(&request.deployment.key.shard).cloned();
         let task = tokio::spawn(async move {
-            let shard = shard?;
-            let client = shard.reader().await?;
-            let pid = patiently(client.query_typed_one("select pg_backend_pid()", &[])).await?;
-            let pid = crate::database::column(&pid.map_err(classify)?, 0)?;
-            let slice = tokio::select! {
-            slice = read::slice(&client, &request) => slice?,
-            stopped = give_way(&shard, pid) => return stopped.map(|()| Slice::TooLarge),
-            };
-            shard.give_back(client);
-            Ok(slice)
+            let slice = |client: Arc<Client>| async move { read::slice(&client, &request).await };
+            Ok(giving_way(&*shard?, slice)
+                .await?
+                .unwrap_or(Slice::TooLarge))
         });
         task.map(|done| done.map_err(|error| Error::transient(error.to_string()))?)
             .boxed()
@@ -142,11 +137,28 @@ impl Source for PostgresSource {
         endings: &[Ending],
     ) -> Result<(State, Vec<Found>)> {
         let shard = self.shard(&deployment.key.shard)?;
-        let client = shard.reader().await?;
-        let found = lookup::still_live(&client, deployment, endings).await?;
-        shard.give_back(client);
-        Ok(found)
+        let read = |client: Arc<Client>| async move {
+            lookup::still_live(&client, deployment, endings).await
+        };
+        let found = giving_way(shard, read).await?;
+        found.ok_or_else(|| Error::transient("a read of the tables gave way to graph-node"))
     }
+}
+
+/// Runs a read on a connection of its own. `None` if it was ended because someone waited for it.
+async fn giving_way<T, F: Future<Output = Result<T>>>(
+    shard: &Shard,
+    read: impl FnOnce(Arc<Client>) -> F,
+) -> Result<Option<T>> {
+    let client = shard.reader().await?;
+    let pid = patiently(client.query_typed_one("select pg_backend_pid()", &[])).await?;
+    let pid = column(&pid.map_err(classify)?, 0)?;
+    let read = tokio::select! {
+        read = read(client.clone()) => read?,
+        stopped = give_way(shard, pid) => return stopped.map(|()| None),
+    };
+    shard.give_back(client);
+    Ok(Some(read))
 }
 
 /// Ends the reading process `pid` as soon as anyone waits for it. A prune's swap would wait with no

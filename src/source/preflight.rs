@@ -67,6 +67,17 @@ impl Shard {
             ..Findings::default()
         };
         let (source, role) = (self.link.database(), findings.role.clone());
+        if column(&server, 2)? {
+            // Where the pipeline has run before, this is most likely a failover under way.
+            let known = "select from graphtap.pipelines where name = $1";
+            let known = client.query_opt(known, &[&self.pipeline]).await;
+            let cause = format!("the source {source} is a standby");
+            let error = match known {
+                Ok(Some(_)) => Error::transient(cause),
+                _ => Error::definite(cause),
+            };
+            return Err(error.remedy("give the URL of the server that graph-node writes to"));
+        }
         let mut problem = |cause: String, remedy: &str| {
             findings
                 .problems
@@ -82,12 +93,7 @@ impl Shard {
                 "run `ALTER SYSTEM SET wal_level = logical` and restart Postgres",
             );
         }
-        if column(&server, 2)? {
-            problem(
-                "is a standby".into(),
-                "give the URL of the server that graph-node writes to",
-            );
-        }
+
         if !column(&server, 3)? {
             problem(
                 format!("denies the role {role} the REPLICATION privilege"),

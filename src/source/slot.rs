@@ -13,7 +13,7 @@ use crate::model::{Error, Lsn, Result};
 
 const SLOT: &str = "
     select s.confirmed_flush_lsn, p.lineage,
-           coalesce(s.wal_status <> 'lost' and s.confirmed_flush_lsn is not null
+           coalesce(s.wal_status <> 'lost' and s.confirmed_flush_lsn <= pg_current_wal_insert_lsn()
                     and to_jsonb(s) ->> 'invalidation_reason' is null
                     and p.publication = (select oid from pg_publication where pubname = $1), false)
       from pg_replication_slots s left join graphtap.pipelines p on p.slot = s.slot_name
@@ -29,7 +29,8 @@ const OLDEST_WRITER: &str = "
 pub struct Slot {
     pub confirmed: Lsn,
     pub lineage: String,
-    /// False once Postgres has invalidated it, or its publication is not the one it was made for.
+    /// False once Postgres has invalidated it, a restore has left it past the end of the log, or its
+    /// publication is not the one it was made for.
     pub usable: bool,
 }
 

@@ -71,6 +71,11 @@ impl Wal {
                 "SET statement_timeout = 0; SET idle_in_transaction_session_timeout = 0; \
                  SET client_encoding = 'UTF8'",
             )?;
+            // With no timeout, a sender whose connection has gone silent would keep the slot for ever.
+            connection.exec(
+                "SELECT set_config('wal_sender_timeout', '60s', false) \
+                 WHERE current_setting('wal_sender_timeout') = '0'",
+            )?;
             let publication = ident(&slot);
             let options = [
                 ("proto_version", "1"),

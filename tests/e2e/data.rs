@@ -336,7 +336,7 @@ fn the_older_of_two_live_versions_returns_when_a_batch_removes_the_newer() {
     let from_tables = w
         .tap(&mirror(&["account"], &[]))
         .env("GRAPHTAP_CATCH_UP_BYTES", "0");
-    every_way(&w, "account", |subgraph| {
+    let Printed(live) = every_way(&w, "account", |subgraph| {
         subgraph.block(&[set("account", "a").with("balance", 1)]);
         from_tables.once().succeeds();
         let newer = set("account", "a").with("balance", 2);
@@ -346,6 +346,38 @@ fn the_older_of_two_live_versions_returns_when_a_batch_removes_the_newer() {
     for table in ["live.latest", "account"] {
         assert_eq!(w.sink.value(&format!("select balance from {table}")), "1");
     }
+    assert!(live.stderr().contains("`a` had two live versions"));
+}
+
+#[test]
+fn a_batch_that_awaits_a_standby_still_removes_its_entities() {
+    let settings = [
+        "synchronous_standby_names=absent",
+        "synchronous_commit=local",
+    ];
+    let w = World::on(Postgres::with(&settings), Layout::v1());
+    w.subgraph.block(&[set("account", "a")]);
+    let mut run = w.tap(&mirror(&["account"], &[])).run();
+    run.catch_up(&w.sink, &w.subgraph);
+    let blocks = [vec![set("account", "a")], vec![remove("account", "a")]];
+    let batch = format!(
+        "set local synchronous_commit = on; {}",
+        w.subgraph.batch_sql(&blocks)
+    );
+    std::thread::scope(|scope| {
+        // It is in the log, but the tables show the first version as live.
+        scope.spawn(|| w.source.run(&batch));
+        run.until("the batch has long been in the log", || {
+            w.source
+                .has("pg_stat_activity where wait_event = 'SyncRep' and now() > query_start + '3s'")
+        });
+        w.source.run(
+            "select pg_cancel_backend(pid) from pg_stat_activity where wait_event = 'SyncRep'",
+        );
+    });
+    run.catch_up(&w.sink, &w.subgraph);
+    assert_eq!(w.sink.count("account"), 0);
+    assert!(!run.stderr().contains("reloading"));
 }
 
 #[test]

@@ -23,6 +23,7 @@ mod real_indexing;
 mod real_versions;
 mod refusals;
 mod servers;
+mod silence;
 #[cfg(feature = "kafka")]
 mod soak;
 mod sql;

@@ -9,13 +9,13 @@ use serde_json::Value;
 
 use crate::support::*;
 
-struct Endpoints {
-    address: String,
+pub struct Endpoints {
+    pub address: String,
     client: reqwest::blocking::Client,
 }
 
 impl Endpoints {
-    fn new() -> Self {
+    pub fn new() -> Self {
         Self {
             address: format!("127.0.0.1:{}", free_port()),
             client: reqwest::blocking::Client::builder()
@@ -37,7 +37,7 @@ impl Endpoints {
         }
     }
 
-    fn is_ready(&self) -> bool {
+    pub fn is_ready(&self) -> bool {
         self.get("/readyz") == "200 ok\n"
     }
 
@@ -109,6 +109,36 @@ fn readiness_falls_with_the_sink_or_the_source_and_recovers() {
     let mut standby = tap.spawn(&["run", "pipeline.yaml", "--listen", &other.address]);
     standby.until("the standby is ready", || other.is_ready());
     assert_eq!(other.metric("graphtap_standby"), Some(1.0));
+}
+
+#[test]
+fn of_two_sinks_only_the_one_that_is_down_is_named() {
+    let w = World::new();
+    w.subgraph.random_blocks(5);
+    let (second, proxy) = (w.postgres.database("second"), Proxy::to(w.postgres.port));
+    let yaml = mirror(&["account"], &[])
+        + "  far: {type: postgres, from: account, schema: public, table: account, secret_name: FAR}\n";
+    let (tap, http) = (
+        w.tap(&yaml).secret("FAR", &second.url_via(&proxy)),
+        Endpoints::new(),
+    );
+    let mut run = tap.spawn(&["run", "pipeline.yaml", "--listen", &http.address]);
+    run.catch_up(&second, &w.subgraph);
+
+    proxy.refuse();
+    w.subgraph.random_blocks(3);
+    run.catch_up(&w.sink, &w.subgraph);
+    let blames_far =
+        |text: &str| text.contains("sink `far`") && !text.contains("sink `to_account`");
+    run.until("readiness names it", || blames_far(&http.get("/readyz")));
+    run.until("status names it", || {
+        blames_far(&tap.on_file(&["status"]).stdout)
+    });
+
+    proxy.resume();
+    run.catch_up(&second, &w.subgraph);
+    w.subgraph.assert_latest("account", &second, "account");
+    run.until("it is ready", || http.is_ready());
 }
 
 #[test]

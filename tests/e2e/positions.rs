@@ -137,39 +137,6 @@ fn a_sink_may_block_for_longer_than_the_senders_timeout() {
 }
 
 #[test]
-fn silent_connections_are_replaced_and_their_locks_freed() {
-    // The proxy keeps TCP alive, so neither end learns anything from the network.
-    let w = World::on(Postgres::with(&["wal_sender_timeout=5s"]), Layout::v1());
-    let proxy = Proxy::to(w.postgres.port);
-    let tap = w.tap(&mirror(BOTH, BOTH)).source(&w.source.url_via(&proxy));
-    let mut run = started(&w, &tap.secret("SINK", &w.sink.url_via(&proxy)));
-    proxy.go_silent();
-    w.subgraph.random_blocks(3);
-    run.until_logged("stopped answering");
-    ends_exact(&w, &mut run);
-    assert!(!run.stderr().contains("reloading"));
-}
-
-#[test]
-fn a_connection_that_waits_for_a_lock_is_left_alone() {
-    let w = World::new();
-    let mut run = started(&w, &w.tap(&mirror(BOTH, BOTH)));
-    let mut blocker = w.sink.client();
-    blocker.batch_execute("begin; lock table account").unwrap();
-    w.subgraph.block(&[set("account", "a")]);
-    run.until(
-        "it has waited longer than a silent connection lives",
-        || {
-            w.sink
-                .has("pg_locks where not granted and waitstart < now() - '50s'::interval")
-        },
-    );
-    blocker.batch_execute("commit").unwrap();
-    ends_exact(&w, &mut run);
-    assert!(!run.stderr().contains("stopped answering"));
-}
-
-#[test]
 fn an_ended_sender_is_replaced() {
     let w = World::new();
     let mut run = started(&w, &w.tap(&mirror(BOTH, BOTH)));

@@ -72,6 +72,36 @@ fn a_restored_source_is_detected_even_when_its_log_has_caught_up() {
 }
 
 #[test]
+fn a_slot_past_the_end_of_a_restored_log_is_replaced() {
+    let (mut w, _sink_server) = apart();
+    let tap = w.tap(&mirror(BOTH, BOTH));
+    w.subgraph.random_blocks(5);
+    tap.once().succeeds();
+    let backup = w.postgres.backup();
+    unrelated_writes(&w.source, 20_000);
+    w.subgraph.random_blocks(5);
+    // Postgres stores a slot's place when its horizon moves, which takes a checkpoint.
+    for _ in 0..2 {
+        w.source.run("checkpoint");
+        tap.once().succeeds();
+    }
+    let later = w.postgres.backup();
+    let slots = |backup: &tempfile::TempDir| backup.path().join("data/pg_replslot");
+    std::fs::remove_dir_all(slots(&backup)).unwrap();
+    std::fs::rename(slots(&later), slots(&backup)).unwrap();
+
+    w.postgres.restore(&backup);
+    assert!(
+        w.source
+            .has("pg_replication_slots where confirmed_flush_lsn > pg_current_wal_lsn()")
+    );
+    tap.once()
+        .succeeds()
+        .logs(&["created the replication slot"]);
+    w.assert_mirrored(BOTH, BOTH);
+}
+
+#[test]
 fn a_restored_sink_is_reloaded() {
     let (w, mut sink_server) = apart();
     let tap = w.tap(&mirror(BOTH, BOTH));
@@ -98,9 +128,20 @@ fn await_replay(w: &World, standby: &Postgres) {
 fn a_failover_without_the_slot_means_a_reload() {
     let (mut w, _sink_server) = apart();
     let standby = w.postgres.standby(&[]);
-    let mut run = started(&w, &w.tap(&mirror(BOTH, BOTH)));
+    let tap = w.tap(&mirror(BOTH, BOTH));
+    let mut run = started(&w, &tap);
     await_replay(&w, &standby);
-    w.postgres.fail_over_to(standby);
+    // The address leads to the standby for a while before it is promoted.
+    w.postgres.give_address_to(standby);
+    run.until_logged("the server is a standby");
+    let mut late = tap.run();
+    late.until_logged("read-only");
+    late.terminate().succeeds();
+    let unknown = w.tap(&format!("name: new\n{}", mirror(&["pool"], &[])));
+    unknown
+        .once()
+        .fails(1, &["is a standby", "graph-node writes to"]);
+    w.source.run("select pg_promote()");
     w.subgraph.random_blocks(8);
     run.until_logged("reloading");
     ends_exact(&w, &mut run);

@@ -152,8 +152,8 @@ fn there_is_no_false_alarm_while_the_source_reorgs_and_prunes() {
     tap.once().succeeds();
     let _run = tap.run();
     let writer = w.subgraph.keep_writing_and_pruning();
-    let mut conclusive = 0;
-    eventually("verify has judged many moving feeds", || {
+    let mut conclusive = std::collections::BTreeMap::new();
+    eventually("verify has often judged each moving feed", || {
         let report = tap
             .on_file(&["verify", "--json", "--patience", "1s"])
             .json();
@@ -162,9 +162,12 @@ fn there_is_no_false_alarm_while_the_source_reorgs_and_prunes() {
                 feed["result"] == "equal" || feed["result"] == "inconclusive",
                 "{feed}"
             );
-            conclusive += usize::from(feed["result"] == "equal");
+            *conclusive.entry(feed["target"].to_string()).or_insert(0) +=
+                usize::from(feed["result"] == "equal");
         }
-        conclusive >= 20 && w.subgraph.earliest_block() > 0
+        conclusive.len() >= 3
+            && conclusive.values().all(|times| *times >= 3)
+            && w.subgraph.earliest_block() > 0
     });
     writer.stop();
     assert_clean(&tap);

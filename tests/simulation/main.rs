@@ -77,7 +77,7 @@ fn sinks_equal_the_source_at_every_commit() {
             "switch",
             "unguarded swap",
             "restore",
-            "later fork",
+            "false survivor",
         ] {
             assert!(seen.get(path) > Some(&20), "too few runs had a {path}");
         }

@@ -45,6 +45,8 @@ pub struct World {
     pub server: i64,
     pub timeline: i32,
     clock: i64,
+    /// The subgraph of the last commit as it was before, while a look-up may still see that.
+    unseen: Option<(usize, Subgraph)>,
     /// The truth: per deployment and reorg count, each chain that it had, unpruned.
     chains: BTreeMap<(i32, i32), BTreeMap<i64, Vec<Stored>>>,
 }
@@ -74,6 +76,7 @@ impl Model {
             server: 1,
             timeline: 1,
             clock: 0,
+            unseen: None,
             chains,
         })))
     }
@@ -124,6 +127,7 @@ impl World {
             self.random.usize(..=last)
         };
         let subgraph = &mut self.database.subgraphs[which];
+        let before = subgraph.clone();
         let mut writes =
             match subgraph.head.is_some() && subgraph.earliest == 0 && self.random.u8(..150) == 0 {
                 true => subgraph.truncate(&mut self.random),
@@ -137,9 +141,11 @@ impl World {
             }
         }
         self.commit(which, writes);
+        self.unseen = Some((which, before));
     }
 
     pub fn commit(&mut self, which: usize, mut writes: Vec<Write>) {
+        self.unseen = None;
         let Database {
             subgraphs,
             log,
@@ -323,6 +329,7 @@ impl Source for Model {
             end, slot, tapped, ..
         } = &mut world.database;
         end.0 += 1;
+        slot.take_if(|(_, confirmed)| *confirmed > *end);
         let since = tables.iter().map(|table| {
             *tapped
                 .entry((index(&deployment.key), *table))
@@ -347,6 +354,7 @@ impl Source for Model {
 
     async fn anchor(&self, deployment: &Deployment) -> Result<Anchor> {
         let first = self.call()?.state(&deployment.key);
+        self.world().unseen = None;
         let state = self.call()?.state(&deployment.key);
         if state.reorgs != first.reorgs {
             return Err(Error::transient("a revert came between"));
@@ -385,7 +393,13 @@ impl Source for Model {
                     && row.version().id() == ending.id
             })
         };
-        let rows = world.database.subgraphs[which].rows.iter().filter(asked);
+        let mut state = world.state(&deployment.key);
+        let seen = match &world.unseen {
+            Some((last, before)) if *last == which => before,
+            _ => &world.database.subgraphs[which],
+        };
+        (state.head, state.reorgs) = (seen.head.clone(), seen.reorgs);
+        let rows = seen.rows.iter().filter(asked);
         let found = Vec::from_iter(rows.map(|row| Found {
             table: row.table,
             version: row.version(),
@@ -393,8 +407,8 @@ impl Source for Model {
         }));
         // The model never has two live versions, so none of these may reach a sink.
         if !found.is_empty() {
-            world.count("later fork");
+            world.count("false survivor");
         }
-        Ok((world.state(&deployment.key), found))
+        Ok((state, found))
     }
 }

@@ -84,13 +84,15 @@ impl Postgres {
         standby
     }
 
-    /// Crashes, and gives its address to the promoted standby.
-    pub fn fail_over_to(&mut self, mut standby: Self) {
+    /// Crashes, and gives its address to the standby, which is not yet promoted.
+    pub fn give_address_to(&mut self, mut standby: Self) {
         self.crash();
-        // It may have been stopped, so as to fall behind.
-        standby.restart();
-        standby.db("postgres").run("select pg_promote()");
         self.restore(&standby.backup());
+    }
+
+    pub fn fail_over_to(&mut self, standby: Self) {
+        self.give_address_to(standby);
+        self.db("postgres").run("select pg_promote()");
     }
 
     /// Takes only TLS with SCRAM over TCP.
