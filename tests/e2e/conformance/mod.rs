@@ -98,6 +98,10 @@ sinks:
         };
         let mut run = trial.tap.run();
         trial.settle(&mut run);
+        // The rows can be there before the load has ended.
+        run.until("it streams", || {
+            trial.world.source.has("pg_stat_replication")
+        });
         (trial, run)
     }
 
