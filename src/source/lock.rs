@@ -34,14 +34,18 @@ impl Shard {
     pub async fn try_lock(&self) -> Result<Option<PipelineLock>> {
         let client = self.reader().await?;
         let row = client
-            .query_one(
+            .query_opt(
                 &format!(
-                    "select pg_try_advisory_lock({KEY}), {HOLDER} from pg_backend_pid() as pid"
+                    "select pg_try_advisory_lock({KEY}), {HOLDER} from pg_backend_pid() as pid where not pg_is_in_recovery()"
                 ),
                 &[&self.pipeline],
             )
             .await
             .map_err(classify)?;
+        // A lock on a standby would keep no one out.
+        let standby =
+            || Error::transient(format!("the source {} is a standby", self.link.database()));
+        let row = row.ok_or_else(standby)?;
         if !column::<bool>(&row, 0)? {
             self.give_back(client);
             return Ok(None);

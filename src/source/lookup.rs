@@ -50,9 +50,10 @@ pub(super) async fn still_live(
             Ok(())
         });
         if !whole.await? {
-            return Err(Error::transient(
-                "the source cancelled a read of its tables",
-            ));
+            return Err(Error::transient(format!(
+                "a read of {} by id was cancelled, or took over 45 seconds; see that it has graph-node's index on id and block_range",
+                relation.name
+            )));
         }
     }
     end(client).await?;

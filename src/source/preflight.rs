@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::{Shard, Tapped};
-use crate::database::column;
+use crate::database::{classify, column};
 use crate::model::{Error, Result};
 
 const SERVER: &str = "
@@ -72,8 +72,9 @@ impl Shard {
             let known = "select from graphtap.pipelines where name = $1";
             let known = client.query_opt(known, &[&self.pipeline]).await;
             let cause = format!("the source {source} is a standby");
-            let error = match known {
+            let error = match known.map_err(classify) {
                 Ok(Some(_)) => Error::transient(cause),
+                Err(error) if error.is_transient() => Error::transient(cause),
                 _ => Error::definite(cause),
             };
             return Err(error.remedy("give the URL of the server that graph-node writes to"));

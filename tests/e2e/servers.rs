@@ -147,6 +147,28 @@ fn a_failover_without_the_slot_means_a_reload() {
     ends_exact(&w, &mut run);
 }
 
+#[test]
+fn an_address_that_moves_on_from_a_standby_is_followed() {
+    let (mut w, _sink_server) = apart();
+    let (standby, proxy) = (w.postgres.standby(&[]), Proxy::to(w.postgres.port));
+    let tap = w.tap(&mirror(BOTH, BOTH)).source(&w.source.url_via(&proxy));
+    let mut run = started(&w, &tap);
+    await_replay(&w, &standby);
+    proxy.redirect(standby.port);
+    proxy.cut();
+    run.until_logged("the server is a standby");
+    proxy.redirect(w.postgres.port);
+    w.subgraph.random_blocks(5);
+    ends_exact(&w, &mut run);
+    assert!(!run.stderr().contains("reloading"));
+    run.until("it has its lock on the primary", || {
+        w.source.has(
+            "pg_locks where locktype = 'advisory'
+                and classid::int8 << 32 | objid::int8 = hashtextextended('graphtap pipeline pipeline', 0)",
+        )
+    });
+}
+
 /// A running pipeline, and a standby that has a lasting copy of its slot.
 fn with_synced_slot(w: &mut World) -> (Running, Postgres) {
     let standby = w

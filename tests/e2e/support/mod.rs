@@ -25,7 +25,7 @@
 //! | [`Running`] | A live graphtap | `catch_up`, `until`, `until_logged`, `terminate`, `kill`, `wait` |
 //! | [`Output`] | A finished one | `succeeds`, `fails`, `stdout`, `stderr`, `json_lines` |
 //! | [`Terminal`] | graphtap on a pseudo-terminal | `answer`, `expect`, `exit_code` |
-//! | [`Proxy`] | A faulty network | `stall`, `stall_requests`, `resume`, `cut`, `refuse`, `go_silent`, `drop_reply_to` |
+//! | [`Proxy`] | A faulty network | `stall`, `stall_requests`, `resume`, `cut`, `refuse`, `redirect`, `go_silent`, `drop_reply_to` |
 //! | [`Process`] | Any other server | `spawn`, with [`script`], [`free_port`], [`temp_dir`] and [`install`] |
 //!
 //! Wait with [`eventually`], or with `Running::until`, which also notices that graphtap has ended.

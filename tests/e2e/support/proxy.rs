@@ -20,6 +20,7 @@ struct Shared {
 
 #[derive(Default)]
 struct State {
+    target: u16,
     hold_requests: bool,
     hold_replies: bool,
     refusing: bool,
@@ -53,6 +54,7 @@ impl Proxy {
             port: free_port(),
             shared: Arc::default(),
         };
+        proxy.redirect(target);
         let listener = TcpListener::bind(("127.0.0.1", proxy.port)).unwrap();
         let shared = proxy.shared.clone();
         thread::spawn(move || {
@@ -64,7 +66,7 @@ impl Proxy {
                 if state.refusing {
                     continue;
                 }
-                let Ok(server) = TcpStream::connect(("127.0.0.1", target)) else {
+                let Ok(server) = TcpStream::connect(("127.0.0.1", state.target)) else {
                     continue;
                 };
                 let link = state.links.len();
@@ -89,6 +91,11 @@ impl Proxy {
     fn change(&self, change: impl FnOnce(&mut State)) {
         change(&mut self.shared.state.lock().unwrap());
         self.shared.changed.notify_all();
+    }
+
+    /// New connections go to this port, as when a name moves. The present ones stay.
+    pub fn redirect(&self, target: u16) {
+        self.change(|state| state.target = target);
     }
 
     /// Holds every byte in both directions, on new connections too, until `resume`.
