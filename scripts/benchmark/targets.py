@@ -153,9 +153,9 @@ class Topic(Target):
         found: list[int] = []
 
         def ask() -> list[int]:
-            # A new topic has no leader for a moment.
+            # A new topic has no leader for a moment, and a request may never be answered.
             with suppress(KafkaException):
-                found.append(consumer.get_watermark_offsets(TopicPartition(self.topic, 0), timeout=600)[1])
+                found.append(consumer.get_watermark_offsets(TopicPartition(self.topic, 0), timeout=5)[1])
             return found
 
         wait_for("the topic's end", ask)
