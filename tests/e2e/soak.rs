@@ -6,7 +6,7 @@ use std::time::Duration;
 use crate::support::*;
 
 #[test]
-#[ignore = "takes a quarter of an hour"]
+#[ignore = "takes ten minutes"]
 fn random_kills_leave_every_sink_exact() {
     let number = |name, default| std::env::var(name).map_or(default, |text| text.parse().unwrap());
     let (kills, seed) = (number("GRAPHTAP_KILLS", 200), number("GRAPHTAP_SEED", 1));
