@@ -165,7 +165,7 @@ fn there_is_no_false_alarm_while_the_source_reorgs_and_prunes() {
             *conclusive.entry(feed["target"].to_string()).or_insert(0) +=
                 usize::from(feed["result"] == "equal");
         }
-        conclusive.len() >= 3
+        conclusive.values().sum::<usize>() >= 20
             && conclusive.values().all(|times| *times >= 3)
             && w.subgraph.earliest_block() > 0
     });
