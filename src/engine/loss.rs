@@ -42,8 +42,12 @@ impl Engine {
                 .leftovers(&route.feed.target)
                 .map(|(_, old)| old.feed.history_from);
             if !route.immutable && replaced.any(|from| from.is_some_and(|from| from < pruned)) {
-                return Err(Error::definite(format!("{}: the edit would remove history from {} that the source has pruned, up to block {pruned}", live.track.lane.subgraph, route.feed.target))
-.remedy(format!("undo the edit, use a new table or topic, or {ACCEPT}")));
+                let cause = format!(
+                    "{}: the edit would remove history from {} that the source has pruned, up to block {pruned}",
+                    live.track.lane.subgraph, route.feed.target
+                );
+                let remedy = format!("undo the edit, use a new table or topic, or {ACCEPT}");
+                return Err(Error::definite(cause).remedy(remedy));
             }
             if let Some(first) = self.first_lost_block(index, route, pruned) {
                 return Err(Error::definite(format!(

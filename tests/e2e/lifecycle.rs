@@ -224,8 +224,7 @@ fn start_at_latest_never_reaches_back() {
             w.sink.column("select block_range from account_history"),
             ["[2,)", "[2,)"]
         );
-        w.source
-            .run("select pg_drop_replication_slot(slot_name) from pg_replication_slots");
+        lose_slot(&w.source);
     }
 }
 

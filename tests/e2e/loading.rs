@@ -130,8 +130,7 @@ fn a_reload_drops_removed_entities_and_keeps_pruned_history() {
     tap.once().succeeds();
     w.subgraph.block(&[remove("account", "a")]);
     w.subgraph.prune_by_delete(8);
-    w.source
-        .run("select pg_drop_replication_slot(slot_name) from pg_replication_slots");
+    lose_slot(&w.source);
     tap.once().succeeds().logs(&["reloading"]);
     w.assert_mirrored(ACCOUNT, ACCOUNT);
     assert_eq!(w.sink.column("select id from account"), ["b"]);

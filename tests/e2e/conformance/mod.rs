@@ -209,10 +209,7 @@ fn is_reloaded<S: Subject>() {
     subgraph.block(&[set("account", "doomed"), set("account", "always")]);
     trial.settle(&mut run);
     run.terminate().succeeds();
-    eventually("the slot is dropped", || {
-        let drop = "select pg_drop_replication_slot(slot_name) from pg_replication_slots";
-        source.try_rows(drop).is_ok()
-    });
+    lose_slot(source);
     subgraph.block(&[set("account", "always"), set("account", "new")]);
     if S::REMOVES_ON_RELOAD {
         subgraph.block(&[remove("account", "doomed")]);
