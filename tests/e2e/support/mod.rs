@@ -15,6 +15,7 @@
 //! | [`World`] | The usual cast | `new`, `on`, `tap`, `assert_mirrored`, `assert_untouched` |
 //! | [`Live`] | The same with the real graph-node | `new`, `with`, `tap` |
 //! | [`Postgres`] | A cluster of its own | `start`, `with`, `with_tls`, `database`, `role`, `stop`, `crash`, `resume`, `restart`, `backup`, `restore`, `standby`, `fail_over_to` |
+//! | [`PgBouncer`] | A pooler in transaction mode | `to`, `with`, `url`, `client` |
 //! | [`Db`] | One database | `url`, `url_as`, `url_via`, `run`, `value`, `column`, `rows`, `count`, `has`, `client`, `progress` |
 //! | [`Deployment`] | One `sgdN` schema, real or imitated | `head`, `latest`, `latest_at`, `history`, `assert_latest`, `assert_history` |
 //! | [`Imitation`] | graph-node's writes in SQL; a `Deployment` too | `deploy`, `block`, `batch`, `bulk`, `random_blocks`, `revert_to`, `truncate`, `prune_by_delete`, `prune_by_rebuild`, `graft`, `copy_to`, `remove`, `keep_writing` |
@@ -42,6 +43,7 @@ mod lake;
 mod lifecycle;
 mod live;
 mod ordeal;
+mod pgbouncer;
 mod postgres;
 mod process;
 mod proxy;
@@ -64,6 +66,7 @@ pub use live::Live;
 pub use ordeal::{
     lose_slot, pipeline_to, through_a_reload, through_reorgs_and_kills, write_awkward_values,
 };
+pub use pgbouncer::PgBouncer;
 pub use process::{PATIENCE, Process, eventually, free_port, install, script, temp_dir};
 pub use proxy::Proxy;
 pub use receiver::Receiver;
