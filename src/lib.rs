@@ -3,6 +3,7 @@
 
 pub mod model;
 
+pub mod checkpoint;
 pub mod pipeline;
 pub mod retry;
 pub mod spill;
@@ -18,6 +19,7 @@ pub mod sink;
 
 pub mod interpret;
 
+pub mod plan;
 pub mod source;
 
 pub mod engine;

@@ -52,7 +52,7 @@ fn redraw(
             let Some(progress) = track.load_progress else {
                 continue;
             };
-            let title = printable(&format!("{} → {}", track.lane.subgraph, destination.name));
+            let title = printable(&format!("{} → {}", track.key.subgraph, destination.name));
             let bar = old.remove(&title).unwrap_or_else(|| new_bar(&title));
             bar.set_position((progress * STEPS) as u64);
             bar.set_message(format!("{} rows", HumanCount(track.loaded_rows)));

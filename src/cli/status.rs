@@ -10,7 +10,7 @@ use super::list::retained_wal;
 use super::output::{self, cell, count, table};
 use crate::catalog::{Catalog, Indexing, PRIMARY};
 use crate::endpoints::sink_fault;
-use crate::engine::TrackReport;
+use crate::engine::StreamReport;
 use crate::model::{Block, DeploymentKey, Error, Result, nearest, printable};
 use crate::pipeline::Plan;
 use crate::runtime::{DestinationReport, Report};
@@ -184,7 +184,7 @@ impl Status {
         let mut followed: BTreeMap<(String, i32), DeploymentKey> = tracks
             .map(|track| {
                 (
-                    (track.lane.subgraph.clone(), track.deployment.id),
+                    (track.key.subgraph.clone(), track.deployment.id),
                     track.deployment.clone(),
                 )
             })
@@ -235,7 +235,7 @@ impl Status {
             (Some(_), Some(_)) => "blocked".to_owned(),
             (Some(_), None) => working.to_owned(),
         };
-        let delivery = |track: &TrackReport| {
+        let delivery = |track: &StreamReport| {
             let flows = live_at.is_some() && fault.is_none() && track.error.is_none();
             // A sink that is not working has not seen the head move since.
             let subgraph = self
@@ -250,7 +250,7 @@ impl Status {
             };
             Delivery {
                 sinks: track.sinks.clone(),
-                subgraph: Some(track.lane.subgraph.clone()),
+                subgraph: Some(track.key.subgraph.clone()),
                 deployment: Some(track.deployment.hash.clone()),
                 phase: phase(if track.error.is_some() {
                     "blocked"
@@ -259,7 +259,7 @@ impl Status {
                 }),
                 load_progress: track.load_progress,
                 block: track.block,
-                lag_blocks: TrackReport {
+                lag_blocks: StreamReport {
                     head,
                     ..track.clone()
                 }

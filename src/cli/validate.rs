@@ -7,10 +7,11 @@ use serde::Serialize;
 
 use super::output::{self, count, table};
 use super::{Access, log, read_plan};
+use crate::checkpoint::Checkpoint;
 use crate::database::ident;
-use crate::engine::{Binding, Route};
-use crate::model::{Checkpoint, Error, Result, printable};
+use crate::model::{Error, Result, printable};
 use crate::pipeline::{Plan, SinkOptions};
+use crate::plan::{Binding, FeedMapping};
 use crate::runtime::{Options, Pipeline, Preflight};
 use crate::source::Shard;
 
@@ -196,11 +197,11 @@ impl Verdict {
         let retired = checkpoint
             .retired
             .iter()
-            .map(|retired| (&retired.feed, &retired.lane, false));
+            .map(|retired| (&retired.feed, &retired.key, false));
         let tracked = checkpoint
-            .tracks
+            .streams
             .iter()
-            .flat_map(|track| track.feeds.iter().map(|feed| (feed, &track.lane, true)));
+            .flat_map(|track| track.feeds.iter().map(|feed| (feed, &track.key, true)));
         let mut stored: BTreeMap<_, _> = retired
             .chain(tracked)
             .map(|known| (&known.0.id, known))
@@ -210,8 +211,8 @@ impl Verdict {
             let deployment = &binding.deployment;
             let rows = pipeline.catalog.estimated_rows(deployment).await?;
             let slot = pipeline.source.shard(&deployment.key.shard)?.slot().await?;
-            let lineage = slot.filter(|slot| slot.usable).map(|slot| slot.lineage);
-            for route in &binding.routes {
+            let lineage = slot.filter(|slot| slot.usable).map(|slot| slot.generation);
+            for route in &binding.mappings {
                 let table = deployment.tables.get(route.table);
                 let size = table.and_then(|table| rows.get(&table.name)).unwrap_or(&0);
                 let known = stored.remove(&route.feed.id).is_some();
@@ -226,7 +227,7 @@ impl Verdict {
                             format!("from about {}", count(size, "row")),
                         ),
                     };
-                let (target, subgraph) = (route.feed.target.clone(), binding.lane.subgraph.clone());
+                let (target, subgraph) = (route.feed.target.clone(), binding.key.subgraph.clone());
                 steps.push(Step {
                     target,
                     subgraph,
@@ -328,18 +329,21 @@ impl Verdict {
 
 /// Where the feed goes on from, unless it must be loaded.
 fn resumption(
-    route: &Route,
+    route: &FeedMapping,
     binding: &Binding,
     checkpoint: &Checkpoint,
     lineage: Option<&str>,
 ) -> Option<String> {
-    let track = checkpoint.tracks.iter().find(|track| {
-        (&track.lane, &track.deployment) == (&binding.lane, &binding.deployment.key)
+    let track = checkpoint.streams.iter().find(|track| {
+        (&track.key, &track.deployment) == (&binding.key, &binding.deployment.key)
             && track.feeds.iter().any(|feed| route.is_loaded_as(feed))
     })?;
-    let block = track.position.block;
+    let block = track.position.blocks.delivered;
     Some(
-        match (track.serves(), lineage == Some(&track.position.lineage)) {
+        match (
+            track.serves(),
+            lineage == Some(&track.position.wal.slot_generation),
+        ) {
             (false, _) => "its load".into(),
             (true, true) => format!("after block {block}"),
             (true, false) => {
@@ -358,9 +362,7 @@ fn set_aside_sinks_without_secrets(plan: &mut Plan, access: &Access) -> Vec<Erro
             .clone()
             .map(|name| (name.clone(), access.secrets().get(&name)))
         {
-            missing
-                .entry(name)
-                .or_insert(error.at(format!("sink `{}`", sink.name)));
+            missing.entry(name).or_insert(error.in_sink(&sink.name));
             (sink.secret_name, sink.options) = (None, SinkOptions::Blackhole);
         }
     }

@@ -10,7 +10,7 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::{Metric, Registry};
 
 use super::readiness::{faults, sink_fault};
-use crate::engine::TrackReport;
+use crate::engine::StreamReport;
 use crate::runtime::Report;
 
 type Labels = Vec<(&'static str, String)>;
@@ -128,15 +128,15 @@ impl Metrics {
                 .get_or_create(&labels)
                 .inc_by(destination.retries);
             for track in &destination.tracks {
-                let labels = with(&labels, "subgraph", &track.lane.subgraph);
-                let confirmations = track.lane.confirmations.to_string();
+                let labels = with(&labels, "subgraph", &track.key.subgraph);
+                let confirmations = track.key.confirmations.to_string();
                 self.add_track(&with(&labels, "confirmations", &confirmations), track);
             }
         }
     }
 
     /// The labels name a lane, of which one track at most serves and one loads.
-    fn add_track(&self, labels: &Labels, track: &TrackReport) {
+    fn add_track(&self, labels: &Labels, track: &StreamReport) {
         if let Some(block) = track.block {
             set(&self.block, labels, block.into());
             set(&self.lag_seconds, labels, track.lag_seconds);

@@ -5,12 +5,14 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::live::Live;
-use super::{Binding, Engine, LanePlan, Layout, Route, Uncommitted};
-use crate::interpret::Oddity;
-use crate::model::{FeedId, FeedState, Lane, Phase, Position, Result, Retired, Stamp, Track};
+use super::{Engine, Uncommitted};
+use crate::checkpoint::{FeedRecord, Phase, RetiredFeed, StreamRecord};
+use crate::interpret::ReloadReason;
+use crate::model::{ChainVersion, FeedId, Position, Result, StreamKey};
+use crate::plan::{Binding, BoundPlan, FeedMapping, StreamPlan};
 use crate::sink::{Flush, Load};
 
-impl FeedState {
+impl FeedRecord {
     /// Makes the feed fit no route, so that it is retired and loaded again.
     pub(super) fn condemn(&mut self) {
         self.fingerprint.clear();
@@ -18,7 +20,7 @@ impl FeedState {
 }
 
 impl Engine {
-    pub async fn arrange(&mut self, layout: Layout) -> Result<()> {
+    pub async fn arrange(&mut self, layout: BoundPlan) -> Result<()> {
         self.layout = layout;
         self.reload(Vec::new()).await
     }
@@ -54,23 +56,23 @@ impl Engine {
     }
 
     /// Gives up the `lost` tracks, which are in order, and arranges the rest.
-    pub(super) async fn reload(&mut self, lost: Vec<(usize, Oddity)>) -> Result<()> {
+    pub(super) async fn reload(&mut self, lost: Vec<(usize, ReloadReason)>) -> Result<()> {
         self.flush().await?;
         for (index, oddity) in lost.into_iter().rev() {
             let track = self.tracks.remove(index).track;
-            let subgraph = &track.lane.subgraph;
+            let subgraph = &track.key.subgraph;
             match oddity {
-                Oddity::Removed => {}
-                Oddity::Truncated => {
+                ReloadReason::Removed => {}
+                ReloadReason::Truncated => {
                     tracing::warn!("{subgraph}: reloading, because its tables were truncated")
                 }
-                Oddity::Unexplained(reason) => {
+                ReloadReason::Unexplained(reason) => {
                     tracing::warn!("{subgraph}: reloading, because {reason}")
                 }
             }
             let deployment = track.deployment.clone();
             self.retire(track).await?;
-            if oddity == Oddity::Truncated {
+            if oddity == ReloadReason::Truncated {
                 let wiped = self
                     .retired
                     .iter_mut()
@@ -92,7 +94,7 @@ impl Engine {
         }
         let mut wanted: Vec<Binding> = self
             .layout
-            .lanes
+            .streams
             .iter()
             .filter_map(|plan| self.load_for(plan))
             .collect();
@@ -110,27 +112,27 @@ impl Engine {
         Ok(())
     }
 
-    fn keep(&mut self, track: Track, live: Option<Live>, binding: Binding) {
-        let feeds = |routes: &[Arc<Route>]| {
+    fn keep(&mut self, track: StreamRecord, live: Option<Live>, binding: Binding) {
+        let feeds = |routes: &[Arc<FeedMapping>]| {
             routes
                 .iter()
                 .map(|route| route.feed.clone())
                 .collect::<Vec<_>>()
         };
-        match live.filter(|live| feeds(&live.routes) == feeds(&binding.routes)) {
+        match live.filter(|live| feeds(&live.routes) == feeds(&binding.mappings)) {
             Some(live) => self.tracks.push(live),
             None => self
                 .tracks
-                .push(Live::new(track, binding.deployment, binding.routes)),
+                .push(Live::new(track, binding.deployment, binding.mappings)),
         }
     }
 
     /// Keeps the feeds that the file still describes as they were loaded.
-    fn keep_serving(&mut self, mut track: Track, live: Option<Live>) {
-        let mut binding = self.layout.binding(&track.lane, &track.deployment).cloned();
+    fn keep_serving(&mut self, mut track: StreamRecord, live: Option<Live>) {
+        let mut binding = self.layout.binding(&track.key, &track.deployment).cloned();
         let routes = binding
             .as_mut()
-            .map(|binding| std::mem::take(&mut binding.routes))
+            .map(|binding| std::mem::take(&mut binding.mappings))
             .unwrap_or_default();
         for feed in std::mem::take(&mut track.feeds) {
             match (
@@ -138,7 +140,7 @@ impl Engine {
                 routes.iter().find(|route| route.is_loaded_as(&feed)),
             ) {
                 (Some(binding), Some(route)) => {
-                    binding.routes.push(route.clone());
+                    binding.mappings.push(route.clone());
                     track.feeds.push(feed);
                 }
                 _ => self.retire_feed(&track, feed),
@@ -149,30 +151,33 @@ impl Engine {
         }
     }
 
-    pub(super) fn serving(&self, lane: &Lane) -> Option<usize> {
+    pub(super) fn serving(&self, lane: &StreamKey) -> Option<usize> {
         self.tracks
             .iter()
-            .position(|live| live.track.serves() && live.track.lane == *lane)
+            .position(|live| live.track.serves() && live.track.key == *lane)
     }
 
     /// What the lane should be loading.
-    fn load_for(&self, plan: &LanePlan) -> Option<Binding> {
+    fn load_for(&self, plan: &StreamPlan) -> Option<Binding> {
         let mut missing = plan.current.clone();
         let serving = self
-            .serving(&missing.lane)
+            .serving(&missing.key)
             .map(|index| &self.tracks[index].track);
         if let Some(track) = serving.filter(|track| track.deployment == missing.deployment.key) {
             missing
-                .routes
+                .mappings
                 .retain(|route| !track.feeds.iter().any(|feed| feed.id == route.feed.id));
         }
-        if missing.routes.is_empty() {
-            return plan.pending.clone().filter(|_| self.output.traits.stages);
+        if missing.mappings.is_empty() {
+            return plan
+                .pending
+                .clone()
+                .filter(|_| self.output.capabilities.stages);
         }
         Some(missing)
     }
 
-    async fn retire(&mut self, mut track: Track) -> Result<()> {
+    async fn retire(&mut self, mut track: StreamRecord) -> Result<()> {
         if track.phase == Phase::Wait {
             return Ok(());
         }
@@ -188,13 +193,13 @@ impl Engine {
         Ok(())
     }
 
-    pub(super) fn retire_feed(&mut self, track: &Track, feed: FeedState) {
+    pub(super) fn retire_feed(&mut self, track: &StreamRecord, feed: FeedRecord) {
         self.retired.retain(|retired| retired.feed.id != feed.id);
         self.retired.push(retired(track, feed));
     }
 
     /// What the sink holds of a feed that is being loaded.
-    pub(super) fn earlier(&self, id: &FeedId) -> Option<Retired> {
+    pub(super) fn earlier(&self, id: &FeedId) -> Option<RetiredFeed> {
         let serving = self
             .tracks()
             .filter(|track| track.serves())
@@ -214,7 +219,7 @@ impl Engine {
 
     /// Removes the rows of feeds that have left the route's target. A target that the pipeline no
     /// longer names keeps its rows.
-    pub(super) async fn evict(&mut self, route: &Route, load: &Load) -> Result<()> {
+    pub(super) async fn evict(&mut self, route: &FeedMapping, load: &Load) -> Result<()> {
         while let Some(index) = self.leftover(&route.feed.target) {
             let gone = self.retired.remove(index).feed;
             tracing::info!("removing the rows of a former feed from {}", gone.target);
@@ -231,12 +236,12 @@ impl Engine {
     }
 
     /// The retired feeds of a target that the plan no longer has, with their indexes.
-    pub(super) fn leftovers(&self, target: &str) -> impl Iterator<Item = (usize, &Retired)> {
+    pub(super) fn leftovers(&self, target: &str) -> impl Iterator<Item = (usize, &RetiredFeed)> {
         let wanted = |id: &FeedId| {
             self.layout
-                .lanes
+                .streams
                 .iter()
-                .flat_map(|plan| &plan.current.routes)
+                .flat_map(|plan| &plan.current.mappings)
                 .any(|route| route.feed.id == *id)
         };
         self.retired
@@ -285,52 +290,46 @@ impl Engine {
     }
 }
 
-fn retired(track: &Track, feed: FeedState) -> Retired {
-    let held = Stamp {
-        reorgs: track.position.reorgs,
-        block: track.position.block,
+fn retired(track: &StreamRecord, feed: FeedRecord) -> RetiredFeed {
+    let held = ChainVersion {
+        reorgs: track.position.wal.reorgs,
+        block: track.position.blocks.delivered,
     };
-    let (lane, deployment) = (track.lane.clone(), track.deployment.clone());
-    Retired {
-        lane,
+    let (lane, deployment) = (track.key.clone(), track.deployment.clone());
+    RetiredFeed {
+        key: lane,
         deployment,
         exact_at: track.serves().then_some(held),
         feed,
     }
 }
 
-impl Route {
-    /// Whether the sink's rows were made the way this route makes them.
-    pub fn is_loaded_as(&self, feed: &FeedState) -> bool {
-        feed.id == self.feed.id && feed.fingerprint == self.fingerprint
-    }
-}
-
-fn loads(track: &Track, binding: &Binding) -> bool {
-    (&track.lane, &track.deployment) == (&binding.lane, &binding.deployment.key)
-        && track.feeds.len() == binding.routes.len()
+fn loads(track: &StreamRecord, binding: &Binding) -> bool {
+    (&track.key, &track.deployment) == (&binding.key, &binding.deployment.key)
+        && track.feeds.len() == binding.mappings.len()
         && track
             .feeds
             .iter()
-            .zip(&binding.routes)
+            .zip(&binding.mappings)
             .all(|(feed, route)| route.is_loaded_as(feed))
 }
 
-fn waiting_track(binding: &Binding) -> Track {
-    let feed = |route: &Arc<Route>| FeedState {
+fn waiting_track(binding: &Binding) -> StreamRecord {
+    let feed = |route: &Arc<FeedMapping>| FeedRecord {
         id: route.feed.id.clone(),
         target: route.feed.target.clone(),
         fingerprint: route.fingerprint.clone(),
-        incarnation: String::new(),
+        incarnation: Default::default(),
+        fields: Vec::new(),
         epoch: 0,
         after: None,
         history_from: None,
     };
-    Track {
-        lane: binding.lane.clone(),
+    StreamRecord {
+        key: binding.key.clone(),
         deployment: binding.deployment.key.clone(),
         phase: Phase::Wait,
         position: Position::default(),
-        feeds: binding.routes.iter().map(feed).collect(),
+        feeds: binding.mappings.iter().map(feed).collect(),
     }
 }

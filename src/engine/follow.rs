@@ -2,11 +2,14 @@
 
 use super::live::Live;
 use super::output::Output;
-use super::route::{Before, RowChange, describe_id};
 use super::survivors::Survivors;
 use super::{Engine, Uncommitted};
-use crate::interpret::{EntityChange, Mark, Move, Oddity, Step, Steps, Transaction, Verdict};
-use crate::model::{Block, Cause, Change, Error, EventId, Head, Lsn, Result, Stamp, Xid};
+use crate::interpret::{
+    DeploymentTransaction, EntityChange, EntityDelta, EntityDeltas, HeadMove, ReloadReason,
+    Transaction, VersionEvent,
+};
+use crate::model::{Block, Cause, ChainVersion, Change, Error, EventId, Head, Lsn, Result, Xid};
+use crate::plan::{Before, RowChange, describe_id};
 use crate::sink::Flush;
 use crate::spill::Sorted;
 
@@ -16,7 +19,7 @@ pub(super) struct Origin<'a> {
     /// The block that a revert goes back to.
     pub reverted_to: Option<Block>,
     /// A state of the source that includes the marks, with no revert after them.
-    pub stamp: Stamp,
+    pub stamp: ChainVersion,
     /// Whatever a transaction before this one wrote is no later than the marks.
     pub xid: Xid,
     pub unix_millis: i64,
@@ -30,12 +33,14 @@ impl Engine {
         for index in 0..self.tracks.len() {
             let live = &mut self.tracks[index];
             let key = &live.track.deployment;
-            if !live.follows() || key.shard != shard || transaction.commit < live.track.position.lsn
+            if !live.follows()
+                || key.shard != shard
+                || transaction.commit < live.track.position.wal.lsn
             {
                 continue;
             }
             if let Some(step) = transaction
-                .moves
+                .deployments
                 .iter()
                 .find(|step| step.deployment == key.id)
             {
@@ -44,7 +49,7 @@ impl Engine {
                     lost.push((index, oddity));
                     continue;
                 }
-                self.tracks[index].track.position.lsn = transaction.end;
+                self.tracks[index].track.position.wal.lsn = transaction.end;
                 self.changed(Uncommitted::Places);
             }
         }
@@ -59,8 +64,8 @@ impl Engine {
     /// The log has no further transaction before `place`.
     pub fn reached(&mut self, shard: &str, place: Lsn) {
         for live in self.tracks.iter_mut().filter(|live| live.follows()) {
-            if live.track.deployment.shard == shard && live.track.position.lsn < place {
-                live.track.position.lsn = place;
+            if live.track.deployment.shard == shard && live.track.position.wal.lsn < place {
+                live.track.position.wal.lsn = place;
                 live.read_log = true;
                 self.uncommitted = self.uncommitted.max(Uncommitted::Places);
             }
@@ -81,34 +86,34 @@ impl Engine {
     async fn apply_move(
         &mut self,
         index: usize,
-        step: &Move,
+        step: &DeploymentTransaction,
         transaction: &Transaction,
-    ) -> Result<Option<Oddity>> {
+    ) -> Result<Option<ReloadReason>> {
         let live = &mut self.tracks[index];
         let origin = |reorgs, block| Origin {
             reverted_to: None,
-            stamp: Stamp { reorgs, block },
+            stamp: ChainVersion { reorgs, block },
             xid: transaction.xid,
             unix_millis: transaction.unix_millis,
             net: &[],
         };
-        match step.verdict(&live.track.position) {
-            Verdict::Nothing => return Ok(None),
-            Verdict::Lost(oddity) => return Ok(Some(oddity)),
-            Verdict::Forward(head) => {
+        match step.head_move(&live.track.position) {
+            HeadMove::Nothing => return Ok(None),
+            HeadMove::Lost(oddity) => return Ok(Some(oddity)),
+            HeadMove::Forward(head) => {
                 live.trust_source();
                 // Withheld blocks are not kept: they are read from the tables when they are due.
                 if live.confirmations() == 0 {
-                    let origin = origin(live.track.position.reorgs, head.block);
-                    self.deliver(index, &step.marks, origin).await?;
+                    let origin = origin(live.track.position.wal.reorgs, head.block);
+                    self.deliver(index, &step.events, origin).await?;
                     let position = &mut self.tracks[index].track.position;
-                    position.block = position.block.max(head.block);
+                    position.blocks.delivered = position.blocks.delivered.max(head.block);
                 }
                 self.tracks[index].move_head(head);
             }
-            Verdict::Revert { to, reorgs } => {
-                if live.may_hold_unrecorded(to.block, self.output.traits.atomic) {
-                    return Ok(Some(Oddity::Unexplained(
+            HeadMove::Revert { to, reorgs } => {
+                if live.may_hold_unrecorded(to.block, self.output.capabilities.atomic) {
+                    return Ok(Some(ReloadReason::Unexplained(
                         "a reorg went deeper than `confirmations`",
                     )));
                 }
@@ -117,8 +122,8 @@ impl Engine {
                     reverted_to: Some(to.block),
                     ..origin(reorgs, to.block)
                 };
-                self.revert(index, &step.marks, to, origin).await?;
-                self.tracks[index].track.position.reorgs = reorgs;
+                self.revert(index, &step.events, to, origin).await?;
+                self.tracks[index].track.position.wal.reorgs = reorgs;
             }
         }
         let live = &mut self.tracks[index];
@@ -130,11 +135,11 @@ impl Engine {
     async fn revert(
         &mut self,
         index: usize,
-        marks: &Sorted<Mark>,
+        marks: &Sorted<VersionEvent>,
         to: Head,
         origin: Origin<'_>,
     ) -> Result<()> {
-        let held = self.tracks[index].track.position.block;
+        let held = self.tracks[index].track.position.blocks.delivered;
         if to.block < held {
             self.deliver(index, marks, origin).await?;
             self.reverts += 1;
@@ -145,10 +150,10 @@ impl Engine {
             feed.after = feed.after.map(|after| after.min(to.block));
         }
         let position = &mut live.track.position;
-        position.undone += u32::from(to.block < held);
-        position.partial = 0;
-        position.due = position.due.min(to.block);
-        position.block = if live.track.lane.confirmations == 0 {
+        position.events.revert_count += u32::from(to.block < held);
+        position.events.partial = 0;
+        position.blocks.target = position.blocks.target.min(to.block);
+        position.blocks.delivered = if live.track.key.confirmations == 0 {
             to.block
         } else {
             held.min(to.block)
@@ -162,26 +167,26 @@ impl Engine {
     pub(super) async fn deliver(
         &mut self,
         index: usize,
-        marks: &Sorted<Mark>,
+        marks: &Sorted<VersionEvent>,
         origin: Origin<'_>,
     ) -> Result<()> {
         let live = &self.tracks[index];
         let (mut block, committed, read_log) = (
-            live.track.position.block,
-            live.track.position.partial,
+            live.track.position.blocks.delivered,
+            live.track.position.events.partial,
             live.read_log,
         );
         let reverts = origin.reverted_to.is_some();
-        let mut steps = Steps::new(marks.iter(), block);
+        let mut steps = EntityDeltas::new(marks.iter(), block);
         let mut survivors = Survivors::new(self.source.clone(), live, marks, origin);
         let mut done = 0;
-        while let Some(step) = steps.next_step()? {
+        while let Some(step) = steps.next_delta()? {
             if self.output.wants_commit() && (reverts || step.block > block) {
                 let position = &mut self.tracks[index].track.position;
                 if reverts {
-                    position.partial = done.max(committed);
+                    position.events.partial = done.max(committed);
                 } else {
-                    position.block = block;
+                    position.blocks.delivered = block;
                 }
                 self.commit(Flush::Quick).await?;
                 self.tracks[index].read_log = read_log;
@@ -203,9 +208,9 @@ impl Engine {
 
 impl Live {
     fn move_head(&mut self, head: Head) {
-        self.track.position.due = self.due_at(head.block);
-        self.track.position.head = head;
-        self.track.position.overlaps = false;
+        self.track.position.blocks.target = self.due_at(head.block);
+        self.track.position.wal.head = head;
+        self.track.position.wal.overlaps = false;
         self.slices.refused = false;
     }
 
@@ -213,14 +218,15 @@ impl Live {
     /// `block` can then be undone only in a sink that holds just what the position says.
     fn may_hold_unrecorded(&self, block: Block, atomic: bool) -> bool {
         let position = &self.track.position;
-        let chunks = !self.track.serves() && block < position.block;
-        let writes = self.maybe_ahead && !atomic && self.lacks_blocks() && block < position.due;
+        let chunks = !self.track.serves() && block < position.blocks.delivered;
+        let writes =
+            self.maybe_ahead && !atomic && self.lacks_blocks() && block < position.blocks.target;
         self.confirmations() > 0 && (chunks || writes)
     }
 
     fn send(
         &self,
-        step: &Step<'_>,
+        step: &EntityDelta<'_>,
         latest: Option<&EntityChange>,
         origin: Origin<'_>,
         output: &mut Output,
@@ -235,20 +241,20 @@ impl Live {
         if let Some(version) = step.doubled().or(survivor) {
             tracing::warn!(
                 "{}: {} `{}` had two live versions; the newest wins",
-                self.track.lane.subgraph,
+                self.track.key.subgraph,
                 table.map_or("", |table| &table.name),
                 describe_id(table, version)
             );
         }
         let detail = match (
             origin.net.binary_search(&step.table),
-            output.traits.state_only,
+            output.capabilities.state_only,
         ) {
             (Ok(_), _) => Before::KeyOnly,
             (_, true) => Before::IfRemoved,
             _ => Before::Whole,
         };
-        let undone = self.track.position.undone;
+        let undone = self.track.position.events.revert_count;
         let (cause, undone, block) = match origin.reverted_to {
             Some(block) => (Cause::Revert, undone + 1, block),
             None => (Cause::Block, undone, step.block),

@@ -3,18 +3,20 @@ use std::sync::Arc;
 
 use futures_util::stream::BoxStream;
 
+use super::Uncommitted;
 use super::catch_up::Slices;
-use super::{Route, Uncommitted};
-use crate::model::{Block, Deployment, Error, Lsn, Phase, Result, Stamp, Track};
+use crate::checkpoint::{Phase, StreamRecord};
+use crate::model::{Block, ChainVersion, Deployment, Error, Lsn, Result};
+use crate::plan::FeedMapping;
 use crate::sink::{Load, Stage};
-use crate::source::{Anchor, Chunk, State};
+use crate::source::{Chunk, SnapshotPoint, SourceState};
 
 /// A track, and what is known about it only while the engine runs.
 pub(super) struct Live {
-    pub track: Track,
+    pub track: StreamRecord,
     pub deployment: Arc<Deployment>,
     /// One for each of the track's feeds.
-    pub routes: Vec<Arc<Route>>,
+    pub routes: Vec<Arc<FeedMapping>>,
     /// Per table, the indexes of the feeds that read it.
     pub readers: BTreeMap<usize, Vec<usize>>,
     pub activity: Activity,
@@ -30,9 +32,9 @@ pub(super) struct Live {
     /// Whether the position has moved along the log since its coverage was checked.
     pub read_log: bool,
     /// A state that the source had, and a place in the log by which the track must reach it.
-    pub expected: Option<(Stamp, Lsn)>,
+    pub expected: Option<(ChainVersion, Lsn)>,
     /// The source at the last review.
-    pub source: Option<State>,
+    pub source: Option<SourceState>,
     pub waiting: Option<String>,
     pub trouble: Option<Error>,
     pub progress: f64,
@@ -48,13 +50,17 @@ pub(super) enum Activity {
     Following,
     /// Reads the blocks up to an anchor from the tables, and skips the log before it.
     Jumping {
-        anchor: Anchor,
+        anchor: SnapshotPoint,
         log_has_gap: bool,
     },
 }
 
 impl Live {
-    pub fn new(track: Track, deployment: Arc<Deployment>, routes: Vec<Arc<Route>>) -> Self {
+    pub fn new(
+        track: StreamRecord,
+        deployment: Arc<Deployment>,
+        routes: Vec<Arc<FeedMapping>>,
+    ) -> Self {
         let mut readers: BTreeMap<usize, Vec<usize>> = BTreeMap::new();
         for (index, route) in routes.iter().enumerate() {
             readers.entry(route.table).or_default().push(index);
@@ -90,14 +96,15 @@ impl Live {
     }
 
     pub fn confirmations(&self) -> Block {
-        Block::try_from(self.track.lane.confirmations).unwrap_or(Block::MAX)
+        Block::try_from(self.track.key.confirmations).unwrap_or(Block::MAX)
     }
 
     /// The block to deliver once `head` has been seen.
     pub fn due_at(&self, head: Block) -> Block {
         self.track
             .position
-            .due
+            .blocks
+            .target
             .max(head.saturating_sub(self.confirmations()))
     }
 
@@ -111,25 +118,26 @@ impl Live {
                     .as_ref()
                     .map_or(Block::MIN, |head| head.block),
             ),
-            _ => self.track.position.due,
+            _ => self.track.position.blocks.target,
         }
     }
 
     pub fn lacks_blocks(&self) -> bool {
-        self.track.position.block < self.due()
+        self.track.position.blocks.delivered < self.due()
     }
 
     /// The state that the sink holds.
-    pub fn held(&self) -> Stamp {
-        Stamp {
-            reorgs: self.track.position.reorgs,
-            block: self.track.position.block,
+    pub fn held(&self) -> ChainVersion {
+        ChainVersion {
+            reorgs: self.track.position.wal.reorgs,
+            block: self.track.position.blocks.delivered,
         }
     }
 
     /// Whether the tables can stand in for the log from what the sink holds.
-    pub fn may_read(&self, state: &State) -> bool {
-        state.server == self.track.position.server && state.speaks_for(self.held())
+    pub fn may_read(&self, state: &SourceState) -> bool {
+        state.postmaster_start == self.track.position.server.postmaster_start
+            && state.can_read_as_of(self.held())
     }
 
     /// Whether the sink has rows from past the position's head. The head's hash is then no proof
@@ -138,16 +146,16 @@ impl Live {
         let position = &self.track.position;
         let chunks = match self.track.phase {
             Phase::Copy(_) => true,
-            Phase::Replay { until, .. } => position.stamp() < until,
+            Phase::Replay { until, .. } => position.chain_version() < until,
             Phase::Wait | Phase::Serve => false,
         };
-        chunks || position.block > position.head.block || position.partial > 0
+        chunks || position.blocks.delivered > position.wal.head.block || position.events.partial > 0
     }
 
     /// The source has shown that it has the position: its head is the same, or its log continues it.
     pub fn trust_source(&mut self) {
         if let Some(state) = &self.source {
-            self.track.position.server = state.server;
+            self.track.position.server.postmaster_start = state.postmaster_start;
         }
     }
 
@@ -172,7 +180,7 @@ impl Live {
         let epoch = self.track.feeds.iter().map(|feed| feed.epoch).max();
         Load {
             epoch: epoch.unwrap_or_default(),
-            block: self.track.position.block,
+            block: self.track.position.blocks.delivered,
         }
     }
 
@@ -197,7 +205,7 @@ impl Live {
 
     pub fn wait(&mut self, reason: String) {
         if self.waiting.is_none() {
-            tracing::info!("{}: {reason}", self.track.lane.subgraph);
+            tracing::info!("{}: {reason}", self.track.key.subgraph);
         }
         self.waiting = Some(reason);
     }

@@ -11,18 +11,17 @@ use futures_util::StreamExt;
 
 use super::live::{Activity, Live};
 use super::{Engine, Uncommitted};
-use crate::model::{
-    Block, Cause, Change, Cursor, Error, EventId, FeedState, Op, Phase, Position, Result, Track,
-};
+use crate::checkpoint::{FeedRecord, Phase, StreamRecord};
+use crate::model::{Block, Cause, Change, Error, EventId, Op, Position, Result, ScanCursor};
 use crate::sink::{Flush, Stage};
-use crate::source::{Chunk, Scan, ScanTable, State};
+use crate::source::{Chunk, Scan, ScanTable, SourceState};
 
 impl Engine {
     /// The block of the deployment that this track replaces, which it must reach first.
-    pub(super) fn block_to_reach(&self, track: &Track) -> Option<Block> {
-        let (new, lane) = (&track.deployment, &track.lane);
+    pub(super) fn block_to_reach(&self, track: &StreamRecord) -> Option<Block> {
+        let (new, lane) = (&track.deployment, &track.key);
         let serving = self.serving(lane).map(|index| &self.tracks[index].track);
-        let serving = serving.map(|old| (&old.deployment, old.position.block));
+        let serving = serving.map(|old| (&old.deployment, old.position.blocks.delivered));
         let retired = self
             .retired
             .iter()
@@ -52,10 +51,10 @@ impl Engine {
     }
 
     /// Whether a waiting track could begin at this state of the source.
-    fn may_start(&mut self, index: usize, state: &State) -> Result<bool> {
+    fn may_start(&mut self, index: usize, state: &SourceState) -> Result<bool> {
         let live = &mut self.tracks[index];
         let confirmations = live.confirmations();
-        state.allows(&live.track.lane)?;
+        state.allows(&live.track.key)?;
         let Some(block) = state.head.as_ref().map(|head| head.block - confirmations) else {
             live.wait(format!(
                 "waiting for deployment {} to have a head: it is being grafted or copied, or has indexed no block yet",
@@ -70,7 +69,7 @@ impl Engine {
             return Ok(false);
         }
         // Where a load cannot be staged, it must not begin until it may replace the old data.
-        Ok(self.output.traits.stages || !self.awaits_catch_up(index, block))
+        Ok(self.output.capabilities.stages || !self.awaits_catch_up(index, block))
     }
 
     /// Whether the sink can take the track's feeds. A pending version that does not fit is left
@@ -100,7 +99,7 @@ impl Engine {
         }
     }
 
-    pub(super) async fn start_load(&mut self, index: usize, state: &State) -> Result<()> {
+    pub(super) async fn start_load(&mut self, index: usize, state: &SourceState) -> Result<()> {
         if !self.may_start(index, state)? || !self.fits(index).await? {
             return Ok(());
         }
@@ -109,7 +108,7 @@ impl Engine {
         let Some(coverage) = live.tolerate(coverage)? else {
             return Ok(());
         };
-        let anchor = self.source.anchor(&live.deployment).await;
+        let anchor = self.source.snapshot_point(&live.deployment).await;
         let Some(anchor) = live.tolerate(anchor)? else {
             return Ok(());
         };
@@ -125,8 +124,9 @@ impl Engine {
         self.epoch = (self.epoch + 1).max((anchor.state.unix_millis / 1000) as u32);
         for (feed, route) in self.tracks[index].routes.clone().iter().enumerate() {
             let incarnation = self.output.sink.prepare(&route.feed).await?;
-            self.retired
-                .retain(|old| old.feed.id != route.feed.id || old.feed.outlives(&incarnation));
+            self.retired.retain(|old| {
+                old.feed.id != route.feed.id || old.feed.incarnation.rows == incarnation.rows
+            });
             let began = self.earlier(&route.feed.id).and_then(|old| old.feed.after);
             let state = &mut self.tracks[index].track.feeds[feed];
             state.incarnation = incarnation;
@@ -136,15 +136,21 @@ impl Engine {
                 .then_some(began.map_or(block, |began| began.min(block)));
         }
         self.tracks[index].track.position = Position {
-            lineage: coverage.lineage,
-            server: anchor.state.server,
-            timeline: anchor.state.timeline,
-            lsn: anchor.lsn,
-            reorgs: anchor.state.reorgs,
-            head,
-            overlaps: true,
-            block,
-            due: block,
+            server: crate::model::ServerIdentity {
+                postmaster_start: anchor.state.postmaster_start,
+                timeline: anchor.state.timeline,
+            },
+            wal: crate::model::WalCursor {
+                slot_generation: coverage.generation,
+                lsn: anchor.lsn,
+                reorgs: anchor.state.reorgs,
+                head,
+                overlaps: true,
+            },
+            blocks: crate::model::BlockProgress {
+                delivered: block,
+                target: block,
+            },
             ..Position::default()
         };
         if !self.layout.is_pending(&self.tracks[index].track) {
@@ -154,7 +160,7 @@ impl Engine {
         let live = &mut self.tracks[index];
         tracing::info!(
             "{}: loading {} at block {block}",
-            live.track.lane.subgraph,
+            live.track.key.subgraph,
             live.targets()
         );
         let load = live.load();
@@ -164,15 +170,18 @@ impl Engine {
                 .begin_load(&route.feed, &load, false)
                 .await?;
         }
-        live.track.phase = Phase::Copy(Cursor::START);
-        live.activity = Activity::Copying(self.source.scan(live.scan(Cursor::START)));
+        live.track.phase = Phase::Copy(ScanCursor::START);
+        live.activity = Activity::Copying(self.source.scan(live.scan(ScanCursor::START)));
         (live.introduced, live.maybe_ahead, live.waiting) = (true, false, None);
-        let (lane, deployment) = (live.track.lane.clone(), live.track.deployment.clone());
-        if let Some(old) = self.serving(&lane).filter(|_| !self.output.traits.stages) {
+        let (lane, deployment) = (live.track.key.clone(), live.track.deployment.clone());
+        if let Some(old) = self
+            .serving(&lane)
+            .filter(|_| !self.output.capabilities.stages)
+        {
             // The load writes where the old version's rows are, so that one stops here.
             let old = &mut self.tracks[old].track;
             if old.deployment != deployment {
-                old.feeds.iter_mut().for_each(FeedState::condemn);
+                old.feeds.iter_mut().for_each(FeedRecord::condemn);
                 self.wants_review = true;
             }
         }
@@ -199,7 +208,7 @@ impl Engine {
         else {
             return Ok(());
         };
-        let block = live.track.position.block;
+        let block = live.track.position.blocks.delivered;
         for &feed in live.readers.get(&table).map_or(&[][..], Vec::as_slice) {
             let (route, stored) = (&live.routes[feed], &live.track.feeds[feed]);
             for version in &versions {
@@ -243,9 +252,9 @@ impl Engine {
             // With no revert and no pruning since the anchor, the chunks are already exact.
             let undisturbed = live.may_read(&state);
             let until = state
-                .stamp()
+                .chain_version()
                 .filter(|_| !undisturbed)
-                .unwrap_or(live.track.position.stamp());
+                .unwrap_or(live.track.position.chain_version());
             let pruned = state.pruned.then_some(state.earliest.min(block));
             live.track.phase = Phase::Replay { until, pruned };
             live.pause();
@@ -265,14 +274,14 @@ impl Engine {
         let Phase::Replay { until, pruned } = live.track.phase else {
             return Ok(false);
         };
-        let (lane, position) = (live.track.lane.clone(), live.track.position.clone());
+        let (lane, position) = (live.track.key.clone(), live.track.position.clone());
         let exact = live.follows()
-            && position.stamp() >= until
-            && position.partial == 0
+            && position.chain_version() >= until
+            && position.events.partial == 0
             && !live.lacks_blocks();
         if !exact
             || self.layout.is_pending(&live.track)
-            || self.awaits_catch_up(index, position.block)
+            || self.awaits_catch_up(index, position.blocks.delivered)
         {
             return Ok(false);
         }
@@ -286,15 +295,21 @@ impl Engine {
                 self.tracks[old].track.position.clone(),
                 self.tracks[old].follows(),
             );
-            if other.stamp() == position.stamp() && other.due != position.due {
+            if other.chain_version() == position.chain_version()
+                && other.blocks.target != position.blocks.target
+            {
                 for index in [old, index] {
-                    self.tracks[index].track.position.due = other.due.max(position.due);
+                    self.tracks[index].track.position.blocks.target =
+                        other.blocks.target.max(position.blocks.target);
                 }
                 return Ok(true);
             }
             if !ready
-                || (other.stamp(), other.block, other.partial)
-                    != (position.stamp(), position.block, 0)
+                || (
+                    other.chain_version(),
+                    other.blocks.delivered,
+                    other.events.partial,
+                ) != (position.chain_version(), position.blocks.delivered, 0)
             {
                 return Ok(false);
             }
@@ -309,7 +324,7 @@ impl Engine {
             self.evict(route, &load).await?;
             self.output
                 .sink
-                .finish_load(&route.feed, &load, keep)
+                .finish_load(&route.feed, &load, keep, &[])
                 .await?;
             self.retired.retain(|old| old.feed.id != route.feed.id);
             self.tracks[index].track.feeds[feed].history_from = history_from;
@@ -320,7 +335,7 @@ impl Engine {
             "{}: loaded {}; streaming from block {}",
             lane.subgraph,
             live.targets(),
-            position.block
+            position.blocks.delivered
         );
         (live.track.phase, live.waiting) = (Phase::Serve, None);
         if let Some(old) = serving {
@@ -354,7 +369,7 @@ impl Engine {
 }
 
 impl Live {
-    pub(super) fn scan(&self, from: Cursor) -> Scan {
+    pub(super) fn scan(&self, from: ScanCursor) -> Scan {
         let tables = self.readers.iter().map(|(&table, feeds)| ScanTable {
             table,
             history: feeds.iter().any(|&feed| self.routes[feed].feed.history),
@@ -364,7 +379,10 @@ impl Live {
                 .min()
                 .flatten(),
         });
-        let (deployment, block) = (self.deployment.clone(), self.track.position.block);
+        let (deployment, block) = (
+            self.deployment.clone(),
+            self.track.position.blocks.delivered,
+        );
         Scan {
             deployment,
             tables: tables.collect(),
@@ -376,11 +394,15 @@ impl Live {
     /// Takes in the feeds of a track that is at the same block of the same deployment.
     fn join(&mut self, other: Self) {
         let mut track = self.track.clone();
-        let undone = track.position.undone.max(other.track.position.undone);
-        if other.track.position.lsn > track.position.lsn {
+        let undone = track
+            .position
+            .events
+            .revert_count
+            .max(other.track.position.events.revert_count);
+        if other.track.position.wal.lsn > track.position.wal.lsn {
             track.position = other.track.position;
         }
-        track.position.undone = undone;
+        track.position.events.revert_count = undone;
         let feeds = track.feeds.drain(..).chain(other.track.feeds);
         let mut feeds: Vec<_> = feeds
             .zip(self.routes.drain(..).chain(other.routes))

@@ -1,15 +1,17 @@
 //! What a load would lose: history that the source has pruned, and fields that a new version lacks.
 
-use super::{Engine, Route};
-use crate::model::{Block, Error, Result, Retired};
+use super::Engine;
+use crate::checkpoint::RetiredFeed;
+use crate::model::{Block, Error, Result};
+use crate::plan::FeedMapping;
 use crate::sink::Keep;
-use crate::source::State;
+use crate::source::SourceState;
 
 const ACCEPT: &str = "run once with --accept-loss";
 
 impl Engine {
     /// The history that the sink has of this route's feed.
-    fn earlier_history(&self, route: &Route) -> Option<Retired> {
+    fn earlier_history(&self, route: &FeedMapping) -> Option<RetiredFeed> {
         let earlier = self
             .earlier(&route.feed.id)
             .filter(|_| route.feed.history && !route.immutable)?;
@@ -18,14 +20,14 @@ impl Engine {
 
     /// The first block of history that the sink would lack after this track's load, which cannot
     /// read versions that closed at or below `pruned`.
-    fn first_lost_block(&self, index: usize, route: &Route, pruned: Block) -> Option<Block> {
+    fn first_lost_block(&self, index: usize, route: &FeedMapping, pruned: Block) -> Option<Block> {
         let (live, earlier) = (&self.tracks[index], self.earlier_history(route)?);
         let complete_to = match earlier.exact_at? {
             // Another deployment's vids mean other rows, so none of its history can stay.
             _ if earlier.deployment != live.track.deployment => earlier.feed.history_from?,
-            at if at.reorgs == live.track.position.reorgs => at.block,
+            at if at.reorgs == live.track.position.wal.reorgs => at.block,
             // The sink's last blocks may be from a fork that is gone.
-            at => at.block - live.source.as_ref().map_or(0, State::reorg_reach),
+            at => at.block - live.source.as_ref().map_or(0, SourceState::reorg_reach),
         };
         (pruned > complete_to).then_some(complete_to + 1)
     }
@@ -44,7 +46,7 @@ impl Engine {
             if !route.immutable && replaced.any(|from| from.is_some_and(|from| from < pruned)) {
                 let cause = format!(
                     "{}: the edit would remove history from {} that the source has pruned, up to block {pruned}",
-                    live.track.lane.subgraph, route.feed.target
+                    live.track.key.subgraph, route.feed.target
                 );
                 let remedy = format!("undo the edit, use a new table or topic, or {ACCEPT}");
                 return Err(Error::definite(cause).remedy(remedy));
@@ -52,7 +54,7 @@ impl Engine {
             if let Some(first) = self.first_lost_block(index, route, pruned) {
                 return Err(Error::definite(format!(
                     "{}: the history in {} would have a gap: deployment {} has pruned blocks {first} to {pruned}",
-                    live.track.lane.subgraph, route.feed.target, live.deployment.key.hash
+                    live.track.key.subgraph, route.feed.target, live.deployment.key.hash
                 ))
                 .remedy(format!("send the history to a new table or topic, or {ACCEPT} to go on without those blocks")));
             }
@@ -64,7 +66,7 @@ impl Engine {
     pub(super) fn kept_history(
         &self,
         index: usize,
-        route: &Route,
+        route: &FeedMapping,
         pruned: Option<Block>,
     ) -> (Keep, Option<Block>) {
         let live = &self.tracks[index];
@@ -90,7 +92,7 @@ impl Engine {
         let from = unbroken.and_then(|old| old.feed.history_from).unwrap_or_else(|| {
             tracing::warn!(
                 "{}: the source has pruned older versions, so the history in {} begins at block {pruned}",
-                live.track.lane.subgraph,
+                live.track.key.subgraph,
                 route.feed.target
             );
             pruned
@@ -100,7 +102,7 @@ impl Engine {
 
     pub(super) fn refuse_lost_fields(&self, index: usize) -> Result<()> {
         let new = &self.tracks[index];
-        let old = self.serving(&new.track.lane).map(|old| &self.tracks[old]);
+        let old = self.serving(&new.track.key).map(|old| &self.tracks[old]);
         let Some(old) = old.filter(|_| !self.settings.accept_loss) else {
             return Ok(());
         };
@@ -120,7 +122,7 @@ impl Engine {
             if let Some(field) = lost {
                 return Err(Error::definite(format!(
                     "{}: the new version {} has no field `{}.{}`, whose values {} holds",
-                    new.track.lane.subgraph, new.deployment.key.hash, had.name, field.name, before.feed.target
+                    new.track.key.subgraph, new.deployment.key.hash, had.name, field.name, before.feed.target
                 ))
                 .remedy(format!(
                     "pin deployment {} in the pipeline, select the remaining fields in a transform, or {ACCEPT}",

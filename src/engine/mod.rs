@@ -19,7 +19,6 @@
 //! | `output` | Batches for the sink. |
 
 mod arrange;
-mod bind;
 mod catch_up;
 mod follow;
 mod live;
@@ -28,19 +27,16 @@ mod loss;
 mod output;
 mod report;
 mod review;
-mod route;
 mod survivors;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-pub use bind::{Binding, Deployments, LanePlan, Layout, bind};
-pub use report::{Counters, TrackReport};
-pub use route::{Builders, Route};
+use crate::plan::BoundPlan;
+pub use report::{Counters, StreamReport};
 
-use crate::model::{
-    Checkpoint, Deployment, Error, Lane, Lsn, Phase, Position, Result, Retired, Stamp, Track,
-};
+use crate::checkpoint::{Checkpoint, Phase, RetiredFeed, StreamRecord};
+use crate::model::{ChainVersion, Deployment, Error, Lsn, Position, Result, StreamKey};
 use crate::sink::{Flush, Sink};
 use crate::source::Source;
 use live::{Activity, Live};
@@ -69,11 +65,11 @@ pub struct Engine {
     source: Arc<dyn Source>,
     output: Output,
     settings: Settings,
-    layout: Layout,
+    layout: BoundPlan,
     /// The checkpoint's tracks, until the first layout says what they follow.
-    stored: Vec<Track>,
+    stored: Vec<StreamRecord>,
     tracks: Vec<Live>,
-    retired: Vec<Retired>,
+    retired: Vec<RetiredFeed>,
     sequence: u64,
     epoch: u32,
     uncommitted: Uncommitted,
@@ -97,14 +93,15 @@ impl Engine {
         let Checkpoint {
             sequence,
             epoch,
-            tracks,
+            streams: tracks,
             retired,
+            ..
         } = sink.claim().await?.unwrap_or_default();
         Ok(Self {
             source,
             output: Output::new(sink),
             settings,
-            layout: Layout::default(),
+            layout: BoundPlan::default(),
             // What a claim finds may not be durable yet, so it releases nothing until it is.
             durable: tracks
                 .iter()
@@ -124,7 +121,7 @@ impl Engine {
         })
     }
 
-    pub fn tracks(&self) -> impl Iterator<Item = &Track> {
+    pub fn tracks(&self) -> impl Iterator<Item = &StreamRecord> {
         self.stored
             .iter()
             .chain(self.tracks.iter().map(|live| &live.track))
@@ -167,12 +164,13 @@ impl Engine {
         let checkpoint = Checkpoint {
             sequence: self.sequence,
             epoch: self.epoch,
-            tracks: self.tracks().cloned().collect(),
+            source: None,
+            streams: self.tracks().cloned().collect(),
             retired: self.retired.clone(),
         };
         self.settled = self.output.commit(&checkpoint, flush).await?;
         self.uncommitted = Uncommitted::Nothing;
-        let committed = places(&checkpoint.tracks);
+        let committed = places(&checkpoint.streams);
         self.advances += u64::from(committed != self.committed);
         self.committed = committed;
         if self.settled {
@@ -192,7 +190,7 @@ impl Engine {
             {
                 return Err(Error::transient(format!(
                     "a table of {} has left the publication: it was dropped, or rebuilt with no guard",
-                    live.track.lane.subgraph
+                    live.track.key.subgraph
                 )));
             }
             live.read_log = false;
@@ -213,8 +211,8 @@ impl Engine {
         for track in self.tracks().filter(|track| track.phase != Phase::Wait) {
             let place = places
                 .entry(track.deployment.shard.clone())
-                .or_insert(track.position.lsn);
-            *place = track.position.lsn.min(*place);
+                .or_insert(track.position.wal.lsn);
+            *place = track.position.wal.lsn.min(*place);
         }
         places
     }
@@ -230,35 +228,36 @@ impl Engine {
     /// transaction after that place may be left out.
     pub fn following(&self) -> impl Iterator<Item = (&Arc<Deployment>, Lsn)> {
         let following = self.tracks.iter().filter(|live| live.follows());
-        following.map(|live| (&live.deployment, live.track.position.lsn))
+        following.map(|live| (&live.deployment, live.track.position.wal.lsn))
     }
 
     /// Whether every lane has delivered all that it can of the source as it was when first asked.
     /// `started` remembers those states.
-    pub fn has_delivered(&self, started: &mut BTreeMap<(Lane, i32), Stamp>) -> bool {
+    pub fn has_delivered(&self, started: &mut BTreeMap<(StreamKey, i32), ChainVersion>) -> bool {
         let mut delivered = !self.wants_review;
         for live in self
             .tracks
             .iter()
             .filter(|live| !self.layout.is_pending(&live.track))
         {
-            let Track {
-                lane,
+            let StreamRecord {
+                key: lane,
                 deployment,
                 phase,
                 position,
                 ..
             } = &live.track;
-            let target = live.source.as_ref().and_then(|state| state.stamp());
+            let target = live.source.as_ref().and_then(|state| state.chain_version());
             let target =
                 target.map(|now| *started.entry((lane.clone(), deployment.id)).or_insert(now));
-            let level = live.follows() && !live.lacks_blocks() && Some(position.stamp()) >= target;
+            let level =
+                live.follows() && !live.lacks_blocks() && Some(position.chain_version()) >= target;
             delivered &= live.trouble.is_none()
                 && match phase {
                     Phase::Wait => live.waiting.is_some(),
                     Phase::Copy(_) => false,
                     Phase::Replay { .. } => {
-                        level && Some(position.block) < self.block_to_reach(&live.track)
+                        level && Some(position.blocks.delivered) < self.block_to_reach(&live.track)
                     }
                     Phase::Serve => level,
                 };
@@ -267,7 +266,7 @@ impl Engine {
     }
 }
 
-fn places(tracks: &[Track]) -> Vec<(Phase, Position)> {
+fn places(tracks: &[StreamRecord]) -> Vec<(Phase, Position)> {
     tracks
         .iter()
         .map(|track| (track.phase, track.position.clone()))

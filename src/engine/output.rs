@@ -5,16 +5,17 @@ use std::sync::Arc;
 use hashbrown::HashMap;
 use hashbrown::hash_map::Entry;
 
-use super::Builders;
-use super::route::key_digest;
-use crate::model::{Change, Checkpoint, Op, Result};
-use crate::sink::{Feed, Flush, Sink, Stage, Traits};
+use crate::checkpoint::Checkpoint;
+use crate::model::{Change, Op, Result};
+use crate::plan::Builders;
+use crate::plan::key_digest;
+use crate::sink::{Capabilities, Feed, Flush, Sink, Stage};
 
 const BATCH_BYTES: usize = 2 << 20;
 
 pub(super) struct Output {
     pub sink: Box<dyn Sink>,
-    pub traits: Traits,
+    pub capabilities: Capabilities,
     pub builders: Builders,
     /// All changes since the engine opened.
     pub changes: u64,
@@ -35,7 +36,7 @@ struct Batch {
 impl Output {
     pub fn new(sink: Box<dyn Sink>) -> Self {
         Self {
-            traits: sink.traits(),
+            capabilities: sink.capabilities(),
             sink,
             builders: Builders::default(),
             changes: 0,
@@ -62,7 +63,7 @@ impl Output {
                 self.batches.len() - 1
             });
         let batch = &mut self.batches[index];
-        if self.traits.state_only && stage != Stage::Copy {
+        if self.capabilities.state_only && stage != Stage::Copy {
             match batch.by_key.entry(key_digest(&change.row)) {
                 Entry::Vacant(entry) => {
                     entry.insert(batch.changes.len());
@@ -89,7 +90,7 @@ impl Output {
 
     /// Whether the sink wants a commit at the next chance.
     pub fn wants_commit(&self) -> bool {
-        self.traits
+        self.capabilities
             .commit_every
             .is_some_and(|most| self.changes - self.changes_at_commit >= most)
     }

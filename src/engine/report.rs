@@ -4,7 +4,8 @@ use serde::{Deserialize, Serialize};
 
 use super::Engine;
 use super::live::Activity;
-use crate::model::{Block, DeploymentKey, Error, Lane, Lsn, Phase};
+use crate::checkpoint::Phase;
+use crate::model::{Block, DeploymentKey, Error, Lsn, StreamKey};
 
 /// Since the engine opened.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -16,8 +17,9 @@ pub struct Counters {
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct TrackReport {
-    pub lane: Lane,
+pub struct StreamReport {
+    #[serde(rename = "lane")]
+    pub key: StreamKey,
     pub deployment: DeploymentKey,
     /// The pipeline's sinks that the track feeds.
     pub sinks: Vec<String>,
@@ -39,10 +41,10 @@ pub struct TrackReport {
     pub error: Option<String>,
 }
 
-impl TrackReport {
+impl StreamReport {
     /// How many blocks that are due have not been delivered.
     pub fn lag_blocks(&self) -> Option<Block> {
-        let due = self.head?.saturating_sub_unsigned(self.lane.confirmations);
+        let due = self.head?.saturating_sub_unsigned(self.key.confirmations);
         Some(due.saturating_sub(self.block?).max(0))
     }
 }
@@ -61,7 +63,7 @@ impl Engine {
         self.tracks.iter().find_map(|live| live.trouble.as_ref())
     }
 
-    pub fn report(&self) -> Vec<TrackReport> {
+    pub fn report(&self) -> Vec<StreamReport> {
         let reports = self.tracks.iter().map(|live| {
             let (track, source) = (&live.track, live.source.as_ref());
             let phase = match (track.phase, &live.activity) {
@@ -71,8 +73,9 @@ impl Engine {
                 (Phase::Serve, Activity::Following) => "streaming",
                 (Phase::Serve, _) => "catching up",
             };
-            let lsn = (track.phase != Phase::Wait).then_some(track.position.lsn);
-            let behind = source.filter(|state| state.stamp() > Some(track.position.stamp()));
+            let lsn = (track.phase != Phase::Wait).then_some(track.position.wal.lsn);
+            let behind =
+                source.filter(|state| state.chain_version() > Some(track.position.chain_version()));
             let millis = behind
                 .zip(live.applied_unix_millis)
                 .map_or(0, |(state, at)| state.unix_millis - at);
@@ -83,12 +86,12 @@ impl Engine {
                 .collect();
             sinks.sort();
             sinks.dedup();
-            TrackReport {
-                lane: track.lane.clone(),
+            StreamReport {
+                key: track.key.clone(),
                 deployment: track.deployment.clone(),
                 sinks,
                 phase: phase.into(),
-                block: track.serves().then_some(track.position.block),
+                block: track.serves().then_some(track.position.blocks.delivered),
                 head: source.and_then(|state| Some(state.head.as_ref()?.block)),
                 lsn,
                 lag_bytes: source

@@ -2,11 +2,13 @@
 
 use super::Engine;
 use super::live::Activity;
-use crate::interpret::Oddity::{self, Unexplained};
-use crate::model::{Phase, Position, Result, Stamp};
-use crate::source::State;
+use crate::checkpoint::Phase;
+use crate::interpret::ReloadReason::{self, Unexplained};
+use crate::model::{ChainVersion, Position, Result};
+use crate::source::SourceState;
 
-const RESTORED: Oddity = Unexplained("the source is not where it was; it may have been restored");
+const RESTORED: ReloadReason =
+    Unexplained("the source is not where it was; it may have been restored");
 
 impl Engine {
     /// Whether a review should not wait for its turn.
@@ -32,7 +34,7 @@ impl Engine {
                     ));
                     None
                 }
-                (Some(None), _) => Some(Oddity::Removed),
+                (Some(None), _) => Some(ReloadReason::Removed),
                 (Some(Some(state)), phase) => {
                     live.source = Some(state.clone());
                     live.slices.refused = false;
@@ -51,25 +53,32 @@ impl Engine {
     }
 
     /// Returns why the track must be loaded again, if so.
-    async fn review_track(&mut self, index: usize, state: &State) -> Result<Option<Oddity>> {
+    async fn review_track(
+        &mut self,
+        index: usize,
+        state: &SourceState,
+    ) -> Result<Option<ReloadReason>> {
         let live = &mut self.tracks[index];
-        if live.track.position.lsn > state.lsn {
+        if live.track.position.wal.lsn > state.lsn {
             return Ok(Some(RESTORED));
         }
         // Such a sink may hold writes past its position that the new server never had.
-        if state.timeline != live.track.position.timeline && !self.output.traits.atomic {
+        if state.timeline != live.track.position.server.timeline && !self.output.capabilities.atomic
+        {
             return Ok(Some(Unexplained(
                 "the source has failed over or been restored",
             )));
         }
-        if state.server != live.track.position.server && live.is_ahead_of_head() {
+        if state.postmaster_start != live.track.position.server.postmaster_start
+            && live.is_ahead_of_head()
+        {
             return Ok(Some(Unexplained(
                 "the source restarted while its tables were being read",
             )));
         }
         if is_behind(state, &live.track.position) {
             // The log can show a commit just before the tables do, which an anchor waits out.
-            let anchor = self.source.anchor(&live.deployment).await;
+            let anchor = self.source.snapshot_point(&live.deployment).await;
             let behind = live
                 .tolerate(anchor)?
                 .map(|anchor| is_behind(&anchor.state, &live.track.position));
@@ -79,14 +88,16 @@ impl Engine {
             Activity::Idle => self.resume(index, state).await,
             Activity::Following => {
                 let position = &live.track.position;
-                let unmet = live.expected.filter(|(stamp, _)| position.stamp() < *stamp);
+                let unmet = live
+                    .expected
+                    .filter(|(stamp, _)| position.chain_version() < *stamp);
                 match unmet {
                     None => {
-                        live.expected = state.stamp().map(|stamp| (stamp, state.lsn));
+                        live.expected = state.chain_version().map(|stamp| (stamp, state.lsn));
                         live.slow_slices = 0;
                     }
-                    Some((_, place)) if position.lsn >= place => return Ok(Some(RESTORED)),
-                    Some(_) if state.lsn.since(position.lsn) > self.settings.catch_up_bytes => {
+                    Some((_, place)) if position.wal.lsn >= place => return Ok(Some(RESTORED)),
+                    Some(_) if state.lsn.since(position.wal.lsn) > self.settings.catch_up_bytes => {
                         // What was read so far must be known to be whole before the jump hides a gap.
                         self.flush().await?;
                         self.try_jump(index, state, false).await?;
@@ -99,7 +110,7 @@ impl Engine {
         }
     }
 
-    async fn resume(&mut self, index: usize, state: &State) -> Result<Option<Oddity>> {
+    async fn resume(&mut self, index: usize, state: &SourceState) -> Result<Option<ReloadReason>> {
         if let Some(oddity) = self.introduce(index).await? {
             return Ok(Some(oddity));
         }
@@ -112,53 +123,60 @@ impl Engine {
             return Ok(None);
         };
         let position = &live.track.position;
-        if coverage.lineage != position.lineage {
+        if coverage.generation != position.wal.slot_generation {
             return Ok(Some(Unexplained(
                 "its replication slot or publication was lost",
             )));
         }
-        if coverage.slot_from > position.lsn {
+        if coverage.slot_from > position.wal.lsn {
             return Ok(Some(Unexplained(
                 "the slot no longer holds the log from the sink's position",
             )));
         }
 
-        let level = state.stamp() == Some(position.stamp());
+        let level = state.chain_version() == Some(position.chain_version());
         if level {
             live.trust_source();
         }
         let position = &live.track.position;
-        live.covered_from = position.lsn;
+        live.covered_from = position.wal.lsn;
         if let Phase::Copy(from) = live.track.phase {
             live.activity = Activity::Copying(self.source.scan(live.scan(from)));
             return Ok(None);
         }
-        if live.lacks_blocks() && state.reorgs == position.reorgs && state.earliest > position.block
+        if live.lacks_blocks()
+            && state.reorgs == position.wal.reorgs
+            && state.earliest > position.blocks.delivered
         {
             return Ok(Some(Unexplained("pruning has passed the sink's block")));
         }
-        if coverage.tables_from > position.lsn {
+        if coverage.tables_from > position.wal.lsn {
             let bridged =
                 self.try_jump(index, state, true).await? || self.tracks[index].trouble.is_some();
             return Ok(
                 (!bridged).then_some(Unexplained("the log missed changes to one of its tables"))
             );
         }
-        let far = state.lsn.since(position.lsn) > self.settings.catch_up_bytes;
+        let far = state.lsn.since(position.wal.lsn) > self.settings.catch_up_bytes;
         live.activity = Activity::Following;
-        live.expected = state.stamp().map(|stamp| (stamp, state.lsn));
+        live.expected = state.chain_version().map(|stamp| (stamp, state.lsn));
         if level || far {
             self.try_jump(index, state, false).await?;
         }
         Ok(None)
     }
 
-    async fn try_jump(&mut self, index: usize, state: &State, log_has_gap: bool) -> Result<bool> {
+    async fn try_jump(
+        &mut self,
+        index: usize,
+        state: &SourceState,
+        log_has_gap: bool,
+    ) -> Result<bool> {
         let live = &mut self.tracks[index];
         if !live.may_read(state) || live.prefers_log() && !log_has_gap {
             return Ok(false);
         }
-        let anchor = match self.source.anchor(&live.deployment).await {
+        let anchor = match self.source.snapshot_point(&live.deployment).await {
             // The log will do.
             Err(error) if error.is_transient() && !log_has_gap => None,
             anchor => live.tolerate(anchor)?,
@@ -170,7 +188,7 @@ impl Engine {
     }
 
     /// Prepares a stored track's feeds in the sink, and finds those whose targets were replaced.
-    async fn introduce(&mut self, index: usize) -> Result<Option<Oddity>> {
+    async fn introduce(&mut self, index: usize) -> Result<Option<ReloadReason>> {
         if self.tracks[index].introduced {
             return Ok(None);
         }
@@ -193,11 +211,12 @@ impl Engine {
     }
 }
 
-fn is_behind(state: &State, position: &Position) -> bool {
-    let furthest = Stamp {
-        block: position.head.block.max(position.block),
-        ..position.stamp()
+fn is_behind(state: &SourceState, position: &Position) -> bool {
+    let furthest = ChainVersion {
+        block: position.wal.head.block.max(position.blocks.delivered),
+        ..position.chain_version()
     };
-    state.stamp() < Some(furthest)
-        || state.stamp() == Some(position.stamp()) && state.head.as_ref() != Some(&position.head)
+    state.chain_version() < Some(furthest)
+        || state.chain_version() == Some(position.chain_version())
+            && state.head.as_ref() != Some(&position.wal.head)
 }

@@ -11,9 +11,9 @@ use hashbrown::HashMap;
 
 use super::follow::Origin;
 use super::live::Live;
-use crate::interpret::{EntityChange, Mark, Step, Steps, Version};
-use crate::model::{Block, Deployment, Error, Result, Stamp, Xid};
-use crate::source::{Ending, Found, Source, State};
+use crate::interpret::{EntityChange, EntityDelta, EntityDeltas, Version, VersionEvent};
+use crate::model::{Block, ChainVersion, Deployment, Error, Result, Xid};
+use crate::source::{Ending, Found, Source, SourceState};
 use crate::spill::{Merge, Sorted};
 
 const ENDINGS_PER_LOOKUP: usize = 1000;
@@ -26,11 +26,11 @@ pub(super) struct Survivors<'a> {
     doubts: Doubts,
     /// The source that the marks came from.
     server: i64,
-    stamp: Stamp,
+    stamp: ChainVersion,
     xid: Xid,
-    marks: &'a Sorted<Mark>,
+    marks: &'a Sorted<VersionEvent>,
     held: Block,
-    scout: Option<Steps<Merge<'a, Mark>>>,
+    scout: Option<EntityDeltas<Merge<'a, VersionEvent>>>,
     /// How many steps the scout has passed.
     scouted: u64,
     /// By table and id.
@@ -48,7 +48,7 @@ struct Doubts {
 }
 
 impl Doubts {
-    fn about(&self, step: &Step<'_>) -> Option<Ending> {
+    fn about(&self, step: &EntityDelta<'_>) -> Option<Ending> {
         let ended = step.removed()?;
         let doubtful = self.tables.binary_search(&step.table).is_ok()
             && (self.reverted_to.is_some() || ended.lower > self.stored_by);
@@ -64,7 +64,7 @@ impl<'a> Survivors<'a> {
     pub fn new(
         source: Arc<dyn Source>,
         live: &Live,
-        marks: &'a Sorted<Mark>,
+        marks: &'a Sorted<VersionEvent>,
         origin: Origin<'_>,
     ) -> Self {
         let wants_latest = |&feed: &usize| {
@@ -81,15 +81,15 @@ impl<'a> Survivors<'a> {
                 tables: tables.map(|(&table, _)| table).collect(),
                 reverted_to: origin.reverted_to,
                 stored_by: match live.confirmations() {
-                    0 => position.head.block,
+                    0 => position.wal.head.block,
                     _ => Block::MIN,
                 },
             },
-            server: position.server,
+            server: position.server.postmaster_start,
             stamp: origin.stamp,
             xid: origin.xid,
             marks,
-            held: position.block,
+            held: position.blocks.delivered,
             scout: None,
             scouted: 0,
             found: HashMap::new(),
@@ -97,7 +97,11 @@ impl<'a> Survivors<'a> {
     }
 
     /// What the `number`th step, counted from 1, does to its entity's latest version.
-    pub async fn latest(&mut self, step: &Step<'_>, number: u64) -> Result<Option<EntityChange>> {
+    pub async fn latest(
+        &mut self,
+        step: &EntityDelta<'_>,
+        number: u64,
+    ) -> Result<Option<EntityChange>> {
         let Some(Ending { table, id, block }) = self.doubts.about(step) else {
             return Ok(step.latest());
         };
@@ -115,10 +119,10 @@ impl<'a> Survivors<'a> {
     async fn look_up_from(&mut self, number: u64) -> Result<()> {
         let scout = self
             .scout
-            .get_or_insert_with(|| Steps::new(self.marks.iter(), self.held));
+            .get_or_insert_with(|| EntityDeltas::new(self.marks.iter(), self.held));
         let mut endings = Vec::new();
         while endings.len() < ENDINGS_PER_LOOKUP
-            && let Some(step) = scout.next_step()?
+            && let Some(step) = scout.next_delta()?
         {
             self.scouted += 1;
             if self.scouted >= number {
@@ -140,16 +144,18 @@ impl<'a> Survivors<'a> {
     }
 
     /// Whatever this finds is from the marks' own server, in a state that includes them.
-    async fn read(&self, endings: &[Ending]) -> Result<(State, Vec<Found>)> {
-        let is_sound = |(state, found): &(State, Vec<Found>)| {
-            found.is_empty() || state.server == self.server && state.stamp() >= Some(self.stamp)
+    async fn read(&self, endings: &[Ending]) -> Result<(SourceState, Vec<Found>)> {
+        let is_sound = |(state, found): &(SourceState, Vec<Found>)| {
+            found.is_empty()
+                || state.postmaster_start == self.server
+                    && state.chain_version() >= Some(self.stamp)
         };
         let first = self.source.still_live(&self.deployment, endings).await?;
         if is_sound(&first) {
             return Ok(first);
         }
         // The log can show a commit before the tables do, which an anchor waits out.
-        self.source.anchor(&self.deployment).await?;
+        self.source.snapshot_point(&self.deployment).await?;
         let second = self.source.still_live(&self.deployment, endings).await?;
         Some(second).filter(is_sound).ok_or_else(|| {
             Error::transient("the source restarted while its tables were being read")

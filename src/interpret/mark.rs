@@ -30,15 +30,15 @@ impl Version {
     }
 
     /// The marks that blocks `after + 1` to `through` left on this version.
-    pub fn marks_within(
+    pub fn events_within(
         self,
         table: usize,
         after: Block,
         through: Block,
-    ) -> impl Iterator<Item = Mark> {
+    ) -> impl Iterator<Item = VersionEvent> {
         let within = move |block: &Block| after < *block && *block <= through;
         let closed = self.upper.filter(within);
-        let close = closed.map(|block| Mark {
+        let close = closed.map(|block| VersionEvent {
             block,
             table,
             kind: Kind::Close,
@@ -46,7 +46,7 @@ impl Version {
         });
         let open = within(&self.lower).then(|| {
             let block = self.lower;
-            Mark {
+            VersionEvent {
                 block,
                 table,
                 kind: Kind::Open,
@@ -68,7 +68,7 @@ pub enum Kind {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Mark {
+pub struct VersionEvent {
     /// The same for all the marks of a revert.
     pub block: Block,
     /// An index into the deployment's tables.
@@ -77,7 +77,7 @@ pub struct Mark {
     pub version: Version,
 }
 
-impl Mark {
+impl VersionEvent {
     /// Orders steps: two marks are equal here if they concern one entity at one block.
     #[inline]
     pub(super) fn cmp_step(&self, other: &Self) -> Ordering {
@@ -87,7 +87,7 @@ impl Mark {
     }
 }
 
-impl Ord for Mark {
+impl Ord for VersionEvent {
     #[inline]
     fn cmp(&self, other: &Self) -> Ordering {
         let age = |mark: &Self| (mark.kind, mark.version.lower, mark.version.vid);
@@ -96,7 +96,7 @@ impl Ord for Mark {
     }
 }
 
-impl PartialOrd for Mark {
+impl PartialOrd for VersionEvent {
     fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
         Some(self.cmp(other))
     }
@@ -105,7 +105,7 @@ impl PartialOrd for Mark {
 /// graph-node's own stand-in for the end of an open range.
 const OPEN: Block = Block::MAX;
 
-impl Record for Mark {
+impl Record for VersionEvent {
     fn size(&self) -> usize {
         // The vector of marks doubles as it grows, and sorting it takes half as much again.
         2 * size_of::<Self>() + self.version.fields.encoded().len()

@@ -1,6 +1,6 @@
 //! Collects what one source transaction did to one deployment.
 
-use super::{Kind, Mark, Version};
+use super::{Kind, Version, VersionEvent};
 use crate::model::{Block, Head, Lsn, Result, Xid};
 use crate::spill::{Sorted, Sorter};
 
@@ -11,35 +11,35 @@ pub struct Transaction {
     pub end: Lsn,
     pub xid: Xid,
     pub unix_millis: i64,
-    pub moves: Vec<Move>,
+    pub deployments: Vec<DeploymentTransaction>,
 }
 
 impl Transaction {
     pub fn size(&self) -> usize {
         size_of::<Self>()
             + self
-                .moves
+                .deployments
                 .iter()
-                .map(|m| size_of::<Move>() + m.marks.size())
+                .map(|m| size_of::<DeploymentTransaction>() + m.events.size())
                 .sum::<usize>()
     }
 }
 
 /// A transaction's effect on one deployment.
-pub struct Move {
+pub struct DeploymentTransaction {
     pub deployment: i32,
     /// The head before and after, if it was written. A head is `None` before the first block.
     pub heads: Option<(Option<Head>, Option<Head>)>,
     /// `reorg_count` before and after, if this is a revert. A lower head is no sign of one, since a
     /// rewind may move the head forward.
     pub revert: Option<(i32, i32)>,
-    pub oddity: Option<Oddity>,
-    pub marks: Sorted<Mark>,
+    pub reload: Option<ReloadReason>,
+    pub events: Sorted<VersionEvent>,
 }
 
 /// Something whose effect the log does not spell out, so that only a reload can be exact.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Oddity {
+pub enum ReloadReason {
     Truncated,
     Removed,
     Unexplained(&'static str),
@@ -49,20 +49,20 @@ pub struct Recorder {
     deployment: i32,
     heads: Option<(Option<Head>, Option<Head>)>,
     revert: Option<(i32, i32)>,
-    oddity: Option<Oddity>,
-    store: Sorter<Mark>,
+    reload: Option<ReloadReason>,
+    store: Sorter<VersionEvent>,
     wrote: bool,
     undid: bool,
     pruned: bool,
 }
 
 impl Recorder {
-    pub fn new(deployment: i32, store: Sorter<Mark>) -> Self {
+    pub fn new(deployment: i32, store: Sorter<VersionEvent>) -> Self {
         Self {
             deployment,
             heads: None,
             revert: None,
-            oddity: None,
+            reload: None,
             store,
             wrote: false,
             undid: false,
@@ -89,7 +89,7 @@ impl Recorder {
     pub fn insert(&mut self, table: usize, version: Version) -> Result<()> {
         self.wrote = true;
         version
-            .marks_within(table, Block::MIN, Block::MAX)
+            .events_within(table, Block::MIN, Block::MAX)
             .try_for_each(|m| self.store.push(m))
     }
 
@@ -99,7 +99,7 @@ impl Recorder {
             (None, Some(block)) => {
                 self.wrote = true;
                 let version = Version { upper, ..old };
-                self.store.push(Mark {
+                self.store.push(VersionEvent {
                     block,
                     table,
                     kind: Kind::Close,
@@ -109,7 +109,9 @@ impl Recorder {
             (Some(_), None) => self.undo(table, Kind::Unclose, old),
             (before, after) => {
                 if before != after {
-                    self.odd(Oddity::Unexplained("a closed version's range was changed"));
+                    self.require_reload(ReloadReason::Unexplained(
+                        "a closed version's range was changed",
+                    ));
                 }
                 Ok(())
             }
@@ -127,7 +129,7 @@ impl Recorder {
 
     fn undo(&mut self, table: usize, kind: Kind, version: Version) -> Result<()> {
         self.undid = true;
-        self.store.push(Mark {
+        self.store.push(VersionEvent {
             block: 0,
             table,
             kind,
@@ -135,20 +137,20 @@ impl Recorder {
         })
     }
 
-    pub fn odd(&mut self, oddity: Oddity) {
-        if self.oddity != Some(Oddity::Truncated) {
-            self.oddity = Some(oddity);
+    pub fn require_reload(&mut self, reload: ReloadReason) {
+        if self.reload != Some(ReloadReason::Truncated) {
+            self.reload = Some(reload);
         }
     }
 
-    pub fn finish(mut self) -> Result<Move> {
+    pub fn finish(mut self) -> Result<DeploymentTransaction> {
         let advanced = self.heads.as_ref().is_some_and(|(old, new)| old != new);
         if self.revert.is_some() && (self.wrote || self.pruned) {
-            self.odd(Oddity::Unexplained(
+            self.require_reload(ReloadReason::Unexplained(
                 "a revert shared its transaction with other writes",
             ));
         } else if self.revert.is_none() && (self.undid || self.wrote && !advanced) {
-            self.odd(Oddity::Unexplained(
+            self.require_reload(ReloadReason::Unexplained(
                 "entities were changed outside any block",
             ));
         }
@@ -156,16 +158,16 @@ impl Recorder {
             deployment,
             heads,
             revert,
-            oddity,
+            reload,
             store,
             ..
         } = self;
-        Ok(Move {
+        Ok(DeploymentTransaction {
             deployment,
             heads,
             revert,
-            oddity,
-            marks: store.finish()?,
+            reload,
+            events: store.finish()?,
         })
     }
 }

@@ -1,6 +1,6 @@
 //! Turns sorted marks into entity changes.
 
-use super::{Kind, Mark, Version};
+use super::{Kind, Version, VersionEvent};
 use crate::model::{Block, Result};
 
 /// Has a `before`, an `after`, or both.
@@ -11,21 +11,21 @@ pub struct EntityChange {
 }
 
 /// Groups marks by entity and block.
-pub struct Steps<I> {
+pub struct EntityDeltas<I> {
     marks: I,
     held: Block,
-    step: Vec<Mark>,
-    ahead: Option<Mark>,
+    step: Vec<VersionEvent>,
+    ahead: Option<VersionEvent>,
 }
 
 /// What one block, or one revert, did to one entity.
-pub struct Step<'a> {
+pub struct EntityDelta<'a> {
     pub block: Block,
     pub table: usize,
-    marks: &'a [Mark],
+    marks: &'a [VersionEvent],
 }
 
-impl<I: Iterator<Item = Result<Mark>>> Steps<I> {
+impl<I: Iterator<Item = Result<VersionEvent>>> EntityDeltas<I> {
     /// The steps for a reader that holds block `held`: it needs only later blocks, and a revert can
     /// undo only what it has seen.
     pub fn new(marks: I, held: Block) -> Self {
@@ -37,7 +37,7 @@ impl<I: Iterator<Item = Result<Mark>>> Steps<I> {
         }
     }
 
-    fn next_mark(&mut self) -> Result<Option<Mark>> {
+    fn next_mark(&mut self) -> Result<Option<VersionEvent>> {
         for mark in self.marks.by_ref() {
             let mut mark = mark?;
             let matters = match mark.kind {
@@ -55,7 +55,7 @@ impl<I: Iterator<Item = Result<Mark>>> Steps<I> {
         Ok(None)
     }
 
-    pub fn next_step(&mut self) -> Result<Option<Step<'_>>> {
+    pub fn next_delta(&mut self) -> Result<Option<EntityDelta<'_>>> {
         let first = match self.ahead.take() {
             None => self.next_mark()?,
             ahead => ahead,
@@ -74,7 +74,7 @@ impl<I: Iterator<Item = Result<Mark>>> Steps<I> {
             }
             self.step.push(mark);
         }
-        Ok(Some(Step {
+        Ok(Some(EntityDelta {
             block,
             table,
             marks: &self.step,
@@ -82,7 +82,7 @@ impl<I: Iterator<Item = Result<Mark>>> Steps<I> {
     }
 }
 
-impl Mark {
+impl VersionEvent {
     fn live(&self) -> Version {
         Version {
             upper: None,
@@ -99,20 +99,22 @@ impl Mark {
     }
 }
 
-impl Step<'_> {
+impl EntityDelta<'_> {
     /// The change to the entity's latest version. Of several live versions, the newest counts.
     pub fn latest(&self) -> Option<EntityChange> {
-        let newest = |role: fn(&Mark) -> bool| self.marks.iter().rfind(|m| role(m)).map(Mark::live);
+        let newest = |role: fn(&VersionEvent) -> bool| {
+            self.marks.iter().rfind(|m| role(m)).map(VersionEvent::live)
+        };
         let (before, after) = (
-            newest(Mark::ends_a_live_version),
-            newest(Mark::starts_a_live_version),
+            newest(VersionEvent::ends_a_live_version),
+            newest(VersionEvent::starts_a_live_version),
         );
         (before.is_some() || after.is_some()).then_some(EntityChange { before, after })
     }
 
     /// The version that ends, if none takes its place.
     pub fn removed(&self) -> Option<&Version> {
-        if self.marks.iter().any(Mark::starts_a_live_version) {
+        if self.marks.iter().any(VersionEvent::starts_a_live_version) {
             return None;
         }
         let ended = self.marks.iter().rfind(|mark| mark.ends_a_live_version());
@@ -146,8 +148,9 @@ impl Step<'_> {
 
     /// An entity of which several versions were live at once, which graph-node should not allow.
     pub fn doubled(&self) -> Option<&Version> {
-        let twice = |role: fn(&Mark) -> bool| self.marks.iter().filter(|m| role(m)).nth(1);
-        let mark = twice(Mark::ends_a_live_version).or(twice(Mark::starts_a_live_version));
+        let twice = |role: fn(&VersionEvent) -> bool| self.marks.iter().filter(|m| role(m)).nth(1);
+        let mark =
+            twice(VersionEvent::ends_a_live_version).or(twice(VersionEvent::starts_a_live_version));
         mark.map(|mark| &mark.version)
     }
 }

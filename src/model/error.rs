@@ -1,6 +1,8 @@
 use std::fmt;
 use std::time::Duration;
 
+use super::printable;
+
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What the runtime does about an error.
@@ -14,10 +16,19 @@ pub enum ErrorKind {
     Invalid,
 }
 
+/// Whose fault an error is, once that has been said.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Origin {
+    Unknown,
+    Source,
+    Sink,
+}
+
 /// A cause with its place, and what to do about it. Never holds a secret.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Error {
     pub kind: ErrorKind,
+    pub origin: Origin,
     pub message: String,
     pub remedy: Option<String>,
     /// How long the peer asked to be left alone.
@@ -28,6 +39,7 @@ impl Error {
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         Self {
             kind,
+            origin: Origin::Unknown,
             message: message.into(),
             remedy: None,
             retry_after: None,
@@ -57,6 +69,26 @@ impl Error {
     pub fn at(mut self, place: impl fmt::Display) -> Self {
         self.message = format!("{place}: {}", self.message);
         self
+    }
+
+    /// Names the sink, unless the error already names one or is the source's.
+    #[must_use]
+    pub fn in_sink(self, name: &str) -> Self {
+        match self.origin {
+            Origin::Unknown => Self {
+                origin: Origin::Sink,
+                ..self.at(format_args!("sink `{}`", printable(name)))
+            },
+            Origin::Source | Origin::Sink => self,
+        }
+    }
+
+    #[must_use]
+    pub fn in_source(self) -> Self {
+        Self {
+            origin: Origin::Source,
+            ..self
+        }
     }
 
     /// Fails with all of these problems as one error, of the first one's kind.

@@ -1,3 +1,5 @@
+//! Places in the log and on the chain.
+
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
@@ -21,7 +23,7 @@ impl fmt::Display for Lsn {
     }
 }
 
-/// A transaction's number. Postgres gives them out in order, round a circle.
+/// A transaction's number. Postgres gives them out in order, and wraps round.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Xid(pub u32);
 
@@ -32,7 +34,7 @@ impl Xid {
 }
 
 /// The last block that graph-node has written for a deployment.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Head {
     pub block: Block,
     /// Hex, without `0x`.
@@ -40,50 +42,96 @@ pub struct Head {
 }
 
 /// Orders the states of one deployment: a revert raises `reorgs`, anything else raises `block`.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Stamp {
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct ChainVersion {
     pub reorgs: i32,
     pub block: Block,
 }
 
+/// The next chunk of a load: of the stream's `table`th table, from this vid on.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct ScanCursor {
+    pub table: usize,
+    pub vid: i64,
+}
+
+impl ScanCursor {
+    pub const START: Self = Self {
+        table: 0,
+        vid: i64::MIN,
+    };
+}
+
 /// How far a deployment has been read, and how far delivered.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Position {
-    /// Names the slot that `lsn` belongs to; a new slot has a new lineage.
-    pub lineage: String,
-    /// When the last server started that is known to have had this position. A server that started
-    /// at another time may be a restored copy that went another way.
-    pub server: i64,
+    pub server: ServerIdentity,
+    pub wal: WalCursor,
+    pub blocks: BlockProgress,
+    pub events: EventNumbering,
+}
+
+/// The last server that is known to have had the position.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct ServerIdentity {
+    /// In microseconds. A server that started at another time may be a restored copy, whose chain
+    /// went another way.
+    pub postmaster_start: i64,
     /// Changes with a failover or a point-in-time recovery.
     pub timeline: i32,
+}
+
+/// Where reading the log goes on, and the deployment's state there.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct WalCursor {
+    /// Names the slot that `lsn` belongs to. A slot that is made again has a new generation.
+    pub slot_generation: String,
     /// Every transaction that committed before this is accounted for.
     pub lsn: Lsn,
     /// graph-node's `reorg_count` at `lsn`.
     pub reorgs: i32,
     /// The head at `lsn`. The next head move in the log must start from it.
     pub head: Head,
-    /// `head` was read from the tables just after `lsn`, so the log may yet repeat the way to it.
+    /// `head` was read from the tables just after `lsn`, so the log may repeat blocks up to it.
     pub overlaps: bool,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct BlockProgress {
     /// The sink holds the state at this block.
-    pub block: Block,
-    /// With `confirmations`, the highest block that may be delivered.
-    pub due: Block,
-    /// How many reverts have reached the sink. Keeps event ids apart when blocks are reused.
-    pub undone: u32,
-    /// How many changes of the revert at `lsn` are already committed.
+    pub delivered: Block,
+    /// The highest block that may be delivered: the highest head seen, less `confirmations`.
+    pub target: Block,
+}
+
+/// What event ids need in order to stay the same when a change is read again.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct EventNumbering {
+    /// How many reverts have reached the sink. Keeps ids apart when block numbers are reused.
+    pub revert_count: u32,
+    /// How many entities of the revert at the cursor are already committed.
     pub partial: u64,
 }
 
 impl Position {
-    pub fn stamp(&self) -> Stamp {
-        Stamp {
-            reorgs: self.reorgs,
-            block: self.head.block,
+    /// The state that the log has been read to.
+    pub fn chain_version(&self) -> ChainVersion {
+        ChainVersion {
+            reorgs: self.wal.reorgs,
+            block: self.wal.head.block,
         }
     }
 
-    /// The hash of `block`, which is known only when that is the head.
+    /// The state that the sink holds.
+    pub fn delivered(&self) -> ChainVersion {
+        ChainVersion {
+            reorgs: self.wal.reorgs,
+            block: self.blocks.delivered,
+        }
+    }
+
+    /// The hash of the delivered block, which is known only when that is the head.
     pub fn hash(&self) -> Option<&str> {
-        (self.block == self.head.block).then_some(&self.head.hash)
+        (self.blocks.delivered == self.wal.head.block).then_some(&self.wal.head.hash)
     }
 }

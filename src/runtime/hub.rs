@@ -255,7 +255,7 @@ impl Hub {
             }
             let concerns = |d: &Arc<Deployment>| {
                 transaction
-                    .moves
+                    .deployments
                     .iter()
                     .any(|step| step.deployment == d.key.id)
             };

@@ -5,7 +5,7 @@ use std::sync::{Mutex, PoisonError};
 
 use serde::{Deserialize, Serialize};
 
-use crate::engine::TrackReport;
+use crate::engine::StreamReport;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Report {
@@ -37,7 +37,7 @@ pub struct DestinationReport {
     pub changes_measured: u64,
     pub reverts: u64,
     pub retries: u64,
-    pub tracks: Vec<TrackReport>,
+    pub tracks: Vec<StreamReport>,
 }
 
 impl DestinationReport {

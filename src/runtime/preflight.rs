@@ -6,8 +6,9 @@ use std::time::Duration;
 use futures_util::future::join_all;
 
 use super::{Pipeline, Resolution};
-use crate::engine::{Binding, Deployments, bind};
-use crate::model::{Checkpoint, Error, Result};
+use crate::checkpoint::Checkpoint;
+use crate::model::{Error, Result};
+use crate::plan::{Binding, Deployments, bind};
 use crate::sink::Destination;
 use crate::source::{Findings, Source, Tapped};
 
@@ -55,9 +56,9 @@ impl Pipeline {
         let checked = join_all(checks).await;
         let mut tables: BTreeMap<&str, BTreeSet<Tapped>> = BTreeMap::new();
         for Binding {
-            lane,
+            key: lane,
             deployment,
-            routes,
+            mappings: routes,
         } in checked.iter().flat_map(|(lanes, ..)| lanes)
         {
             let read: Vec<usize> = routes.iter().map(|route| route.table).collect();
@@ -115,7 +116,7 @@ impl Pipeline {
         }
         let feeds: Vec<_> = lanes
             .iter()
-            .flat_map(|lane| &lane.routes)
+            .flat_map(|lane| &lane.mappings)
             .map(|route| route.feed.clone())
             .collect();
         let look = async {
@@ -127,7 +128,7 @@ impl Pipeline {
         let checkpoint = looked
             .unwrap_or_else(|_| Err(Error::transient("it does not answer")))
             .unwrap_or_else(|error| {
-                problems.push(error.at(format!("sink `{}`", destination.name)));
+                problems.push(error.in_sink(&destination.name));
                 None
             });
         (lanes, checkpoint, problems)

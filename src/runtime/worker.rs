@@ -14,8 +14,10 @@ use super::holds::{Holds, Needs};
 use super::subscriptions::{Hubs, Subscriptions};
 use super::upkeep::Orders;
 use super::{Pipeline, Resolution};
-use crate::engine::{Counters, Deployments, Engine, Layout, Uncommitted};
-use crate::model::{Lane, Phase, Result, Stamp};
+use crate::checkpoint::Phase;
+use crate::engine::{Counters, Engine, Uncommitted};
+use crate::model::{ChainVersion, Result, StreamKey};
+use crate::plan::{BoundPlan, Deployments};
 use crate::retry::Backoff;
 use crate::sink::{Destination, Flush};
 use crate::source::Tapped;
@@ -41,7 +43,7 @@ pub struct Worker {
 struct Memory {
     sink_backoff: Backoff,
     source_backoff: Backoff,
-    started: BTreeMap<(Lane, i32), Stamp>,
+    started: BTreeMap<(StreamKey, i32), ChainVersion>,
     counted: Counters,
 }
 
@@ -52,12 +54,7 @@ impl Worker {
             let Err(error) = self.serve(&mut memory).await else {
                 return Ok(());
             };
-            let place = format!("sink `{}`", self.destination.name);
-            let error = if error.message.starts_with("sink `") {
-                error
-            } else {
-                error.at(place)
-            };
+            let error = error.in_sink(&self.destination.name);
             self.holds.failed(self.index);
             self.pipeline.monitor.destination(self.index, |report| {
                 report.error = Some(error.message.clone());
@@ -144,7 +141,7 @@ impl Worker {
                     || engine.uncommitted() == Uncommitted::Places
                         && settled_at.elapsed() >= HEARTBEAT
                 {
-                    engine.commit(Flush::Settle).await?;
+                    engine.commit(Flush::Durable).await?;
                     settled_at = Instant::now();
                 }
                 // A sink that defers its commits may never be settled while blocks arrive.
@@ -227,11 +224,11 @@ impl Worker {
         let superseded = engine.tracks().filter(|track| {
             track.serves()
                 && resolution
-                    .get(&track.lane.subgraph)
+                    .get(&track.key.subgraph)
                     .is_some_and(|now| now.current.key != track.deployment)
         });
         let superseded: Vec<_> = superseded
-            .map(|track| (track.lane.subgraph.clone(), track.deployment.clone()))
+            .map(|track| (track.key.subgraph.clone(), track.deployment.clone()))
             .collect();
         let mut former = Deployments::new();
         for (subgraph, key) in superseded {
@@ -250,14 +247,14 @@ impl Worker {
         Ok(former)
     }
 
-    fn layout(&self, resolution: &Resolution, former: &Deployments) -> Result<Layout> {
+    fn layout(&self, resolution: &Resolution, former: &Deployments) -> Result<BoundPlan> {
         let current = resolution
             .iter()
             .map(|(label, now)| (label.clone(), now.current.clone()));
         let pending = resolution
             .iter()
             .filter_map(|(label, now)| Some((label.clone(), now.pending.clone()?)));
-        Layout::new(
+        BoundPlan::new(
             &self.pipeline.plan,
             &self.destination.sinks,
             &current.collect(),

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use super::{CheckpointStore, Context, Flush};
-use crate::model::{Checkpoint, Result};
+use crate::checkpoint::Checkpoint;
+use crate::model::Result;
 
 /// Keeps a checkpoint in the source. That costs graph-node's database a write, so it is skipped at
 /// [`Flush::Quick`]: after a crash, about a second of events is delivered again.

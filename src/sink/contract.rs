@@ -4,7 +4,8 @@ use async_trait::async_trait;
 
 use super::Feed;
 use super::inspect::Inspect;
-use crate::model::{Block, Change, Checkpoint, Error, FeedId, Result, Row};
+use crate::checkpoint::{Checkpoint, Incarnation};
+use crate::model::{Block, BlockRange, Change, Error, FeedId, Result, Row};
 
 /// One connection to a destination, shared by all of a pipeline's feeds into it.
 ///
@@ -26,7 +27,7 @@ use crate::model::{Block, Change, Checkpoint, Error, FeedId, Result, Row};
 /// resumes from the last durable checkpoint. No call may hang for ever on a peer that has gone silent.
 #[async_trait]
 pub trait Sink: Send {
-    fn traits(&self) -> Traits;
+    fn capabilities(&self) -> Capabilities;
 
     /// Every reason why these feeds could not be written. Changes nothing and fences no one.
     async fn check(&mut self, feeds: &[Arc<Feed>]) -> Vec<Error>;
@@ -37,11 +38,9 @@ pub trait Sink: Send {
     /// Becomes the pipeline's only writer, and returns the checkpoint to resume from.
     async fn claim(&mut self) -> Result<Option<Checkpoint>>;
 
-    /// Makes the feed's target exist and fit, and returns its incarnation: a token that changes
-    /// when the target is dropped and made again. May be called again at any time.
-    ///
-    /// If only what follows a `+` changes, the feed is reloaded, but the target still has its rows.
-    async fn prepare(&mut self, feed: &Arc<Feed>) -> Result<String>;
+    /// Makes the feed's target exist and fit, and returns its incarnation. May be called again at
+    /// any time.
+    async fn prepare(&mut self, feed: &Arc<Feed>) -> Result<Incarnation>;
 
     /// Starts a load afresh, or with `resume` goes on with the one that the checkpoint records.
     /// Returns false if it cannot resume; the runtime then starts a new load.
@@ -57,8 +56,15 @@ pub trait Sink: Send {
         Ok(())
     }
 
-    /// Removes the feed's rows that the load did not write, except those to `keep`.
-    async fn finish_load(&mut self, _feed: &Arc<Feed>, _load: &Load, _keep: Keep) -> Result<()> {
+    /// Removes the feed's rows that the load did not write, except those to `keep`. The `dropped`
+    /// columns held fields that the subgraph no longer has, and become NULL in all of its rows.
+    async fn finish_load(
+        &mut self,
+        _feed: &Arc<Feed>,
+        _load: &Load,
+        _keep: Keep,
+        _dropped: &[String],
+    ) -> Result<()> {
         Ok(())
     }
 
@@ -91,7 +97,7 @@ pub trait Sink: Send {
 }
 
 #[derive(Debug, Clone, Copy, Default)]
-pub struct Traits {
+pub struct Capabilities {
     /// Work since the last commit is undone if the sink is dropped.
     pub atomic: bool,
     /// Holds state, not events: it gets only the last change per key in each write.
@@ -114,7 +120,7 @@ pub enum Flush {
     /// Readers are waiting; durability can come later.
     Quick,
     /// About once a second while anything is not durable: make it so, if that is cheap.
-    Settle,
+    Durable,
     /// The pipeline is stopping.
     Final,
 }
@@ -149,16 +155,10 @@ impl Keep {
                 let range = row
                     .field(column)
                     .and_then(|text| std::str::from_utf8(text).ok());
-                range.is_some_and(|range| closed_by(range, block))
+                range
+                    .and_then(BlockRange::parse)
+                    .is_some_and(|range| range.closed_by(block))
             }
         }
     }
-}
-
-/// Whether a version whose range reads like `[47,52)` had closed by `block`.
-pub fn closed_by(range: &str, block: Block) -> bool {
-    let bounds = range
-        .strip_suffix(')')
-        .and_then(|range| range.split_once(','));
-    bounds.is_some_and(|(_, end)| end.parse().is_ok_and(|end: Block| end <= block))
 }

@@ -36,7 +36,7 @@ impl Destination {
                 .as_deref()
                 .map(|name| secrets.get(name))
                 .transpose();
-            let secret = secret.map_err(|error| error.at(format!("sink `{}`", sink.name)))?;
+            let secret = secret.map_err(|error| error.in_sink(&sink.name))?;
             match destinations
                 .iter_mut()
                 .find(|known| known.takes(sink, secret.as_ref()))

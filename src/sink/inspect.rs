@@ -5,8 +5,9 @@ use std::sync::Arc;
 use async_trait::async_trait;
 
 use super::Feed;
+use crate::checkpoint::Checkpoint;
 use crate::compare::{Entry, Side};
-use crate::model::{Block, Change, Checkpoint, Result};
+use crate::model::{Block, Change, Result};
 
 /// A sink that can say what it holds. Nothing here changes its data or fences the writer.
 ///

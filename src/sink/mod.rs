@@ -17,8 +17,8 @@ mod print;
 #[cfg(feature = "webhook")]
 mod webhook;
 
-pub use crate::model::CheckpointStore;
+pub use crate::checkpoint::CheckpointStore;
 pub use bookmark::Bookmark;
-pub use contract::{Flush, Keep, Load, Sink, Stage, Traits, closed_by};
+pub use contract::{Capabilities, Flush, Keep, Load, Sink, Stage};
 pub use destination::{Context, Destination};
 pub use feed::Feed;

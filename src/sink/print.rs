@@ -8,8 +8,9 @@ use async_trait::async_trait;
 use tokio::io::{AsyncWriteExt, Stdout};
 
 use super::json::JsonEncoder;
-use super::{Bookmark, Context, Feed, Flush, Sink, Stage, Traits};
-use crate::model::{Change, Checkpoint, Error, Result};
+use super::{Bookmark, Capabilities, Context, Feed, Flush, Sink, Stage};
+use crate::checkpoint::{Checkpoint, Incarnation};
+use crate::model::{Change, Error, Result};
 use crate::pipeline::SinkOptions;
 
 pub struct PrintSink {
@@ -28,8 +29,8 @@ impl PrintSink {
 
 #[async_trait]
 impl Sink for PrintSink {
-    fn traits(&self) -> Traits {
-        Traits::default()
+    fn capabilities(&self) -> Capabilities {
+        Capabilities::default()
     }
 
     async fn check(&mut self, _feeds: &[Arc<Feed>]) -> Vec<Error> {
@@ -44,8 +45,8 @@ impl Sink for PrintSink {
         self.bookmark.read().await
     }
 
-    async fn prepare(&mut self, _feed: &Arc<Feed>) -> Result<String> {
-        Ok(String::new())
+    async fn prepare(&mut self, _feed: &Arc<Feed>) -> Result<Incarnation> {
+        Ok(Incarnation::default())
     }
 
     async fn write(&mut self, feed: &Arc<Feed>, _stage: Stage, changes: Vec<Change>) -> Result<()> {

@@ -16,8 +16,9 @@ use sha2::Sha256;
 use tokio::time::Instant;
 
 use super::json::JsonEncoder;
-use super::{Bookmark, Context, Feed, Flush, Sink, Stage, Traits};
-use crate::model::{Change, Checkpoint, Error, Result, causes, digest, printable};
+use super::{Bookmark, Capabilities, Context, Feed, Flush, Sink, Stage};
+use crate::checkpoint::{Checkpoint, Incarnation};
+use crate::model::{Change, Error, Result, causes, digest};
 use crate::pipeline::{Envelope, Secret, WebhookOptions};
 use crate::retry::Backoff;
 
@@ -112,7 +113,7 @@ impl WebhookSink {
             };
             // The rest of a URL may be a secret.
             let error = error.at(self.url.origin().ascii_serialization());
-            let error = error.at(format_args!("sink `{}`", printable(&feed.sink)));
+            let error = error.in_sink(&feed.sink);
             if !error.is_transient() {
                 return Err(error);
             }
@@ -234,10 +235,10 @@ fn sign(signer: &Hmac<Sha256>, id: &str, timestamp: i64, body: &[u8]) -> String 
 
 #[async_trait]
 impl Sink for WebhookSink {
-    fn traits(&self) -> Traits {
-        Traits {
+    fn capabilities(&self) -> Capabilities {
+        Capabilities {
             commit_every: Some(self.rows_per_request() as u64 * REQUESTS_PER_COMMIT),
-            ..Traits::default()
+            ..Capabilities::default()
         }
     }
 
@@ -253,8 +254,8 @@ impl Sink for WebhookSink {
         self.bookmark.read().await
     }
 
-    async fn prepare(&mut self, _feed: &Arc<Feed>) -> Result<String> {
-        Ok(String::new())
+    async fn prepare(&mut self, _feed: &Arc<Feed>) -> Result<Incarnation> {
+        Ok(Incarnation::default())
     }
 
     async fn write(&mut self, feed: &Arc<Feed>, _stage: Stage, changes: Vec<Change>) -> Result<()> {
@@ -271,7 +272,7 @@ impl Sink for WebhookSink {
         let flush = if self.requests < REQUESTS_PER_COMMIT {
             flush
         } else {
-            Flush::Settle
+            Flush::Durable
         };
         let stored = self.bookmark.commit(checkpoint, flush).await?;
         if stored {

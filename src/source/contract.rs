@@ -4,42 +4,45 @@ use async_trait::async_trait;
 use futures_util::future::BoxFuture;
 use futures_util::stream::BoxStream;
 
-use crate::interpret::{Mark, Version};
-use crate::model::{Block, Cursor, Deployment, Error, Head, Lane, Lsn, Result, Stamp, Xid};
+use crate::interpret::{Version, VersionEvent};
+use crate::model::{
+    Block, ChainVersion, Deployment, Error, Head, Lsn, Result, ScanCursor, StreamKey, Xid,
+};
 use crate::spill::Sorted;
 
 /// What the engine asks of the source, besides the log. Tables are indexes into the deployment's.
 #[async_trait]
 pub trait Source: Send + Sync {
     /// `None` once the deployment is removed.
-    async fn state(&self, deployment: &Deployment) -> Result<Option<State>>;
+    async fn state(&self, deployment: &Deployment) -> Result<Option<SourceState>>;
 
     /// Makes the log carry these tables from now on, and says since when it has.
-    async fn tap(&self, deployment: &Deployment, tables: &[usize]) -> Result<Coverage>;
+    async fn tap(&self, deployment: &Deployment, tables: &[usize]) -> Result<WalCoverage>;
 
     /// Whether the log has carried these tables without a break from `since` until now. A prune
     /// rebuild that no guard saw leaves no sign in the log, so this is asked after reading from it
     /// and before committing what was read.
     async fn covers(&self, deployment: &Deployment, tables: &[usize], since: Lsn) -> Result<bool>;
 
-    async fn anchor(&self, deployment: &Deployment) -> Result<Anchor>;
+    async fn snapshot_point(&self, deployment: &Deployment) -> Result<SnapshotPoint>;
 
     /// Reads tables in short transactions, a little ahead of the consumer.
     fn scan(&self, scan: Scan) -> BoxStream<'static, Result<Chunk>>;
 
     /// Starts reading what some blocks did, from the tables and in one snapshot.
-    fn slice(&self, request: SliceRequest) -> BoxFuture<'static, Result<Slice>>;
+    fn read_blocks(&self, request: BlockRangeRequest)
+    -> BoxFuture<'static, Result<BlockRangeRead>>;
 
     /// The versions that the tables, in the returned state, show as live at these endings' blocks.
     async fn still_live(
         &self,
         deployment: &Deployment,
         endings: &[Ending],
-    ) -> Result<(State, Vec<Found>)>;
+    ) -> Result<(SourceState, Vec<Found>)>;
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct State {
+pub struct SourceState {
     /// `None` before the first block, and during a graft or copy.
     pub head: Option<Head>,
     pub reorgs: i32,
@@ -56,13 +59,13 @@ pub struct State {
     pub xid: Xid,
     pub unix_millis: i64,
     /// When the server started.
-    pub server: i64,
+    pub postmaster_start: i64,
     pub timeline: i32,
 }
 
-impl State {
-    pub fn stamp(&self) -> Option<Stamp> {
-        self.head.as_ref().map(|head| Stamp {
+impl SourceState {
+    pub fn chain_version(&self) -> Option<ChainVersion> {
+        self.head.as_ref().map(|head| ChainVersion {
             reorgs: self.reorgs,
             block: head.block,
         })
@@ -79,7 +82,7 @@ impl State {
     }
 
     /// Withheld blocks are read from the tables, which must keep them that long.
-    pub fn allows(&self, lane: &Lane) -> Result<()> {
+    pub fn allows(&self, lane: &StreamKey) -> Result<()> {
         if i64::from(lane.confirmations) < i64::from(self.history_blocks) {
             return Ok(());
         }
@@ -91,14 +94,14 @@ impl State {
     }
 
     /// Whether the tables still say exactly what they did at `at`, and all that followed.
-    pub fn speaks_for(&self, at: Stamp) -> bool {
-        self.reorgs == at.reorgs && self.earliest <= at.block && self.stamp() >= Some(at)
+    pub fn can_read_as_of(&self, at: ChainVersion) -> bool {
+        self.reorgs == at.reorgs && self.earliest <= at.block && self.chain_version() >= Some(at)
     }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Coverage {
-    pub lineage: String,
+pub struct WalCoverage {
+    pub generation: String,
     /// The slot has let go of the log before this.
     pub slot_from: Lsn,
     /// Before this, the log may lack changes to the tables.
@@ -108,9 +111,9 @@ pub struct Coverage {
 /// A state of the tables, and where the log takes over from it: `state` includes every transaction
 /// before `lsn`, and of those after it only blocks up to its head, never a revert.
 #[derive(Debug, Clone)]
-pub struct Anchor {
+pub struct SnapshotPoint {
     pub lsn: Lsn,
-    pub state: State,
+    pub state: SourceState,
 }
 
 #[derive(Debug, Clone)]
@@ -119,7 +122,7 @@ pub struct Scan {
     pub tables: Vec<ScanTable>,
     /// The versions come as they stood at this block.
     pub block: Block,
-    pub from: Cursor,
+    pub from: ScanCursor,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -135,39 +138,39 @@ pub struct ScanTable {
 pub struct Chunk {
     pub table: usize,
     pub versions: Vec<Version>,
-    pub next: Cursor,
+    pub next: ScanCursor,
     /// Roughly how much of the scan is done, from 0 to 1.
     pub progress: f64,
     /// In the snapshot that the versions were read in.
-    pub state: State,
+    pub state: SourceState,
 }
 
 #[derive(Debug, Clone)]
-pub struct SliceRequest {
+pub struct BlockRangeRequest {
     pub deployment: Arc<Deployment>,
-    pub tables: Vec<SliceTable>,
+    pub tables: Vec<BlockRangeTable>,
     /// The state that the reader holds.
-    pub after: Stamp,
+    pub after: ChainVersion,
     pub through: Block,
 }
 
 #[derive(Debug, Clone, Copy)]
-pub struct SliceTable {
+pub struct BlockRangeTable {
     pub table: usize,
     /// Only the net effect: one step per entity, at the last block, with just the `id` of the
     /// version that it replaces.
     pub net: bool,
 }
 
-pub enum Slice {
+pub enum BlockRangeRead {
     Read {
-        marks: Sorted<Mark>,
-        state: State,
+        events: Sorted<VersionEvent>,
+        state: SourceState,
     },
     /// Reading so many blocks would hold the tables for too long.
     TooLarge,
     /// A revert or pruning means that the tables cannot say.
-    Refused(State),
+    Refused(SourceState),
 }
 
 /// An entity of a mutable table that seems not to exist at a block.

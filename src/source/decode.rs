@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use hashbrown::HashMap;
 
-use crate::interpret::{Move, Oddity, Recorder, Version};
+use crate::interpret::{DeploymentTransaction, Recorder, ReloadReason, Version};
 use crate::model::{Block, Deployment, Error, Head, Result, RowBuilder, Scalar};
 use crate::spill::Sorter;
 
@@ -54,7 +54,7 @@ struct Entity {
     columns: Vec<(usize, bool)>,
 }
 
-const UNREADABLE: Oddity = Oddity::Unexplained("the log lacks part of a changed row");
+const UNREADABLE: ReloadReason = ReloadReason::Unexplained("the log lacks part of a changed row");
 
 pub struct Decoder {
     deployments: Vec<Arc<Deployment>>,
@@ -170,7 +170,7 @@ impl Decoder {
             let recorder = self.recorders.of(entity.deployment);
             match tuple.and_then(|tuple| entity.version(tuple, &mut self.rows)) {
                 Some(version) => record(recorder, entity.table, version)?,
-                None => recorder.odd(UNREADABLE),
+                None => recorder.require_reload(UNREADABLE),
             }
         }
         Ok(())
@@ -211,21 +211,24 @@ impl Decoder {
                     (Some(old), Some((lower, upper))) if same_row && lower == old.lower => {
                         recorder.update(entity.table, old, upper)?;
                     }
-                    _ => recorder.odd(Oddity::Unexplained("a version was edited in place")),
+                    _ => recorder
+                        .require_reload(ReloadReason::Unexplained("a version was edited in place")),
                 }
             }
-            _ => recorder.odd(UNREADABLE),
+            _ => recorder.require_reload(UNREADABLE),
         }
         Ok(())
     }
 
     pub(super) fn truncate(&mut self, oid: u32) {
         if let Some(Relation::Entity(entity)) = self.relations.get(&oid) {
-            self.recorders.of(entity.deployment).odd(Oddity::Truncated);
+            self.recorders
+                .of(entity.deployment)
+                .require_reload(ReloadReason::Truncated);
         }
     }
 
-    pub(super) fn commit(&mut self) -> Result<Vec<Move>> {
+    pub(super) fn commit(&mut self) -> Result<Vec<DeploymentTransaction>> {
         self.recorders.0.drain(..).map(Recorder::finish).collect()
     }
 }

@@ -4,9 +4,9 @@ use std::ops::RangeInclusive;
 
 use tokio_postgres::Client;
 
-use super::read::{Relation, begin, end, patiently, wanted};
+use super::read::{Relation, begin, end, wanted, with_timeout};
 use super::state;
-use super::{PostgresSource, ScanTable, State};
+use super::{PostgresSource, ScanTable, SourceState};
 use crate::database::{classify, column, digest_of, ident, literal};
 use crate::model::{Block, Deployment, Result};
 
@@ -49,7 +49,7 @@ impl PostgresSource {
         &self,
         selection: &Selection<'_>,
         vids: RangeInclusive<i64>,
-    ) -> Result<(String, State)> {
+    ) -> Result<(String, SourceState)> {
         let Selection {
             deployment,
             part,
@@ -94,10 +94,10 @@ async fn ask<T: tokio_postgres::types::FromSqlOwned>(
     deployment: &Deployment,
     relation: &Relation<'_>,
     sql: &str,
-) -> Result<(Option<T>, State)> {
+) -> Result<(Option<T>, SourceState)> {
     begin(client, &[relation], "set local enable_sort = off;").await?;
-    let state = patiently(state::require(client, deployment)).await??;
-    let row = patiently(client.query_typed(sql, &[]))
+    let state = with_timeout(state::require(client, deployment)).await??;
+    let row = with_timeout(client.query_typed(sql, &[]))
         .await?
         .map_err(classify)?
         .pop();

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use tokio_postgres::Client;
 
-use super::read::{Relation, begin, copy, end, malformed, patiently};
-use super::{Ending, Found, State, state};
+use super::read::{Relation, begin, copy, end, malformed, with_timeout};
+use super::{Ending, Found, SourceState, state};
 use crate::database::literal;
 use crate::model::{Deployment, Error, Result, Row, Value, Xid};
 
@@ -13,7 +13,7 @@ pub(super) async fn still_live(
     client: &Client,
     deployment: &Deployment,
     endings: &[Ending],
-) -> Result<(State, Vec<Found>)> {
+) -> Result<(SourceState, Vec<Found>)> {
     let mut asked: BTreeMap<usize, Vec<&Ending>> = BTreeMap::new();
     for ending in endings {
         asked.entry(ending.table).or_default().push(ending);
@@ -22,7 +22,7 @@ pub(super) async fn still_live(
     let relations = relations.collect::<Result<Vec<_>>>()?;
     let limit = "set local statement_timeout = '45s';";
     begin(client, &relations.iter().collect::<Vec<_>>(), limit).await?;
-    let state = patiently(state::require(client, deployment)).await??;
+    let state = with_timeout(state::require(client, deployment)).await??;
     let mut found = Vec::new();
     for ((&table, endings), relation) in asked.iter().zip(&relations) {
         let values = endings.iter().map(|ending| values(relation, ending));

@@ -17,8 +17,8 @@ mod store;
 mod wal;
 
 pub use contract::{
-    Anchor, Chunk, Coverage, Ending, Found, Scan, ScanTable, Slice, SliceRequest, SliceTable,
-    Source, State,
+    BlockRangeRead, BlockRangeRequest, BlockRangeTable, Chunk, Ending, Found, Scan, ScanTable,
+    SnapshotPoint, Source, SourceState, WalCoverage,
 };
 pub use decode::Decoder;
 pub use digest::Selection;

@@ -9,10 +9,10 @@ use futures_util::{FutureExt, StreamExt};
 use tokio::sync::mpsc;
 use tokio_postgres::Client;
 
-use super::read::patiently;
+use super::read::with_timeout;
 use super::{
-    Anchor, Chunk, Coverage, Ending, Found, Scan, Shard, Slice, SliceRequest, Source, State,
-    Tapped, lookup, read, state,
+    BlockRangeRead, BlockRangeRequest, Chunk, Ending, Found, Scan, Shard, SnapshotPoint, Source,
+    SourceState, Tapped, WalCoverage, lookup, read, state,
 };
 use crate::catalog::{PRIMARY, Shards};
 use crate::database::{classify, column};
@@ -58,13 +58,13 @@ impl PostgresSource {
 
 #[async_trait]
 impl Source for PostgresSource {
-    async fn state(&self, deployment: &Deployment) -> Result<Option<State>> {
+    async fn state(&self, deployment: &Deployment) -> Result<Option<SourceState>> {
         let shard = self.shard(&deployment.key.shard)?;
         let read = async { state::read(&*shard.link.client().await?, deployment).await };
         shard.link.promptly(read).await
     }
 
-    async fn tap(&self, deployment: &Deployment, tables: &[usize]) -> Result<Coverage> {
+    async fn tap(&self, deployment: &Deployment, tables: &[usize]) -> Result<WalCoverage> {
         let shard = self.shard(&deployment.key.shard)?;
         let _setup = shard.setup.lock().await;
         shard.install().await?;
@@ -77,8 +77,8 @@ impl Source for PostgresSource {
             tables_from = shard.missing(&deployment.schema, needed).await?.1;
         }
         let slot = shard.ensure_slot().await?;
-        Ok(Coverage {
-            lineage: slot.lineage,
+        Ok(WalCoverage {
+            generation: slot.generation,
             slot_from: slot.confirmed,
             tables_from,
         })
@@ -91,9 +91,9 @@ impl Source for PostgresSource {
         Ok(missing.is_empty() && from <= since)
     }
 
-    async fn anchor(&self, deployment: &Deployment) -> Result<Anchor> {
+    async fn snapshot_point(&self, deployment: &Deployment) -> Result<SnapshotPoint> {
         let shard = self.shard(&deployment.key.shard)?;
-        let read = async { state::anchor(&*shard.link.client().await?, deployment).await };
+        let read = async { state::snapshot_point(&*shard.link.client().await?, deployment).await };
         shard.link.promptly(read).await
     }
 
@@ -119,13 +119,16 @@ impl Source for PostgresSource {
         stream::poll_fn(move |context| received.poll_recv(context)).boxed()
     }
 
-    fn slice(&self, request: SliceRequest) -> BoxFuture<'static, Result<Slice>> {
+    fn read_blocks(
+        &self,
+        request: BlockRangeRequest,
+    ) -> BoxFuture<'static, Result<BlockRangeRead>> {
         let shard = self.shard(&request.deployment.key.shard).cloned();
         let task = tokio::spawn(async move {
             let slice = |client: Arc<Client>| async move { read::slice(&client, &request).await };
             Ok(giving_way(&*shard?, slice)
                 .await?
-                .unwrap_or(Slice::TooLarge))
+                .unwrap_or(BlockRangeRead::TooLarge))
         });
         task.map(|done| done.map_err(|error| Error::transient(error.to_string()))?)
             .boxed()
@@ -135,7 +138,7 @@ impl Source for PostgresSource {
         &self,
         deployment: &Deployment,
         endings: &[Ending],
-    ) -> Result<(State, Vec<Found>)> {
+    ) -> Result<(SourceState, Vec<Found>)> {
         let shard = self.shard(&deployment.key.shard)?;
         let read = |client: Arc<Client>| async move {
             lookup::still_live(&client, deployment, endings).await
@@ -151,7 +154,7 @@ async fn giving_way<T, F: Future<Output = Result<T>>>(
     read: impl FnOnce(Arc<Client>) -> F,
 ) -> Result<Option<T>> {
     let client = shard.reader().await?;
-    let pid = patiently(client.query_typed_one("select pg_backend_pid()", &[])).await?;
+    let pid = with_timeout(client.query_typed_one("select pg_backend_pid()", &[])).await?;
     let pid = column(&pid.map_err(classify)?, 0)?;
     let read = tokio::select! {
         read = read(client.clone()) => read?,

@@ -11,10 +11,10 @@ use tokio_postgres::Client;
 use tokio_postgres::error::SqlState;
 
 use super::state;
-use super::{Chunk, Scan, ScanTable, Slice, SliceRequest, SliceTable};
+use super::{BlockRangeRead, BlockRangeRequest, BlockRangeTable, Chunk, Scan, ScanTable};
 use crate::database::{classify, column, ident};
-use crate::interpret::{Mark, Version};
-use crate::model::{Block, Cursor, Deployment, Error, Fields, Result, Row, Scalar, Table};
+use crate::interpret::{Version, VersionEvent};
+use crate::model::{Block, Deployment, Error, Fields, Result, Row, Scalar, ScanCursor, Table};
 use crate::spill::Sorter;
 
 const CHUNK_BYTES: usize = 2 << 20;
@@ -115,7 +115,7 @@ fn parse(mut message: Bytes) -> Result<Option<Version>> {
 }
 
 /// Gives up on a connection that has gone silent.
-pub(super) async fn patiently<T>(reply: impl Future<Output = T>) -> Result<T> {
+pub(super) async fn with_timeout<T>(reply: impl Future<Output = T>) -> Result<T> {
     let reply = tokio::time::timeout(Duration::from_secs(50), reply).await;
     reply.map_err(|_| Error::transient("the source stopped answering during a read of its tables"))
 }
@@ -131,14 +131,14 @@ pub(super) async fn copy(
         _ => Err(classify(error)),
     };
     let sql = format!("copy ({select}) to stdout (format binary)");
-    let mut rows = match patiently(client.copy_out(&sql)).await? {
+    let mut rows = match with_timeout(client.copy_out(&sql)).await? {
         Ok(rows) => pin!(rows),
         Err(error) => return failed(error),
     };
     loop {
         let next = match rows.try_next().now_or_never() {
             Some(next) => next,
-            None => patiently(rows.try_next()).await?,
+            None => with_timeout(rows.try_next()).await?,
         };
         match next {
             Ok(Some(message)) => parse(message)?.map_or(Ok(()), &mut take)?,
@@ -168,7 +168,7 @@ pub(super) async fn begin(
          lock table {} in access share mode",
         names.join(", ")
     );
-    patiently(client.batch_execute(&sql))
+    with_timeout(client.batch_execute(&sql))
         .await?
         .map_err(|error| match error.code() {
         Some(&SqlState::UNDEFINED_TABLE | &SqlState::INVALID_SCHEMA_NAME)
@@ -179,7 +179,7 @@ pub(super) async fn begin(
 }
 
 pub(super) async fn end(client: &Client) -> Result<()> {
-    patiently(client.batch_execute("rollback"))
+    with_timeout(client.batch_execute("rollback"))
         .await?
         .map_err(classify)
 }
@@ -202,14 +202,14 @@ pub(super) async fn scan(
         let mut bounds = None;
         while let Some(vid) = from {
             begin(client, &[&relation], "set local enable_sort = off;").await?;
-            let state = patiently(state::require(client, &scan.deployment)).await??;
+            let state = with_timeout(state::require(client, &scan.deployment)).await??;
             let sql = format!(
                 "select min(vid), max(vid),
                         (select vid from {0} where vid >= '{vid}'::int8 order by vid offset {rows} limit 1)
                    from {0}",
                 relation.name
             );
-            let row = patiently(client.query_typed(&sql, &[]))
+            let row = with_timeout(client.query_typed(&sql, &[]))
                 .await?
                 .map_err(classify)?
                 .pop();
@@ -249,10 +249,10 @@ pub(super) async fn scan(
                 (vid as f64 - first as f64) / (last as f64 - first as f64 + 1.0)
             });
             let next = match from {
-                Some(vid) => Cursor { table: index, vid },
-                None => Cursor {
+                Some(vid) => ScanCursor { table: index, vid },
+                None => ScanCursor {
                     table: index + 1,
-                    ..Cursor::START
+                    ..ScanCursor::START
                 },
             };
             let progress = (index as f64 + part_done) / scan.tables.len() as f64;
@@ -299,7 +299,7 @@ fn chunk_select(
     )
 }
 
-pub(super) async fn slice(client: &Client, request: &SliceRequest) -> Result<Slice> {
+pub(super) async fn slice(client: &Client, request: &BlockRangeRequest) -> Result<BlockRangeRead> {
     let (after, through) = (request.after.block, request.through);
     let relations = request
         .tables
@@ -313,13 +313,14 @@ pub(super) async fn slice(client: &Client, request: &SliceRequest) -> Result<Sli
         ""
     };
     begin(client, &relations.iter().collect::<Vec<_>>(), settings).await?;
-    let state = patiently(state::require(client, &request.deployment)).await??;
-    if !state.speaks_for(request.after) || state.head.as_ref().is_none_or(|h| h.block < through) {
+    let state = with_timeout(state::require(client, &request.deployment)).await??;
+    if !state.can_read_as_of(request.after) || state.head.as_ref().is_none_or(|h| h.block < through)
+    {
         end(client).await?;
-        return Ok(Slice::Refused(state));
+        return Ok(BlockRangeRead::Refused(state));
     }
     let mut marks = Sorter::default();
-    for (&SliceTable { table, net }, relation) in request.tables.iter().zip(&relations) {
+    for (&BlockRangeTable { table, net }, relation) in request.tables.iter().zip(&relations) {
         let lower = relation.lower();
         let mut opened = format!(
             "{} where {lower} > {after} and {lower} <= {through}",
@@ -338,10 +339,10 @@ pub(super) async fn slice(client: &Client, request: &SliceRequest) -> Result<Sli
         for select in std::iter::once(opened).chain(closed) {
             let whole = copy(client, &select, |version| {
                 version
-                    .marks_within(table, after, through)
+                    .events_within(table, after, through)
                     .try_for_each(|mark| {
                         marks.push(if net {
-                            Mark {
+                            VersionEvent {
                                 block: through,
                                 ..mark
                             }
@@ -352,13 +353,13 @@ pub(super) async fn slice(client: &Client, request: &SliceRequest) -> Result<Sli
             });
             if !whole.await? {
                 end(client).await?;
-                return Ok(Slice::TooLarge);
+                return Ok(BlockRangeRead::TooLarge);
             }
         }
     }
     end(client).await?;
-    Ok(Slice::Read {
-        marks: marks.finish()?,
+    Ok(BlockRangeRead::Read {
+        events: marks.finish()?,
         state,
     })
 }

@@ -6,8 +6,9 @@ use tokio_postgres::error::SqlState;
 
 use super::Shard;
 use super::state::lsn;
+use crate::checkpoint::FORMAT;
 use crate::database::{classify, column, ident, literal};
-use crate::model::{Deployment, Error, FORMAT, Lsn, Result, digest};
+use crate::model::{Deployment, Error, Lsn, Result, digest};
 
 const SCHEMA: &str = include_str!("schema.sql");
 const GUARD: &str = include_str!("guard.sql");

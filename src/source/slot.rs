@@ -28,7 +28,7 @@ const OLDEST_WRITER: &str = "
 #[derive(Debug, Clone)]
 pub struct Slot {
     pub confirmed: Lsn,
-    pub lineage: String,
+    pub generation: String,
     /// False once Postgres has invalidated it, a restore has left it past the end of the log, or its
     /// publication is not the one it was made for.
     pub usable: bool,
@@ -48,7 +48,7 @@ impl Shard {
             let lineage = column::<Option<String>>(&row, 1)?.unwrap_or_default();
             Ok(Slot {
                 confirmed: lsn(&row, 0)?,
-                lineage,
+                generation: lineage,
                 usable: column(&row, 2)?,
             })
         })

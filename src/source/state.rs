@@ -5,7 +5,7 @@ use std::time::Duration;
 use tokio_postgres::types::{PgLsn, Type};
 use tokio_postgres::{Client, Row};
 
-use super::{Anchor, State};
+use super::{SnapshotPoint, SourceState};
 use crate::database::{classify, column};
 use crate::model::{Deployment, Error, Head, Lsn, Result, Xid};
 
@@ -35,7 +35,7 @@ pub(super) fn lsn(row: &Row, index: usize) -> Result<Lsn> {
     ))
 }
 
-pub(super) async fn read(client: &Client, deployment: &Deployment) -> Result<Option<State>> {
+pub(super) async fn read(client: &Client, deployment: &Deployment) -> Result<Option<SourceState>> {
     let rows = client
         .query_typed(STATE, &[(&deployment.key.id, Type::INT4)])
         .await;
@@ -43,7 +43,7 @@ pub(super) async fn read(client: &Client, deployment: &Deployment) -> Result<Opt
         return Ok(None);
     };
     let hash = column::<Option<String>>(&row, 1)?.unwrap_or_default();
-    Ok(Some(State {
+    Ok(Some(SourceState {
         head: column::<Option<i32>>(&row, 0)?.map(|block| Head { block, hash }),
         reorgs: column(&row, 2)?,
         deepest_reorg: column(&row, 3)?,
@@ -52,13 +52,13 @@ pub(super) async fn read(client: &Client, deployment: &Deployment) -> Result<Opt
         history_blocks: column(&row, 6)?,
         lsn: lsn(&row, 7)?,
         unix_millis: column(&row, 8)?,
-        server: column(&row, 9)?,
+        postmaster_start: column(&row, 9)?,
         timeline: column(&row, 10)?,
         xid: Xid(column(&row, 11)?),
     }))
 }
 
-pub(super) async fn require(client: &Client, deployment: &Deployment) -> Result<State> {
+pub(super) async fn require(client: &Client, deployment: &Deployment) -> Result<SourceState> {
     let removed = || Error::transient(format!("deployment {} was removed", deployment.key.hash));
     read(client, deployment).await?.ok_or_else(removed)
 }
@@ -66,7 +66,10 @@ pub(super) async fn require(client: &Client, deployment: &Deployment) -> Result<
 /// A commit is in the log a moment before it is visible, and keeps its locks until it is. So once
 /// the holders of a write lock on `head` at some LSN are gone, a read sees all that the log has
 /// before that LSN. This needs no second slot, and does not wait for unrelated transactions.
-pub(super) async fn anchor(client: &Client, deployment: &Deployment) -> Result<Anchor> {
+pub(super) async fn snapshot_point(
+    client: &Client,
+    deployment: &Deployment,
+) -> Result<SnapshotPoint> {
     let first = require(client, deployment).await?;
     let mut writers: Option<Vec<String>> = None;
     let mut pid = None;
@@ -83,7 +86,7 @@ pub(super) async fn anchor(client: &Client, deployment: &Deployment) -> Result<A
             if state.reorgs != first.reorgs {
                 return Err(Error::transient("waiting for a moment between two reverts"));
             }
-            return Ok(Anchor {
+            return Ok(SnapshotPoint {
                 lsn: first.lsn,
                 state,
             });

@@ -9,8 +9,9 @@ use tokio_postgres::error::SqlState;
 use tokio_postgres::types::ToSql;
 
 use super::Shard;
+use crate::checkpoint::{Checkpoint, CheckpointStore};
 use crate::database::column;
-use crate::model::{Checkpoint, CheckpointStore, FeedId, Result};
+use crate::model::{FeedId, Result};
 
 #[derive(Clone)]
 pub struct Store(pub Arc<Shard>);
@@ -66,15 +67,19 @@ impl CheckpointStore for Store {
         let sql =
             "select checkpoint from graphtap.positions where pipeline = $1 and destination = $2";
         let row = self.query(sql, &[&destination], false).await?.pop();
-        row.map(|row| Checkpoint::from_json(column::<&str>(&row, 0)?.as_bytes()))
+        row.map(|row| crate::checkpoint::decode(column::<&str>(&row, 0)?.as_bytes()))
             .transpose()
     }
 
     async fn write(&self, destination: &str, checkpoint: &Checkpoint) -> Result<()> {
         let sql = "insert into graphtap.positions values ($1, $2, $3)
                    on conflict (pipeline, destination) do update set checkpoint = excluded.checkpoint";
-        self.query(sql, &[&destination, &checkpoint.to_json()], true)
-            .await
-            .map(drop)
+        self.query(
+            sql,
+            &[&destination, &crate::checkpoint::encode(checkpoint)],
+            true,
+        )
+        .await
+        .map(drop)
     }
 }

@@ -184,7 +184,7 @@ impl Wal {
                     end: Lsn(end_lsn),
                     xid: self.open.take().unwrap_or_default(),
                     unix_millis: (timestamp + POSTGRES_EPOCH_MICROS) / 1000,
-                    moves: self.decoder.commit()?,
+                    deployments: self.decoder.commit()?,
                 }));
             }
             _ => {}

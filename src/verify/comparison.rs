@@ -10,16 +10,18 @@ use std::ops::RangeInclusive;
 use futures_util::TryStreamExt;
 
 use super::finding::{Differences, Verdict};
-use crate::engine::{Binding, Builders, Route};
-use crate::model::{Block, Cause, Change, Checkpoint, Cursor, Error, EventId, Op, Result, Stamp};
-use crate::sink::closed_by;
+use crate::checkpoint::Checkpoint;
+use crate::model::{
+    Block, BlockRange, Cause, ChainVersion, Change, Error, EventId, Op, Result, ScanCursor,
+};
+use crate::plan::{Binding, Builders, FeedMapping};
 use crate::sink::inspect::{Inspect, Print, Ranges, Rows, Scope, Standing};
-use crate::source::{PostgresSource, Scan, ScanTable, Selection, Source, State};
+use crate::source::{PostgresSource, Scan, ScanTable, Selection, Source, SourceState};
 
 pub struct Comparison<'a> {
     source: &'a PostgresSource,
     binding: &'a Binding,
-    route: &'a Route,
+    route: &'a FeedMapping,
     /// Ranges that one attempt has found right stay so for the next.
     scope: Scope,
     tries_digests: bool,
@@ -28,14 +30,14 @@ pub struct Comparison<'a> {
 /// Where the sink stands.
 #[derive(Clone, Copy)]
 struct Moment {
-    stamp: Stamp,
+    stamp: ChainVersion,
     epoch: u32,
     part: ScanTable,
 }
 
 impl<'a> Comparison<'a> {
-    pub fn new(source: &'a PostgresSource, binding: &'a Binding, route: &'a Route) -> Self {
-        let mapping = &route.mapping;
+    pub fn new(source: &'a PostgresSource, binding: &'a Binding, route: &'a FeedMapping) -> Self {
+        let mapping = &route.sql;
         Self {
             source,
             binding,
@@ -66,7 +68,7 @@ impl<'a> Comparison<'a> {
             let reason = "it does not exist, or has lost its key".into();
             return Ok(Verdict::Absent { reason });
         };
-        let (mut expected, mut state) = (Rows::default(), State::default());
+        let (mut expected, mut state) = (Rows::default(), SourceState::default());
         for vids in self.open_spans() {
             state = self.expect(sink, moment, vids, &mut expected).await?;
         }
@@ -75,7 +77,7 @@ impl<'a> Comparison<'a> {
             self.judge(stored, expected, &state, &mut differences)
         })?;
         let Moment {
-            stamp: Stamp { block, .. },
+            stamp: ChainVersion { block, .. },
             epoch,
             ..
         } = moment;
@@ -97,13 +99,13 @@ impl<'a> Comparison<'a> {
         });
         let (track, feed) = served.ok_or_else(not_loaded)?;
         let position = &track.position;
-        if position.partial > 0 {
+        if position.events.partial > 0 {
             return Err(Error::transient("a rewind is being delivered"));
         }
         Ok(Moment {
-            stamp: Stamp {
-                reorgs: position.reorgs,
-                block: position.block,
+            stamp: ChainVersion {
+                reorgs: position.wal.reorgs,
+                block: position.blocks.delivered,
             },
             epoch: feed.epoch,
             part: ScanTable {
@@ -150,7 +152,7 @@ impl<'a> Comparison<'a> {
                 .source
                 .digest(&selection, vids(ranges, index..=index))
                 .await?;
-            speaks_for(&state, stamp)?;
+            can_read_as_of(&state, stamp)?;
             if digests.get(index) == Some(&digest) {
                 ranges.open.retain(|open| *open != index);
             }
@@ -176,9 +178,9 @@ impl<'a> Comparison<'a> {
         moment: Moment,
         vids: RangeInclusive<i64>,
         expected: &mut Rows,
-    ) -> Result<State> {
+    ) -> Result<SourceState> {
         let (deployment, route, block) = (&self.binding.deployment, self.route, moment.stamp.block);
-        let from = Cursor {
+        let from = ScanCursor {
             table: 0,
             vid: *vids.start(),
         };
@@ -196,7 +198,7 @@ impl<'a> Comparison<'a> {
         };
         let (mut chunks, mut builders) = (self.source.scan(scan), Builders::default());
         while let Some(chunk) = chunks.try_next().await? {
-            speaks_for(&chunk.state, moment.stamp)?;
+            can_read_as_of(&chunk.state, moment.stamp)?;
             let (mut due, mut optional) = (Vec::new(), Vec::new());
             for version in chunk
                 .versions
@@ -251,7 +253,7 @@ impl<'a> Comparison<'a> {
         &self,
         stored: Option<Print>,
         expected: Option<Print>,
-        state: &State,
+        state: &SourceState,
         found: &mut Differences,
     ) {
         let stored = stored.filter(|stored| stored.standing != Standing::Removed);
@@ -286,11 +288,13 @@ impl<'a> Comparison<'a> {
     }
 
     /// Whether the row could be history that only the sink still has.
-    fn may_be_pruned(&self, row: &Print, state: &State) -> bool {
+    fn may_be_pruned(&self, row: &Print, state: &SourceState) -> bool {
         let prunable = self.route.feed.history && !self.route.immutable;
         prunable
             && match &row.block_range {
-                Some(range) => closed_by(range, state.earliest),
+                Some(range) => {
+                    BlockRange::parse(range).is_some_and(|range| range.closed_by(state.earliest))
+                }
                 None => state.pruned,
             }
     }
@@ -313,8 +317,8 @@ fn vids(ranges: &Ranges, indexes: RangeInclusive<usize>) -> RangeInclusive<i64> 
             .map_or(i64::MAX, |next| next - 1)
 }
 
-fn speaks_for(state: &State, stamp: Stamp) -> Result<()> {
-    if state.speaks_for(stamp) {
+fn can_read_as_of(state: &SourceState, stamp: ChainVersion) -> Result<()> {
+    if state.can_read_as_of(stamp) {
         return Ok(());
     }
     let what = if state.reorgs > stamp.reorgs {

@@ -13,8 +13,9 @@ use tokio_util::sync::CancellationToken;
 
 use self::comparison::Comparison;
 pub use self::finding::{Differences, Finding, Keys, Verdict};
-use crate::engine::{Binding, Deployments, Route, bind};
-use crate::model::{Checkpoint, FeedId, Result};
+use crate::checkpoint::Checkpoint;
+use crate::model::{FeedId, Result};
+use crate::plan::{Binding, Deployments, FeedMapping, bind};
 use crate::runtime::Pipeline;
 use crate::sink::{Destination, Sink};
 
@@ -60,7 +61,11 @@ impl Verifier {
             .await;
             let stored = checkpoint.as_ref().ok().and_then(Option::as_ref);
             for binding in self.bindings(destination, &current, stored).await? {
-                for route in binding.routes.iter().filter(|route| wanted(&route.feed.id)) {
+                for route in binding
+                    .mappings
+                    .iter()
+                    .filter(|route| wanted(&route.feed.id))
+                {
                     let verdict = match &checkpoint {
                         Ok(_) => {
                             self.verify_feed(destination, &mut sink, &binding, route)
@@ -110,21 +115,21 @@ impl Verifier {
         let Pipeline { plan, catalog, .. } = &*self.pipeline;
         let mut bindings = bind(plan, &destination.sinks, current)?;
         for binding in &mut bindings {
-            let mut tracks = checkpoint.iter().flat_map(|checkpoint| &checkpoint.tracks);
+            let mut tracks = checkpoint.iter().flat_map(|checkpoint| &checkpoint.streams);
             let former = tracks.find(|track| {
                 track.serves()
-                    && track.lane == binding.lane
+                    && track.key == binding.key
                     && track.deployment != binding.deployment.key
             });
             if let Some(track) = former
                 && let Some(deployment) = catalog.deployment(&track.deployment).await?
             {
                 let mut deployments = current.clone();
-                deployments.insert(track.lane.subgraph.clone(), deployment);
+                deployments.insert(track.key.subgraph.clone(), deployment);
                 let mut lanes = bind(plan, &destination.sinks, &deployments)
                     .into_iter()
                     .flatten();
-                if let Some(former) = lanes.find(|former| former.lane == track.lane) {
+                if let Some(former) = lanes.find(|former| former.key == track.key) {
                     *binding = former;
                 }
             }
@@ -137,7 +142,7 @@ impl Verifier {
         destination: &Destination,
         connection: &mut Option<Box<dyn Sink>>,
         binding: &Binding,
-        route: &Route,
+        route: &FeedMapping,
     ) -> Result<Verdict> {
         let mut comparison = Comparison::new(&self.pipeline.source, binding, route);
         let (start, mut attempts) = (Instant::now(), 0);

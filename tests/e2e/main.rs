@@ -7,6 +7,7 @@ mod commands;
 mod conformance;
 mod data;
 mod demo;
+mod faults;
 #[cfg(feature = "file")]
 mod file;
 mod harness;

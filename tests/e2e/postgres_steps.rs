@@ -3,9 +3,10 @@
 
 use std::sync::Arc;
 
+use graphtap::checkpoint::Checkpoint;
 use graphtap::model::{
-    Cause, Change, Checkpoint, Column, DeploymentKey, EventId, FeedId, Op, Result, RowBuilder,
-    Scalar, Shape, Type, digest,
+    Cause, Change, Column, DeploymentKey, EventId, FeedId, Op, Result, RowBuilder, Scalar, Shape,
+    Type, digest,
 };
 use graphtap::pipeline::{PostgresOptions, Secret, Secrets, SinkOptions, SinkPlan};
 use graphtap::sink::{CheckpointStore, Context, Destination, Feed, Flush, Keep, Load, Sink, Stage};
@@ -92,7 +93,7 @@ impl Writer {
         let mut sink = runtime.block_on(destination.connect(&context))?;
         Ok(Self {
             checkpoint: runtime.block_on(sink.claim())?.unwrap_or_default(),
-            incarnation: runtime.block_on(sink.prepare(&feed))?,
+            incarnation: runtime.block_on(sink.prepare(&feed))?.rows,
             sink,
             feed,
             runtime,
@@ -155,12 +156,12 @@ impl Writer {
     fn commit(&mut self) -> Result<bool> {
         self.checkpoint.sequence += 1;
         self.runtime
-            .block_on(self.sink.commit(&self.checkpoint, Flush::Settle))
+            .block_on(self.sink.commit(&self.checkpoint, Flush::Durable))
     }
 
     fn finish(&mut self) {
         self.commit().unwrap();
-        let finish = self.sink.finish_load(&self.feed, &LOAD, Keep::Nothing);
+        let finish = self.sink.finish_load(&self.feed, &LOAD, Keep::Nothing, &[]);
         self.runtime.block_on(finish).unwrap();
         self.commit().unwrap();
     }

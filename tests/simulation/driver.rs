@@ -6,9 +6,10 @@ use std::sync::{Arc, Mutex};
 
 use fastrand::Rng;
 use futures_util::FutureExt;
-use graphtap::engine::{Deployments, Engine, Layout, Settings};
+use graphtap::engine::{Engine, Settings};
 use graphtap::model::{Error, Result};
 use graphtap::pipeline::Plan;
+use graphtap::plan::{BoundPlan, Deployments};
 use graphtap::sink::Flush;
 
 use crate::sink::{Contents, Kind, ModelSink, Store};
@@ -136,7 +137,7 @@ impl Run {
             1..5 => engine.work().await.map(drop),
             5..11 => self.deliver().await,
             11 => engine.commit(Flush::Quick).await,
-            12 => engine.commit(Flush::Settle).await,
+            12 => engine.commit(Flush::Durable).await,
             13 => {
                 let database = &mut self.model.world().database;
                 let floor = engine.holds().get(SHARD).copied().unwrap_or(database.end);
@@ -202,7 +203,7 @@ impl Run {
             .tracks()
             .find(|track| track.serves())
             .map(|track| track.deployment.id as usize - 1);
-        let layout = Layout::new(
+        let layout = BoundPlan::new(
             &self.plan,
             &self.plan.sinks,
             &named(Some(self.current)),
@@ -309,7 +310,10 @@ impl Run {
                 .checkpoint
                 .clone()
                 .unwrap_or_default();
-            let served = checkpoint.tracks.iter().map(|track| track.position.block);
+            let served = checkpoint
+                .streams
+                .iter()
+                .map(|track| track.position.blocks.delivered);
             let retired = checkpoint
                 .retired
                 .iter()
@@ -351,13 +355,19 @@ impl Run {
         assert!(done, "the sink never caught up");
         let contents = self.store.lock().unwrap().durable.clone();
         contents.assert_exact(&self.model);
-        let tracks = contents.checkpoint.unwrap().tracks;
+        let tracks = contents.checkpoint.unwrap().streams;
         let serving = tracks
             .iter()
             .find(|track| track.serves())
             .expect("a track serves");
-        assert_eq!((&serving.deployment, &serving.position.head), (&key, &head));
-        assert_eq!(serving.position.block, head.block - confirmations);
+        assert_eq!(
+            (&serving.deployment, &serving.position.wal.head),
+            (&key, &head)
+        );
+        assert_eq!(
+            serving.position.blocks.delivered,
+            head.block - confirmations
+        );
         assert_eq!(serving.feeds.len(), self.plan.sinks.len());
     }
 }

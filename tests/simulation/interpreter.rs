@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use fastrand::Rng;
-use graphtap::interpret::{EntityChange, Steps, Verdict, Version};
-use graphtap::model::Position;
+use graphtap::interpret::{EntityChange, EntityDeltas, HeadMove, Version};
+use graphtap::model::{Position, WalCursor};
 use graphtap::spill::Sorter;
 
 use crate::subgraph::{Subgraph, record};
@@ -30,8 +30,11 @@ pub fn run(seed: u64) {
     let mut subgraph = Subgraph::new(1);
     subgraph.revert(0, &mut random);
     let mut position = Position {
-        head: subgraph.head.clone().unwrap(),
-        reorgs: subgraph.reorgs,
+        wal: WalCursor {
+            head: subgraph.head.clone().unwrap(),
+            reorgs: subgraph.reorgs,
+            ..WalCursor::default()
+        },
         ..Position::default()
     };
     let (mut latest, mut history) = (BTreeMap::new(), BTreeMap::new());
@@ -43,15 +46,17 @@ pub fn run(seed: u64) {
             Sorter::default()
         };
         let step = record(1, &writes, store);
-        let held = position.head.block;
-        match step.verdict(&position) {
-            Verdict::Nothing => assert_eq!(step.marks.iter().count(), 0),
-            Verdict::Forward(head) => position.head = head,
-            Verdict::Revert { to, reorgs } => (position.head, position.reorgs) = (to, reorgs),
-            Verdict::Lost(oddity) => panic!("{oddity:?} in {writes:?}"),
+        let held = position.wal.head.block;
+        match step.head_move(&position) {
+            HeadMove::Nothing => assert_eq!(step.events.iter().count(), 0),
+            HeadMove::Forward(head) => position.wal.head = head,
+            HeadMove::Revert { to, reorgs } => {
+                (position.wal.head, position.wal.reorgs) = (to, reorgs)
+            }
+            HeadMove::Lost(oddity) => panic!("{oddity:?} in {writes:?}"),
         }
-        let (mut steps, mut block) = (Steps::new(step.marks.iter(), held), 0);
-        while let Some(step) = steps.next_step().unwrap() {
+        let (mut steps, mut block) = (EntityDeltas::new(step.events.iter(), held), 0);
+        while let Some(step) = steps.next_delta().unwrap() {
             assert!(
                 std::mem::replace(&mut block, step.block) <= step.block,
                 "steps come in block order"
@@ -68,7 +73,7 @@ pub fn run(seed: u64) {
         }
         let all = subgraph.unpruned();
         let live = all.iter().filter(|row| row.upper.is_none());
-        assert_eq!(Some(&position.head), subgraph.head.as_ref());
+        assert_eq!(Some(&position.wal.head), subgraph.head.as_ref());
         assert_eq!(
             latest,
             live.map(|row| ((row.table, row.id.to_string().into_bytes()), row.version()))

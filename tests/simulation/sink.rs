@@ -4,10 +4,9 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::{Arc, Mutex};
 
 use async_trait::async_trait;
-use graphtap::model::{
-    Block, Cause, Change, Checkpoint, Error, EventId, FeedId, FeedState, Op, Result, Row, Track,
-};
-use graphtap::sink::{Feed, Flush, Keep, Load, Sink, Stage, Traits};
+use graphtap::checkpoint::{Checkpoint, FeedRecord, Incarnation, StreamRecord};
+use graphtap::model::{Block, Cause, Change, Error, EventId, FeedId, Op, Result, Row};
+use graphtap::sink::{Capabilities, Feed, Flush, Keep, Load, Sink, Stage};
 
 use crate::source::Model;
 use crate::subgraph::{ACCOUNT, Stored, TRANSFER};
@@ -102,8 +101,8 @@ impl ModelSink {
 
 #[async_trait]
 impl Sink for ModelSink {
-    fn traits(&self) -> Traits {
-        Traits {
+    fn capabilities(&self) -> Capabilities {
+        Capabilities {
             atomic: self.kind != Kind::Versioned,
             state_only: self.kind != Kind::Topic,
             stages: self.kind == Kind::Table,
@@ -116,8 +115,12 @@ impl Sink for ModelSink {
     }
 
     async fn checkpoint(&mut self) -> Result<Option<Checkpoint>> {
-        let json = self.open.checkpoint.as_ref().map(Checkpoint::to_json);
-        json.map(|json| Checkpoint::from_json(json.as_bytes()))
+        let json = self
+            .open
+            .checkpoint
+            .as_ref()
+            .map(graphtap::checkpoint::encode);
+        json.map(|json| graphtap::checkpoint::decode(json.as_bytes()))
             .transpose()
     }
 
@@ -126,8 +129,8 @@ impl Sink for ModelSink {
         self.checkpoint().await
     }
 
-    async fn prepare(&mut self, _feed: &Arc<Feed>) -> Result<String> {
-        self.may_fail().map(|()| String::new())
+    async fn prepare(&mut self, _feed: &Arc<Feed>) -> Result<Incarnation> {
+        self.may_fail().map(|()| Incarnation::default())
     }
 
     async fn begin_load(&mut self, feed: &Arc<Feed>, _load: &Load, resume: bool) -> Result<bool> {
@@ -183,7 +186,13 @@ impl Sink for ModelSink {
         self.leak()
     }
 
-    async fn finish_load(&mut self, feed: &Arc<Feed>, load: &Load, keep: Keep) -> Result<()> {
+    async fn finish_load(
+        &mut self,
+        feed: &Arc<Feed>,
+        load: &Load,
+        keep: Keep,
+        _dropped: &[String],
+    ) -> Result<()> {
         assert!(
             self.written.is_empty(),
             "a load ended over uncommitted writes"
@@ -241,9 +250,9 @@ impl Sink for ModelSink {
 }
 
 fn loses_history(earlier: &Checkpoint, now: &Checkpoint) -> bool {
-    let serving = |checkpoint: &Checkpoint| -> Vec<FeedState> {
+    let serving = |checkpoint: &Checkpoint| -> Vec<FeedRecord> {
         checkpoint
-            .tracks
+            .streams
             .iter()
             .filter(|track| track.serves())
             .flat_map(|track| track.feeds.clone())
@@ -285,10 +294,10 @@ impl Contents {
         for track in self
             .checkpoint
             .iter()
-            .flat_map(|checkpoint| &checkpoint.tracks)
+            .flat_map(|checkpoint| &checkpoint.streams)
             .filter(|track| track.serves())
         {
-            if track.position.partial > 0 {
+            if track.position.events.partial > 0 {
                 world.count("partial revert");
                 continue;
             }
@@ -310,7 +319,7 @@ impl Contents {
                     .filter_map(|(_, row)| Some(parse(row.as_ref()?, table).unwrap()))
                     .collect();
                 let differences: Vec<_> = world
-                    .chains(&track.deployment, track.position.reorgs)
+                    .chains(&track.deployment, track.position.wal.reorgs)
                     .map(|chain| differ(track, feed, table, &held, chain, unknowable))
                     .collect();
                 assert!(
@@ -325,8 +334,8 @@ impl Contents {
 }
 
 fn differ(
-    track: &Track,
-    feed: &FeedState,
+    track: &StreamRecord,
+    feed: &FeedRecord,
     table: usize,
     held: &[Stored],
     chain: &[Stored],
@@ -337,7 +346,7 @@ fn differ(
     let seen = chain
         .iter()
         .filter(|row| row.table == table)
-        .filter_map(|row| row.seen_at(track.position.block, history));
+        .filter_map(|row| row.seen_at(track.position.blocks.delivered, history));
     let expected: BTreeSet<Stored> = seen.filter(matches).collect();
     let unique: BTreeSet<Stored> = held.iter().copied().collect();
     assert_eq!(unique.len(), held.len(), "{} has a row twice", feed.target);

@@ -1,4 +1,4 @@
-//! A model of graph-node's database, which moves on between any two of the engine's calls.
+//! A model of graph-node's database, which deployments on between any two of the engine's calls.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -8,10 +8,11 @@ use fastrand::Rng;
 use futures_util::future::BoxFuture;
 use futures_util::stream::{self, BoxStream};
 use futures_util::{FutureExt, StreamExt};
-use graphtap::interpret::{Mark, Transaction};
-use graphtap::model::{Block, Cursor, Deployment, DeploymentKey, Error, Lsn, Result, Row, Xid};
+use graphtap::interpret::{Transaction, VersionEvent};
+use graphtap::model::{Block, Deployment, DeploymentKey, Error, Lsn, Result, Row, ScanCursor, Xid};
 use graphtap::source::{
-    Anchor, Chunk, Coverage, Ending, Found, Scan, Slice, SliceRequest, Source, State,
+    BlockRangeRead, BlockRangeRequest, Chunk, Ending, Found, Scan, SnapshotPoint, Source,
+    SourceState, WalCoverage,
 };
 use graphtap::spill::Sorter;
 
@@ -210,20 +211,20 @@ impl World {
             .log
             .iter()
             .find(|(commit, ..)| *commit >= from)?;
-        let moves = vec![record(*which as i32 + 1, writes, Sorter::default())];
+        let deployments = vec![record(*which as i32 + 1, writes, Sorter::default())];
         Some(Transaction {
             commit: *commit,
             end: Lsn(commit.0 + 10),
             xid: xid(*commit),
             unix_millis: 0,
-            moves,
+            deployments,
         })
     }
 
-    fn state(&mut self, key: &DeploymentKey) -> State {
+    fn state(&mut self, key: &DeploymentKey) -> SourceState {
         let subgraph = &self.database.subgraphs[index(key)];
         self.clock += 5000;
-        State {
+        SourceState {
             head: subgraph.head.clone(),
             reorgs: subgraph.reorgs,
             deepest_reorg: subgraph.deepest_reorg,
@@ -233,12 +234,12 @@ impl World {
             lsn: self.database.end,
             xid: xid(self.database.end),
             unix_millis: self.clock,
-            server: self.server,
+            postmaster_start: self.server,
             timeline: self.timeline,
         }
     }
 
-    fn chunk(&mut self, scan: &Scan, from: Cursor) -> Chunk {
+    fn chunk(&mut self, scan: &Scan, from: ScanCursor) -> Chunk {
         let (part, key) = (scan.tables[from.table], &scan.deployment.key);
         let rows = self.database.subgraphs[index(key)].rows.iter();
         let mut rows: Vec<Stored> = rows
@@ -248,13 +249,13 @@ impl World {
         rows.sort();
         let rest = rows.split_off(rows.len().min(self.random.usize(1..12)));
         let next = match rest.first().filter(|row| row.lower <= scan.block) {
-            Some(row) => Cursor {
+            Some(row) => ScanCursor {
                 vid: row.vid,
                 ..from
             },
-            None => Cursor {
+            None => ScanCursor {
                 table: from.table + 1,
-                ..Cursor::START
+                ..ScanCursor::START
             },
         };
         let wanted = rows
@@ -273,15 +274,15 @@ impl World {
         }
     }
 
-    fn slice(&mut self, request: &SliceRequest) -> Slice {
+    fn slice(&mut self, request: &BlockRangeRequest) -> BlockRangeRead {
         let (after, through) = (request.after.block, request.through);
         let state = self.state(&request.deployment.key);
-        if !state.speaks_for(request.after) || state.head.as_ref().unwrap().block < through {
+        if !state.can_read_as_of(request.after) || state.head.as_ref().unwrap().block < through {
             self.count("refused slice");
-            return Slice::Refused(state);
+            return BlockRangeRead::Refused(state);
         }
         if through - after > 1 && self.happens(2) {
-            return Slice::TooLarge;
+            return BlockRangeRead::TooLarge;
         }
         let mut marks = Sorter::default();
         for part in &request.tables {
@@ -295,10 +296,10 @@ impl World {
                 } else if part.net && row.seen_at(through, false).is_none() {
                     continue;
                 }
-                for mark in version.marks_within(part.table, after, through) {
+                for mark in version.events_within(part.table, after, through) {
                     marks
                         .push(if part.net {
-                            Mark {
+                            VersionEvent {
                                 block: through,
                                 ..mark
                             }
@@ -309,8 +310,8 @@ impl World {
                 }
             }
         }
-        Slice::Read {
-            marks: marks.finish().unwrap(),
+        BlockRangeRead::Read {
+            events: marks.finish().unwrap(),
             state,
         }
     }
@@ -318,11 +319,11 @@ impl World {
 
 #[async_trait]
 impl Source for Model {
-    async fn state(&self, deployment: &Deployment) -> Result<Option<State>> {
+    async fn state(&self, deployment: &Deployment) -> Result<Option<SourceState>> {
         Ok(Some(self.call()?.state(&deployment.key)))
     }
 
-    async fn tap(&self, deployment: &Deployment, tables: &[usize]) -> Result<Coverage> {
+    async fn tap(&self, deployment: &Deployment, tables: &[usize]) -> Result<WalCoverage> {
         let mut world = self.call()?;
         let lineage = world.random.u64(..).to_string();
         let Database {
@@ -337,8 +338,8 @@ impl Source for Model {
         });
         let tables_from = since.max().unwrap();
         let (lineage, slot_from) = slot.get_or_insert((lineage, *end)).clone();
-        Ok(Coverage {
-            lineage,
+        Ok(WalCoverage {
+            generation: lineage,
             slot_from,
             tables_from,
         })
@@ -352,14 +353,14 @@ impl Source for Model {
             .all(|table| from(table).is_some_and(|from| *from <= since)))
     }
 
-    async fn anchor(&self, deployment: &Deployment) -> Result<Anchor> {
+    async fn snapshot_point(&self, deployment: &Deployment) -> Result<SnapshotPoint> {
         let first = self.call()?.state(&deployment.key);
         self.world().unseen = None;
         let state = self.call()?.state(&deployment.key);
         if state.reorgs != first.reorgs {
             return Err(Error::transient("a revert came between"));
         }
-        Ok(Anchor {
+        Ok(SnapshotPoint {
             lsn: first.lsn,
             state,
         })
@@ -376,7 +377,10 @@ impl Source for Model {
         stream::repeat_with(next).boxed()
     }
 
-    fn slice(&self, request: SliceRequest) -> BoxFuture<'static, Result<Slice>> {
+    fn read_blocks(
+        &self,
+        request: BlockRangeRequest,
+    ) -> BoxFuture<'static, Result<BlockRangeRead>> {
         std::future::ready(self.call().map(|mut world| world.slice(&request))).boxed()
     }
 
@@ -384,7 +388,7 @@ impl Source for Model {
         &self,
         deployment: &Deployment,
         endings: &[Ending],
-    ) -> Result<(State, Vec<Found>)> {
+    ) -> Result<(SourceState, Vec<Found>)> {
         let (mut world, which) = (self.call()?, index(&deployment.key));
         let asked = |row: &&Stored| {
             endings.iter().any(|ending| {

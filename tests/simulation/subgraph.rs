@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use fastrand::Rng;
-use graphtap::interpret::{Move, Oddity, Recorder, Version};
+use graphtap::interpret::{DeploymentTransaction, Recorder, ReloadReason, Version};
 use graphtap::model::{
     Block, Column, Deployment, DeploymentKey, Head, RowBuilder, Scalar, Table, Type,
 };
@@ -63,14 +63,18 @@ impl Write {
     }
 }
 
-pub fn record(deployment: i32, writes: &[Write], store: Sorter<graphtap::interpret::Mark>) -> Move {
+pub fn record(
+    deployment: i32,
+    writes: &[Write],
+    store: Sorter<graphtap::interpret::VersionEvent>,
+) -> DeploymentTransaction {
     let mut recorder = Recorder::new(deployment, store);
     for write in writes {
         match write {
             Write::Insert(row) => recorder.insert(row.table, row.version()).unwrap(),
             Write::Update(row, upper) => recorder.update(row.table, row.version(), *upper).unwrap(),
             Write::Delete(row) => recorder.delete(row.table, row.version()).unwrap(),
-            Write::Truncate(_) => recorder.odd(Oddity::Truncated),
+            Write::Truncate(_) => recorder.require_reload(ReloadReason::Truncated),
             Write::Head(old, new) => recorder.head(old.clone(), Some(new.clone())),
             Write::ReorgCount(new) => recorder.reorg_count(new - 1, *new),
         }

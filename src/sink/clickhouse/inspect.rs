@@ -79,7 +79,10 @@ impl Inspect for ClickHouseSink {
                 content: None,
             });
         };
-        let (undone, block) = (track.position.undone, track.position.block);
+        let (undone, block) = (
+            track.position.events.revert_count,
+            track.position.blocks.delivered,
+        );
         let last = EventId {
             epoch: state.epoch,
             undone,

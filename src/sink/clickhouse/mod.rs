@@ -20,8 +20,9 @@ use self::server::{SCAN_TIMEOUT, Server, ident, literal};
 use self::table::{DURABLE, Fit, Wanted};
 use self::types::write_string;
 use super::inspect::Inspect;
-use super::{Context, Destination, Feed, Flush, Keep, Load, Sink, Stage, Traits};
-use crate::model::{Change, Checkpoint, Error, FeedId, Result, printable};
+use super::{Capabilities, Context, Destination, Feed, Flush, Keep, Load, Sink, Stage};
+use crate::checkpoint::{Checkpoint, Incarnation};
+use crate::model::{Change, Error, FeedId, Result, printable};
 use crate::pipeline::SinkOptions;
 
 const CHECKPOINTS: &str = "graphtap_checkpoints";
@@ -172,10 +173,10 @@ fn in_table(error: Error, feed: &Feed) -> Error {
 
 #[async_trait]
 impl Sink for ClickHouseSink {
-    fn traits(&self) -> Traits {
-        Traits {
+    fn capabilities(&self) -> Capabilities {
+        Capabilities {
             state_only: !self.needs_before,
-            ..Traits::default()
+            ..Capabilities::default()
         }
     }
 
@@ -211,7 +212,7 @@ impl Sink for ClickHouseSink {
         );
         let stored = self.server.fetch::<String>(&sql).await?.pop();
         stored
-            .map(|json| Checkpoint::from_json(json.as_bytes()))
+            .map(|json| crate::checkpoint::decode(json.as_bytes()))
             .transpose()
     }
 
@@ -221,8 +222,10 @@ impl Sink for ClickHouseSink {
         self.checkpoint().await
     }
 
-    async fn prepare(&mut self, feed: &Arc<Feed>) -> Result<String> {
-        Ok(self.make_fit(feed).await?.incarnation.clone())
+    async fn prepare(&mut self, feed: &Arc<Feed>) -> Result<Incarnation> {
+        Ok(Incarnation::of_rows(
+            &self.make_fit(feed).await?.incarnation,
+        ))
     }
 
     async fn write(&mut self, feed: &Arc<Feed>, _stage: Stage, changes: Vec<Change>) -> Result<()> {
@@ -247,7 +250,13 @@ impl Sink for ClickHouseSink {
         Ok(())
     }
 
-    async fn finish_load(&mut self, feed: &Arc<Feed>, load: &Load, keep: Keep) -> Result<()> {
+    async fn finish_load(
+        &mut self,
+        feed: &Arc<Feed>,
+        load: &Load,
+        keep: Keep,
+        _dropped: &[String],
+    ) -> Result<()> {
         self.sweep(feed, &feed.id, load, keep).await
     }
 
@@ -264,7 +273,7 @@ impl Sink for ClickHouseSink {
         let mut row = Vec::new();
         write_string(self.pipeline.as_bytes(), &mut row);
         row.extend_from_slice(&checkpoint.sequence.to_le_bytes());
-        write_string(checkpoint.to_json().as_bytes(), &mut row);
+        write_string(crate::checkpoint::encode(checkpoint).as_bytes(), &mut row);
         let insert = format!(
             "INSERT INTO {} FORMAT RowBinary",
             self.server.qualify(CHECKPOINTS)

@@ -5,7 +5,8 @@ use serde::Deserialize;
 use super::layout::{Layout, NULL_LISTS, Slot};
 use super::server::{Server, ident, literal};
 use super::types::{ColumnType, default_name};
-use crate::model::{Error, FORMAT, Result, nearest, printable};
+use crate::checkpoint::FORMAT;
+use crate::model::{Error, Result, nearest, printable};
 use crate::pipeline::{ClickHouseOptions, SinkOptions};
 use crate::sink::Feed;
 

@@ -24,8 +24,9 @@ use tokio::time::Instant;
 use self::log::{Entry, Log};
 use self::place::Place;
 use self::roll::Roll;
-use super::{Context, Destination, Feed, Flush, Keep, Load, Sink, Stage, Traits};
-use crate::model::{Change, Checkpoint, Error, FeedId, Result, RowBuilder, digest, printable};
+use super::{Capabilities, Context, Destination, Feed, Flush, Keep, Load, Sink, Stage};
+use crate::checkpoint::{Checkpoint, Incarnation};
+use crate::model::{Change, Error, FeedId, Result, RowBuilder, digest, printable};
 use crate::pipeline::{FileOptions, SinkOptions};
 
 const ROLL_SIZE: u64 = 128 << 20;
@@ -128,8 +129,8 @@ impl FileSink {
 
 #[async_trait]
 impl Sink for FileSink {
-    fn traits(&self) -> Traits {
-        Traits::default()
+    fn capabilities(&self) -> Capabilities {
+        Capabilities::default()
     }
 
     async fn check(&mut self, feeds: &[Arc<Feed>]) -> Vec<Error> {
@@ -165,7 +166,7 @@ impl Sink for FileSink {
         self.checkpoint().await
     }
 
-    async fn prepare(&mut self, feed: &Arc<Feed>) -> Result<String> {
+    async fn prepare(&mut self, feed: &Arc<Feed>) -> Result<Incarnation> {
         let (_, log) = self.log(feed)?;
         let token = match log.place.token(feed).await? {
             Some(token) => token,
@@ -175,7 +176,7 @@ impl Sink for FileSink {
         let incarnation = json!([token, log.options.format, log.options.encoding.values]);
         self.tokens.retain(|(known, _)| known.feed.id != feed.id);
         self.tokens.push_back((log, token));
-        Ok(digest([incarnation.to_string()], 16))
+        Ok(Incarnation::of_rows(digest([incarnation.to_string()], 16)))
     }
 
     async fn write(&mut self, feed: &Arc<Feed>, _stage: Stage, changes: Vec<Change>) -> Result<()> {
@@ -210,7 +211,13 @@ impl Sink for FileSink {
         Ok(())
     }
 
-    async fn finish_load(&mut self, feed: &Arc<Feed>, load: &Load, keep: Keep) -> Result<()> {
+    async fn finish_load(
+        &mut self,
+        feed: &Arc<Feed>,
+        load: &Load,
+        keep: Keep,
+        _dropped: &[String],
+    ) -> Result<()> {
         self.record_load(feed, &feed.id, load, keep).await
     }
 
@@ -220,12 +227,12 @@ impl Sink for FileSink {
 
     async fn commit(&mut self, checkpoint: &Checkpoint, flush: Flush) -> Result<bool> {
         let due = self.waiting.due.is_some_and(|due| due <= Instant::now());
-        let cheap = flush == Flush::Settle && self.waiting.roll.is_none();
+        let cheap = flush == Flush::Durable && self.waiting.roll.is_none();
         if !(flush == Flush::Final || due || cheap) {
             return Ok(false);
         }
         self.roll().await?;
-        let json = checkpoint.to_json();
+        let json = crate::checkpoint::encode(checkpoint);
         try_join_all(
             self.places
                 .values()

@@ -15,7 +15,8 @@ use parquet::schema::types::Type as Field;
 
 use super::log::{CAUSE, Log, OP};
 use super::store::io_error;
-use crate::model::{CHAIN_COLUMN, Column, Error, FORMAT, Result, Row, Scalar, Value};
+use crate::checkpoint::FORMAT;
+use crate::model::{CHAIN_COLUMN, Column, Error, Result, Row, Scalar, Value};
 
 /// A row group is built in memory.
 const GROUP_BYTES: usize = 8 << 20;

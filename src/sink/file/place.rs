@@ -7,7 +7,8 @@ use serde_json::json;
 
 use super::store::Store;
 use super::{join, now_nanos};
-use crate::model::{Checkpoint, FORMAT, FeedId, Result, digest, printable};
+use crate::checkpoint::{Checkpoint, FORMAT};
+use crate::model::{FeedId, Result, digest, printable};
 use crate::pipeline::{ENTITY_PLACEHOLDER, Secret};
 use crate::sink::{Feed, Keep, Load};
 
@@ -52,7 +53,9 @@ impl Place {
 
     pub async fn checkpoint(&self) -> Result<Option<Checkpoint>> {
         let stored = self.store.get(&self.checkpoint_path).await?;
-        let checkpoint = stored.map(|json| Checkpoint::from_json(&json)).transpose();
+        let checkpoint = stored
+            .map(|json| crate::checkpoint::decode(&json))
+            .transpose();
         checkpoint.map_err(|error| error.at(printable(&self.checkpoint_path)))
     }
 

@@ -10,8 +10,9 @@ use super::KafkaSink;
 use super::record::{self, Format};
 use super::reload::Order;
 use super::writer::{WIDENED, Writer, at_topic};
+use crate::checkpoint::{Checkpoint, FeedRecord};
 use crate::compare::fingerprint;
-use crate::model::{Cause, Change, Checkpoint, FeedState, Position, Result};
+use crate::model::{Cause, Change, Position, Result};
 use crate::sink::inspect::{Inspect, Print, Reading, Rows, Scope, Standing};
 
 #[async_trait]
@@ -57,7 +58,7 @@ fn rows(writer: &mut Writer, scope: &Scope) -> Result<Reading<Rows>> {
             content: None,
         });
     };
-    writer.assume_shared(feed, state.incarnation.ends_with(WIDENED));
+    writer.assume_shared(feed, state.incarnation.revision.ends_with(WIDENED));
     let (format, cluster) = (writer.format(feed)?, &writer.cluster);
     let (mut rows, mut order) = (Rows::default(), Order::default());
     let mut visit = |message: &BorrowedMessage<'_>| {
@@ -103,7 +104,7 @@ fn rows(writer: &mut Writer, scope: &Scope) -> Result<Reading<Rows>> {
 fn is_later(
     message: &BorrowedMessage<'_>,
     checkpoint: &Checkpoint,
-    feed: &FeedState,
+    feed: &FeedRecord,
     position: &Position,
 ) -> bool {
     // An id begins with the feed, the epoch and, except in a load, the count of reverts.
@@ -119,9 +120,13 @@ fn is_later(
     let block = record::header(message, record::BLOCK).and_then(|block| block.parse().ok());
     match record::header(message, record::CAUSE) {
         Some(cause) if cause == Cause::Block.name() => {
-            (undone, block) > (Some(position.undone), Some(position.block))
+            (undone, block)
+                > (
+                    Some(position.events.revert_count),
+                    Some(position.blocks.delivered),
+                )
         }
-        _ => undone > Some(position.undone),
+        _ => undone > Some(position.events.revert_count),
     }
 }
 

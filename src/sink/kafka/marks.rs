@@ -14,7 +14,8 @@ use rdkafka::{Offset, TopicPartitionList};
 
 use super::cluster::Cluster;
 use super::errors::classify;
-use crate::model::{Error, FORMAT, Result, digest};
+use crate::checkpoint::FORMAT;
+use crate::model::{Error, Result, digest};
 
 /// The broker forgets an offset that is not committed again, by default after a week.
 const RENEWAL: Duration = Duration::from_secs(600);

@@ -23,8 +23,9 @@ use self::errors::Alarms;
 use self::settings::Settings;
 use self::writer::Writer;
 use super::inspect::Inspect;
-use super::{Context, Destination, Feed, Flush, Keep, Load, Sink, Stage, Traits};
-use crate::model::{Change, Checkpoint, Error, FeedId, Result};
+use super::{Capabilities, Context, Destination, Feed, Flush, Keep, Load, Sink, Stage};
+use crate::checkpoint::{Checkpoint, Incarnation};
+use crate::model::{Change, Error, FeedId, Result};
 use crate::pipeline::KafkaOptions;
 
 /// How long the brokers may make no progress before the sink reports them as away.
@@ -135,11 +136,11 @@ impl Drop for KafkaSink {
 
 #[async_trait]
 impl Sink for KafkaSink {
-    fn traits(&self) -> Traits {
-        Traits {
+    fn capabilities(&self) -> Capabilities {
+        Capabilities {
             atomic: true,
             commit_every: Some(CHANGES_PER_TRANSACTION),
-            ..Traits::default()
+            ..Capabilities::default()
         }
     }
 
@@ -159,7 +160,7 @@ impl Sink for KafkaSink {
         self.call(Writer::claim).await
     }
 
-    async fn prepare(&mut self, feed: &Arc<Feed>) -> Result<String> {
+    async fn prepare(&mut self, feed: &Arc<Feed>) -> Result<Incarnation> {
         let feed = feed.clone();
         self.call(move |writer| writer.prepare(&feed)).await
     }
@@ -179,7 +180,13 @@ impl Sink for KafkaSink {
         }
     }
 
-    async fn finish_load(&mut self, feed: &Arc<Feed>, load: &Load, keep: Keep) -> Result<()> {
+    async fn finish_load(
+        &mut self,
+        feed: &Arc<Feed>,
+        load: &Load,
+        keep: Keep,
+        _dropped: &[String],
+    ) -> Result<()> {
         let (feed, load) = (feed.clone(), *load);
         self.call(move |writer| writer.finish_load(&feed, &load, keep))
             .await

@@ -9,7 +9,8 @@ use rdkafka::message::{Header, OwnedHeaders};
 use super::cluster::{Blueprint, Cluster};
 use super::producer::Producer;
 use super::record::header;
-use crate::model::{Checkpoint, FeedId, Result};
+use crate::checkpoint::Checkpoint;
+use crate::model::{FeedId, Result};
 
 const FIRST_LOADS: &str = "graphtap.first_loads";
 
@@ -48,7 +49,9 @@ pub fn read(cluster: &Cluster, topic: &str) -> Result<(Option<Checkpoint>, First
         window = window.saturating_mul(8);
     }
     let (json, first_loads) = last.unwrap_or_default();
-    let checkpoint = json.map(|json| Checkpoint::from_json(&json)).transpose()?;
+    let checkpoint = json
+        .map(|json| crate::checkpoint::decode(&json))
+        .transpose()?;
     Ok((checkpoint, first_loads.unwrap_or_default()))
 }
 
@@ -63,6 +66,6 @@ pub fn write(
         key: FIRST_LOADS,
         value: Some(&first_loads),
     });
-    let json = checkpoint.to_json();
+    let json = crate::checkpoint::encode(checkpoint);
     producer.send(topic, Some(0), b"checkpoint", json.as_bytes(), headers)
 }

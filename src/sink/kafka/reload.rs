@@ -16,8 +16,8 @@ use super::cluster::{Cluster, Extent};
 use super::producer::Producer;
 use super::record::{self, Format, Record};
 use crate::compare::{Entry, Side, fingerprint};
-use crate::model::{Change, FeedId, Op, Result, digest};
-use crate::sink::{Keep, Load, closed_by};
+use crate::model::{BlockRange, Change, FeedId, Op, Result, digest};
+use crate::sink::{Keep, Load};
 
 /// Well within the transaction timeout.
 const LONGEST_TRANSACTION: Duration = Duration::from_secs(5);
@@ -130,7 +130,8 @@ fn keeps(keep: Keep, format: &Format, row: &[u8]) -> bool {
     };
     format
         .text_in(row, column)
-        .is_some_and(|range| closed_by(&range, block))
+        .and_then(|range| BlockRange::parse(&range))
+        .is_some_and(|range| range.closed_by(block))
 }
 
 /// Publishes what it takes to get from `held` to `staged`, and returns how many records that was.

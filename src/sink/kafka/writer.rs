@@ -11,7 +11,8 @@ use super::producer::Producer;
 use super::record::{self, Format, Record};
 use super::reload::{self, Claim, Held, Staged};
 use super::settings::is_legal;
-use crate::model::{Change, Checkpoint, Error, FeedId, FeedState, Result, printable};
+use crate::checkpoint::{Checkpoint, FeedRecord, Incarnation};
+use crate::model::{Change, Error, FeedId, Result, printable};
 use crate::sink::{Feed, Flush, Keep, Load};
 
 /// What all staged loads together hold in memory.
@@ -38,7 +39,7 @@ pub struct Writer {
     shared: BTreeMap<String, bool>,
     formats: BTreeMap<FeedId, Arc<Format>>,
     /// What the checkpoint said of each topic when it was claimed.
-    stored: BTreeMap<String, FeedState>,
+    stored: BTreeMap<String, FeedRecord>,
     epoch: u32,
     first_loads: FirstLoads,
     staged: BTreeMap<FeedId, Staged>,
@@ -107,19 +108,21 @@ impl Writer {
         (checkpoint, self.first_loads) =
             position::read(cluster, &topic).map_err(at_topic(&topic))?;
         if let Some(Checkpoint {
-            tracks, retired, ..
+            streams: tracks,
+            retired,
+            ..
         }) = &checkpoint
         {
             let retired = retired.iter().map(|retired| &retired.feed);
             let feeds = retired.chain(tracks.iter().flat_map(|track| &track.feeds));
-            let prepared = feeds.filter(|feed| !feed.incarnation.is_empty());
+            let prepared = feeds.filter(|feed| !feed.incarnation.rows.is_empty());
             self.stored
                 .extend(prepared.map(|feed| (feed.target.clone(), feed.clone())));
         }
         Ok(checkpoint)
     }
 
-    pub fn prepare(&mut self, feed: &Arc<Feed>) -> Result<String> {
+    pub fn prepare(&mut self, feed: &Arc<Feed>) -> Result<Incarnation> {
         let topic = &feed.target;
         let mark = blueprint(feed)
             .and_then(|topic| self.cluster.ensure(&topic, false))
@@ -133,7 +136,10 @@ impl Writer {
             ""
         };
         let lifetime = self.lifetime(topic, &mark.token).map_err(at_topic(topic))?;
-        Ok(format!("{lifetime}+{}{widened}", mark.token))
+        Ok(Incarnation {
+            rows: lifetime,
+            revision: format!("{}{widened}", mark.token),
+        })
     }
 
     pub fn assume_shared(&mut self, feed: &Feed, shared: bool) {
@@ -147,7 +153,7 @@ impl Writer {
         let Some(stored) = self.stored.get(topic) else {
             return Ok(token.into());
         };
-        let is_same = stored.incarnation.split('+').nth(1) == Some(token);
+        let is_same = stored.incarnation.revision.split('+').next() == Some(token);
         if is_same
             || self
                 .cluster
@@ -155,7 +161,7 @@ impl Writer {
                 .values()
                 .any(|offsets| !offsets.is_empty())
         {
-            return Ok(stored.lifetime().into());
+            return Ok(stored.incarnation.rows.clone());
         }
         self.stored.remove(topic);
         Ok(token.into())
@@ -303,7 +309,7 @@ impl Writer {
         // A transaction right behind another waits for it, so spend none on a position alone.
         let only_moves = !self.owes_checkpoint
             && checkpoint.epoch == self.epoch
-            && checkpoint.tracks.iter().all(|track| track.serves());
+            && checkpoint.streams.iter().all(|track| track.serves());
         if flush == Flush::Quick && only_moves && !producer.is_open() {
             return Ok(false);
         }
@@ -312,7 +318,7 @@ impl Writer {
         producer.commit()?;
         (self.owes_checkpoint, self.epoch) = (false, checkpoint.epoch);
         // The runtime probes only while it has nothing to settle.
-        if flush == Flush::Settle {
+        if flush == Flush::Durable {
             self.probe()?;
         }
         Ok(true)

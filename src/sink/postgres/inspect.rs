@@ -10,8 +10,9 @@ use super::load;
 use super::table::{Table, join, quoted_name};
 use super::types::{cast, natural};
 use super::writer::{Mapping, numbered_columns};
+use crate::checkpoint::Checkpoint;
 use crate::database::{EMPTY_DIGEST, digest_of, ident};
-use crate::model::{Block, Change, Checkpoint, Result, Scalar, Type, digest};
+use crate::model::{Block, Change, Result, Scalar, Type, digest};
 use crate::sink::inspect::{Inspect, Print, Ranges, Reading, Rows, Scope, Standing};
 
 const FETCH: &str = "fetch 10000 from stored_rows";

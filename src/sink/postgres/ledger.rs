@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::session::{Params, Session};
+use crate::checkpoint::{Checkpoint, FORMAT};
 use crate::database::ident;
-use crate::model::{Block, Checkpoint, Error, FORMAT, FeedId, Lane, Result};
+use crate::model::{Block, Error, FeedId, Result, StreamKey};
 use crate::sink::Feed;
 
 /// `feeds.relation` is a `regclass`, so that it survives a dump and restore of the database.
@@ -71,7 +72,7 @@ pub struct Ledger {
     /// The stored sequence, as last read or written.
     sequence: Option<i64>,
     /// As last written. A lane that is only retired has no value, and keeps its row.
-    progress: Option<BTreeMap<Lane, Option<Progress>>>,
+    progress: Option<BTreeMap<StreamKey, Option<Progress>>>,
 }
 
 impl Ledger {
@@ -90,7 +91,7 @@ impl Ledger {
         let sql = "select checkpoint from graphtap.checkpoints where pipeline = $1";
         let rows = session.query(sql, &[&&*self.pipeline]).await?;
         rows.first()
-            .map(|row| Checkpoint::from_json(row.get::<_, &str>(0).as_bytes()))
+            .map(|row| crate::checkpoint::decode(row.get::<_, &str>(0).as_bytes()))
             .transpose()
     }
 
@@ -126,7 +127,7 @@ impl Ledger {
     pub async fn save(&mut self, session: &mut Session, checkpoint: &Checkpoint) -> Result<()> {
         let place = &Arc::from("the checkpoint");
         let statement = session.statement(SAVE_CHECKPOINT).await?;
-        let (pipeline, json) = (self.pipeline.clone(), checkpoint.to_json());
+        let (pipeline, json) = (self.pipeline.clone(), crate::checkpoint::encode(checkpoint));
         let sequence = checkpoint.sequence as i64;
         let expected = self.sequence.replace(sequence);
         let save = session.queue(place, 0, |client| async move {
@@ -173,17 +174,17 @@ impl Ledger {
     }
 }
 
-fn progress_of(checkpoint: &Checkpoint) -> BTreeMap<Lane, Option<Progress>> {
+fn progress_of(checkpoint: &Checkpoint) -> BTreeMap<StreamKey, Option<Progress>> {
     let retired = checkpoint.retired.iter();
-    let mut lanes: BTreeMap<_, _> = retired.map(|feed| (feed.lane.clone(), None)).collect();
-    for track in &checkpoint.tracks {
-        let row = lanes.entry(track.lane.clone()).or_insert(None);
+    let mut lanes: BTreeMap<_, _> = retired.map(|feed| (feed.key.clone(), None)).collect();
+    for track in &checkpoint.streams {
+        let row = lanes.entry(track.key.clone()).or_insert(None);
         if track.serves() || row.is_none() {
             let position = track.serves().then_some(&track.position);
             *row = Some(Progress {
                 deployment: track.deployment.hash.clone(),
                 network: track.deployment.network.clone(),
-                block: position.map(|position| position.block),
+                block: position.map(|position| position.blocks.delivered),
                 hash: position.and_then(|position| position.hash().map(str::to_owned)),
             });
         }

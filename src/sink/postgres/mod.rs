@@ -24,9 +24,10 @@ use self::setup::place;
 use self::table::Table;
 use self::writer::{Mapping, Writer};
 use super::inspect::Inspect;
-use super::{Context, Feed, Flush, Keep, Load, Sink, Stage, Traits};
+use super::{Capabilities, Context, Feed, Flush, Keep, Load, Sink, Stage};
+use crate::checkpoint::{Checkpoint, Incarnation};
 use crate::database::Database;
-use crate::model::{Change, Checkpoint, Error, FeedId, Result, printable};
+use crate::model::{Change, Error, FeedId, Result, printable};
 use crate::pipeline::Secret;
 
 pub struct PostgresSink {
@@ -131,8 +132,8 @@ fn at(feed: &Feed) -> impl FnOnce(Error) -> Error {
 
 #[async_trait]
 impl Sink for PostgresSink {
-    fn traits(&self) -> Traits {
-        Traits {
+    fn capabilities(&self) -> Capabilities {
+        Capabilities {
             atomic: true,
             state_only: true,
             stages: true,
@@ -152,7 +153,7 @@ impl Sink for PostgresSink {
         self.ledger.claim(&mut self.session).await
     }
 
-    async fn prepare(&mut self, feed: &Arc<Feed>) -> Result<String> {
+    async fn prepare(&mut self, feed: &Arc<Feed>) -> Result<Incarnation> {
         let was_in_transaction = self.session.in_transaction();
         let prepared = setup::prepare(&mut self.session, &self.context, feed).await;
         let (table, feeder) = prepared.map_err(at(feed))?;
@@ -160,7 +161,7 @@ impl Sink for PostgresSink {
         self.forget_writers(feed);
         self.set_route(&feed.id, feeder.route);
         self.tables.insert(table.name, table.oid);
-        Ok(feeder.incarnation)
+        Ok(Incarnation::of_rows(feeder.incarnation))
     }
 
     async fn begin_load(&mut self, feed: &Arc<Feed>, load: &Load, resume: bool) -> Result<bool> {
@@ -199,7 +200,13 @@ impl Sink for PostgresSink {
         Ok(())
     }
 
-    async fn finish_load(&mut self, feed: &Arc<Feed>, _load: &Load, keep: Keep) -> Result<()> {
+    async fn finish_load(
+        &mut self,
+        feed: &Arc<Feed>,
+        _load: &Load,
+        keep: Keep,
+        _dropped: &[String],
+    ) -> Result<()> {
         self.set_route(&feed.id, None);
         self.forget_writers(feed);
         self.finish(feed, keep).await.map_err(at(feed))

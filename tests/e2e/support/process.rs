@@ -19,8 +19,11 @@ pub const PATIENCE: Duration = Duration::from_secs(90);
 #[track_caller]
 pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
     let start = Instant::now();
+    let patience = std::env::var("GRAPHTAP_PATIENCE").map_or(PATIENCE, |seconds| {
+        Duration::from_secs(seconds.parse().unwrap())
+    });
     while !condition() {
-        assert!(start.elapsed() < PATIENCE, "gave up waiting until {what}");
+        assert!(start.elapsed() < patience, "gave up waiting until {what}");
         thread::sleep(
             (start.elapsed() / 10).clamp(Duration::from_millis(10), Duration::from_millis(200)),
         );

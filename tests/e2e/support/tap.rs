@@ -12,6 +12,11 @@ use tempfile::TempDir;
 use super::process::show_tail;
 use super::{Db, Deployment, Process, Terminal, temp_dir};
 
+/// `GRAPHTAP_BINARY` names another build to test, such as a release.
+fn binary() -> String {
+    std::env::var("GRAPHTAP_BINARY").unwrap_or(env!("CARGO_BIN_EXE_graphtap").into())
+}
+
 /// A pipeline file, `pipeline.yaml`, in a folder of its own, and the environment to run it in.
 #[derive(Clone)]
 pub struct Tap {
@@ -76,7 +81,7 @@ impl Tap {
 
     /// Starts `graphtap ARGS`, with nothing of the test's own environment.
     pub fn spawn(&self, args: &[&str]) -> Running {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_graphtap"));
+        let mut command = Command::new(binary());
         command
             .args(args)
             .args(&self.args)

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use bytes::{BufMut, BytesMut};
 use sha2::{Digest, Sha256};
 
+use crate::checkpoint::FeedRecord;
 use crate::interpret::{EntityChange, Version};
 use crate::model::{Error, Op, Result, Row, RowBuilder, Table, Value, printable};
 use crate::sink::Feed;
@@ -13,7 +14,7 @@ use crate::transform::Mapping;
 /// The hex digits that end every `_gs_gid`, and so every row.
 const KEY_DIGITS: usize = 32;
 
-pub struct Route {
+pub struct FeedMapping {
     pub feed: Arc<Feed>,
     /// An index into the deployment's tables.
     pub table: usize,
@@ -22,11 +23,15 @@ pub struct Route {
     pub places: Vec<Option<usize>>,
     /// Whether the table has exactly the source's fields.
     pub in_order: bool,
-    pub mapping: Mapping,
+    pub sql: Mapping,
     pub range_column: Option<usize>,
     /// The columns that cannot be computed again.
     pub volatile: Vec<usize>,
     pub start_at_latest: bool,
+    /// Whether the SQL has a `*`, so that the feed's columns change with the entity's fields.
+    pub takes_every_field: bool,
+    /// The entity's fields that reach the sink under their own names.
+    pub fields: Vec<String>,
     pub fingerprint: String,
 }
 
@@ -39,7 +44,7 @@ pub struct Builders {
 
 /// How much a change must say about the version that it replaces.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Before {
+pub enum Before {
     Whole,
     /// The sink keeps state, so the old row matters only if it is removed.
     IfRemoved,
@@ -47,7 +52,7 @@ pub(super) enum Before {
     KeyOnly,
 }
 
-pub(super) struct RowChange {
+pub struct RowChange {
     pub op: Op,
     pub row: Row,
     pub before: Option<Row>,
@@ -55,26 +60,31 @@ pub(super) struct RowChange {
 }
 
 /// The part of a row that is the same exactly when its key is.
-pub(super) fn key_digest(row: &Row) -> [u8; KEY_DIGITS] {
+pub fn key_digest(row: &Row) -> [u8; KEY_DIGITS] {
     row.encoded().last_chunk().copied().unwrap_or_default()
 }
 
-impl Route {
+impl FeedMapping {
+    /// Whether the sink's rows were made the way this makes them.
+    pub fn is_loaded_as(&self, feed: &FeedRecord) -> bool {
+        feed.id == self.feed.id && feed.fingerprint == self.fingerprint
+    }
+
     /// The version's row in the sink, unless a filter leaves it out.
     pub fn row(&self, version: &Version, builders: &mut Builders) -> Result<Option<Row>> {
         let Builders { scratch, kept } = builders;
-        let reshapes = self.mapping.projects() || !self.mapping.key_is_stable();
-        if !reshapes && !self.mapping.filters() {
+        let reshapes = self.sql.projects() || !self.sql.key_is_stable();
+        if !reshapes && !self.sql.filters() {
             return Ok(Some(self.input(version, self.in_order, kept)));
         }
         let input = self.input(version, self.in_order, scratch);
-        if !self.mapping.matches(&input)? {
+        if !self.sql.matches(&input)? {
             return Ok(None);
         }
         kept.clear();
         if reshapes {
-            self.mapping.project(&input, kept)?;
-            self.push_gid(version, !self.mapping.key_is_stable(), kept);
+            self.sql.project(&input, kept)?;
+            self.push_gid(version, !self.sql.key_is_stable(), kept);
         } else {
             kept.extend(input.encoded());
         }
@@ -83,7 +93,7 @@ impl Route {
 
     fn key_row(&self, version: &Version, Builders { scratch, kept }: &mut Builders) -> Result<Row> {
         kept.clear();
-        self.mapping
+        self.sql
             .project_key(&self.input(version, false, scratch), kept)?;
         self.push_gid(version, false, kept);
         Ok(kept.finish())
@@ -157,7 +167,7 @@ impl Route {
 
     /// What an entity's change is to the sink. A row that stops matching is deleted, one that starts
     /// matching is created, and a changed key is both.
-    pub(super) fn changes(
+    pub fn changes(
         &self,
         change: &EntityChange,
         detail: Before,
@@ -175,9 +185,7 @@ impl Route {
         };
         let before = match &change.before {
             None => None,
-            Some(_)
-                if after.is_some() && detail != Before::Whole && self.mapping.key_is_stable() =>
-            {
+            Some(_) if after.is_some() && detail != Before::Whole && self.sql.key_is_stable() => {
                 return Ok([after.map(|row| plain(Op::Update, row)), None]);
             }
             Some(version) if detail == Before::KeyOnly => {
@@ -205,14 +213,20 @@ impl Route {
     /// Says which version an error in a value came from.
     pub fn blame(&self, table: Option<&Table>, version: &Version, error: Error) -> Error {
         let id = describe_id(table, version);
-        error.at(format!(
-            "sink `{}`: {} `{id}` of {} at block {}",
-            self.feed.sink, self.feed.entity, self.feed.subgraph, version.lower
-        ))
+        let Feed {
+            sink,
+            entity,
+            subgraph,
+            ..
+        } = &*self.feed;
+        let block = version.lower;
+        error
+            .at(format!("{entity} `{id}` of {subgraph} at block {block}"))
+            .in_sink(sink)
     }
 }
 
-pub(super) fn describe_id(table: Option<&Table>, version: &Version) -> String {
+pub fn describe_id(table: Option<&Table>, version: &Version) -> String {
     let mut id = String::new();
     if let Some(column) = table.and_then(|table| table.columns.first())
         && let Ok(value) = Value::decode(column.ty, version.fields.field(0))

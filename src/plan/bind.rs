@@ -3,11 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::Route;
+use super::FeedMapping;
 use crate::catalog::find_table;
+use crate::checkpoint::StreamRecord;
 use crate::model::{
-    CHAIN_COLUMN, Column, Deployment, DeploymentKey, Error, FeedId, GID_COLUMN, Lane, Result,
-    Scalar, Table, Track, Type, digest,
+    CHAIN_COLUMN, Column, Deployment, DeploymentKey, Error, FeedId, GID_COLUMN, Result, Scalar,
+    StreamKey, Table, Type, digest,
 };
 use crate::pipeline::{Plan, SinkOptions, SinkPlan, SourcePlan};
 use crate::sink::{Destination, Feed};
@@ -16,17 +17,17 @@ use crate::transform;
 /// A deployment for each subgraph, by the label that the plan gives it.
 pub type Deployments = BTreeMap<String, Arc<Deployment>>;
 
-/// A lane's feeds when it follows one deployment.
+/// A stream's feeds when it follows one deployment.
 #[derive(Clone)]
 pub struct Binding {
-    pub lane: Lane,
+    pub key: StreamKey,
     pub deployment: Arc<Deployment>,
     /// In order of feed id.
-    pub routes: Vec<Arc<Route>>,
+    pub mappings: Vec<Arc<FeedMapping>>,
 }
 
 #[derive(Clone)]
-pub struct LanePlan {
+pub struct StreamPlan {
     pub current: Binding,
     /// The version that will probably become current.
     pub pending: Option<Binding>,
@@ -36,11 +37,11 @@ pub struct LanePlan {
 
 /// What a destination should hold.
 #[derive(Clone, Default)]
-pub struct Layout {
-    pub lanes: Vec<LanePlan>,
+pub struct BoundPlan {
+    pub streams: Vec<StreamPlan>,
 }
 
-impl Layout {
+impl BoundPlan {
     /// A pending or former version that the plan does not fit is left out.
     pub fn new(
         plan: &Plan,
@@ -49,32 +50,32 @@ impl Layout {
         pending: &Deployments,
         former: &Deployments,
     ) -> Result<Self> {
-        let with = |lane: &Lane, others: &Deployments| {
+        let with = |key: &StreamKey, others: &Deployments| {
             let mut deployments = current.clone();
-            deployments.insert(lane.subgraph.clone(), others.get(&lane.subgraph)?.clone());
+            deployments.insert(key.subgraph.clone(), others.get(&key.subgraph)?.clone());
             bind(plan, sinks, &deployments)
                 .ok()?
                 .into_iter()
-                .find(|binding| binding.lane == *lane)
+                .find(|binding| binding.key == *key)
         };
-        let lanes = bind(plan, sinks, current)?
+        let streams = bind(plan, sinks, current)?
             .into_iter()
-            .map(|current| LanePlan {
-                pending: with(&current.lane, pending),
-                former: with(&current.lane, former),
+            .map(|current| StreamPlan {
+                pending: with(&current.key, pending),
+                former: with(&current.key, former),
                 current,
             });
         Ok(Self {
-            lanes: lanes.collect(),
+            streams: streams.collect(),
         })
     }
 
-    pub(super) fn lane(&self, lane: &Lane) -> Option<&LanePlan> {
-        self.lanes.iter().find(|plan| plan.current.lane == *lane)
+    pub fn stream(&self, key: &StreamKey) -> Option<&StreamPlan> {
+        self.streams.iter().find(|plan| plan.current.key == *key)
     }
 
-    pub(super) fn binding(&self, lane: &Lane, deployment: &DeploymentKey) -> Option<&Binding> {
-        let plan = self.lane(lane)?;
+    pub fn binding(&self, key: &StreamKey, deployment: &DeploymentKey) -> Option<&Binding> {
+        let plan = self.stream(key)?;
         let mut bindings = [&plan.current]
             .into_iter()
             .chain(&plan.pending)
@@ -82,12 +83,12 @@ impl Layout {
         bindings.find(|binding| binding.deployment.key == *deployment)
     }
 
-    /// Whether the track loads a version ahead of its becoming current.
-    pub(super) fn is_pending(&self, track: &Track) -> bool {
+    /// Whether the stream loads a version ahead of its becoming current.
+    pub fn is_pending(&self, stream: &StreamRecord) -> bool {
         let current = self
-            .lane(&track.lane)
+            .stream(&stream.key)
             .map(|plan| &plan.current.deployment.key);
-        !track.serves() && current != Some(&track.deployment)
+        !stream.serves() && current != Some(&stream.deployment)
     }
 }
 
@@ -99,9 +100,9 @@ struct Member<'a> {
     table: &'a Table,
 }
 
-/// The lanes of a destination's sinks.
+/// The streams of a destination's sinks.
 pub fn bind(plan: &Plan, sinks: &[SinkPlan], deployments: &Deployments) -> Result<Vec<Binding>> {
-    let mut routes = Vec::new();
+    let mut mappings = Vec::new();
     for sink in sinks {
         let sources = transform::sources_of(plan, &sink.from)?;
         let wild = sources
@@ -118,25 +119,25 @@ pub fn bind(plan: &Plan, sinks: &[SinkPlan], deployments: &Deployments) -> Resul
             .flat_map(|deployment| deployment.tables.iter().map(|table| table.name.as_str()))
             .collect();
         if entities.is_empty() {
-            routes.extend(sink_routes(plan, sink, deployments, None)?);
+            mappings.extend(sink_mappings(plan, sink, deployments, None)?);
         }
         for entity in entities {
-            routes.extend(sink_routes(plan, sink, deployments, Some(entity))?);
+            mappings.extend(sink_mappings(plan, sink, deployments, Some(entity))?);
         }
     }
 
     // Names of sinks and streams only break ties, so renaming them leaves the rows as they are.
-    routes.sort_by_cached_key(|(_, _, route)| route.feed.sink.clone());
+    mappings.sort_by_cached_key(|(_, _, mapping)| mapping.feed.sink.clone());
     let mut feeds_per_target: BTreeMap<String, usize> = BTreeMap::new();
-    for (_, _, route) in &routes {
+    for (_, _, mapping) in &mappings {
         *feeds_per_target
-            .entry(route.feed.target.clone())
+            .entry(mapping.feed.target.clone())
             .or_default() += 1;
     }
     let mut taken = BTreeSet::new();
-    let mut lanes: BTreeMap<Lane, Binding> = BTreeMap::new();
-    for (lane, deployment, mut route) in routes {
-        let feed = Arc::make_mut(&mut route.feed);
+    let mut streams: BTreeMap<StreamKey, Binding> = BTreeMap::new();
+    for (key, deployment, mut mapping) in mappings {
+        let feed = Arc::make_mut(&mut mapping.feed);
         for ordinal in 0u32.. {
             let parts = [
                 &plan.name,
@@ -151,31 +152,31 @@ pub fn bind(plan: &Plan, sinks: &[SinkPlan], deployments: &Deployments) -> Resul
             }
         }
         feed.shared = feeds_per_target.get(&feed.target) > Some(&1);
-        route.fingerprint = fingerprint(&route);
+        mapping.fingerprint = fingerprint(&mapping);
         let binding = Binding {
-            lane: lane.clone(),
+            key: key.clone(),
             deployment,
-            routes: Vec::new(),
+            mappings: Vec::new(),
         };
-        lanes
-            .entry(lane)
+        streams
+            .entry(key)
             .or_insert(binding)
-            .routes
-            .push(Arc::new(route));
+            .mappings
+            .push(Arc::new(mapping));
     }
-    lanes
+    streams
         .values_mut()
-        .for_each(|binding| binding.routes.sort_by(|a, b| a.feed.id.cmp(&b.feed.id)));
-    Ok(lanes.into_values().collect())
+        .for_each(|binding| binding.mappings.sort_by(|a, b| a.feed.id.cmp(&b.feed.id)));
+    Ok(streams.into_values().collect())
 }
 
-/// The routes into one sink, without their ids yet. `wildcard` is the entity that `*` stands for.
-fn sink_routes(
+/// The mappings into one sink, without their ids yet. `wildcard` is the entity that `*` stands for.
+fn sink_mappings(
     plan: &Plan,
     sink: &SinkPlan,
     deployments: &Deployments,
     wildcard: Option<&str>,
-) -> Result<Vec<(Lane, Arc<Deployment>, Route)>> {
+) -> Result<Vec<(StreamKey, Arc<Deployment>, FeedMapping)>> {
     let source = |index: usize| {
         plan.sources
             .get(index)
@@ -197,7 +198,19 @@ fn sink_routes(
     stream
         .check_networks(&networks.collect::<Result<Vec<_>>>()?)
         .map_err(|error| error.at(format!("transform `{}`", sink.from)))?;
-    let mut routes = Vec::new();
+    let widened = |index: usize| {
+        let mut columns = inputs(index)?;
+        columns.insert(
+            columns.len() - 2,
+            Column::new("$probe", Type::of(Scalar::Text)),
+        );
+        Ok(columns)
+    };
+    // A further column in the input shows whether the SQL names its columns or takes them all.
+    let takes_every_field = transform::compile(plan, &sink.from, &widened).map_or(true, |wider| {
+        wider.shape.columns.len() > stream.shape.columns.len()
+    });
+    let mut mappings = Vec::new();
     for branch in &stream.branches {
         let (source, columns) = (source(branch.source)?, inputs(branch.source)?);
         let fields = columns.get(2..columns.len() - 2).unwrap_or_default();
@@ -224,7 +237,8 @@ fn sink_routes(
             let place =
                 |field: &Column| table.columns.iter().position(|own| own.name == field.name);
             let places: Vec<Option<usize>> = fields.iter().map(place).collect();
-            let route = Route {
+            let names = table.columns.iter().map(|column| column.name.clone());
+            let mapping = FeedMapping {
                 feed: Arc::new(feed),
                 table: index,
                 immutable: table.immutable,
@@ -233,20 +247,24 @@ fn sink_routes(
                     .copied()
                     .eq((0..table.columns.len()).map(Some)),
                 places,
-                mapping: branch.mapping.clone(),
+                sql: branch.mapping.clone(),
                 range_column: stream.range_column,
                 volatile: stream.volatile.clone(),
                 start_at_latest: source.start_at_latest,
+                takes_every_field,
+                fields: names
+                    .filter(|name| stream.shape.position(name).is_some())
+                    .collect(),
                 fingerprint: String::new(),
             };
-            let lane = Lane {
+            let key = StreamKey {
                 subgraph: subgraph.into(),
                 confirmations: source.confirmations,
             };
-            routes.push((lane, deployment.clone(), route));
+            mappings.push((key, deployment.clone(), mapping));
         }
     }
-    Ok(routes)
+    Ok(mappings)
 }
 
 fn members<'a>(
@@ -331,8 +349,8 @@ fn input_columns(members: &[Member<'_>]) -> Result<Vec<Column>> {
 }
 
 /// Digests whatever decides the rows that the sink holds, so that only such edits cause a reload.
-fn fingerprint(route: &Route) -> String {
-    let feed = &route.feed;
+fn fingerprint(mapping: &FeedMapping) -> String {
+    let feed = &mapping.feed;
     let options = match &feed.options {
         SinkOptions::Postgres(o) => {
             format!("{:?} {:?}", o.schema_override, o.conditional_upsert_column)
@@ -348,9 +366,9 @@ fn fingerprint(route: &Route) -> String {
         SinkOptions::Print(_) | SinkOptions::Blackhole => String::new(),
     };
     let mut parts = vec![
-        route.mapping.fingerprint(),
+        mapping.sql.fingerprint(),
         options,
-        route.start_at_latest.to_string(),
+        mapping.start_at_latest.to_string(),
     ];
     // Postgres gains columns and widens keys in place. Elsewhere, old records would keep their form.
     if !matches!(feed.options, SinkOptions::Postgres(_)) {

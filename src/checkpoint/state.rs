@@ -1,0 +1,108 @@
+use crate::model::{Block, ChainVersion, DeploymentKey, FeedId, Position, ScanCursor, StreamKey};
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Checkpoint {
+    /// Raised by one with every commit.
+    pub sequence: u64,
+    /// The epoch of the latest load.
+    pub epoch: u32,
+    /// `None` in a checkpoint of release 0.1.
+    pub source: Option<SourceId>,
+    pub streams: Vec<StreamRecord>,
+    pub retired: Vec<RetiredFeed>,
+}
+
+/// Tells one graph-node's database from another's.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct SourceId {
+    /// Stays the same through a failover, a restore and a rename.
+    pub id: String,
+    /// Its host and database, for messages.
+    pub name: String,
+}
+
+/// Feeds that follow one deployment from one position. A key has at most one stream that serves
+/// readers and one that loads.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct StreamRecord {
+    pub key: StreamKey,
+    pub deployment: DeploymentKey,
+    pub phase: Phase,
+    /// Meaningless while the phase is `Wait`.
+    pub position: Position,
+    /// In order of id.
+    pub feeds: Vec<FeedRecord>,
+}
+
+/// What outlives a restart of the engine's `StreamState`, which explains each phase.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Phase {
+    Wait,
+    Copy(ScanCursor),
+    Replay {
+        until: ChainVersion,
+        pruned: Option<Block>,
+    },
+    Serve,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct FeedRecord {
+    pub id: FeedId,
+    /// The table, topic or path.
+    pub target: String,
+    /// Changes with anything in the file that would change the rows.
+    pub fingerprint: String,
+    pub incarnation: Incarnation,
+    pub epoch: u32,
+    /// Under `start_at: latest`, versions that began at or below this block are left out.
+    pub after: Option<Block>,
+    /// For history, the block from which the sink's is complete.
+    pub history_from: Option<Block>,
+    /// The entity's fields that the sink holds under their own names. They are kept here because
+    /// graph-node forgets them when it removes the deployment.
+    pub fields: Vec<String>,
+}
+
+/// Tells whether a target is still the one that a feed was loaded into. A change of either part
+/// reloads the feed.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Incarnation {
+    /// Changes when the target loses its rows, as when it is dropped and made again. Has no `+`.
+    pub rows: String,
+    /// Changes when the target still has its rows, but they must be written again.
+    pub revision: String,
+}
+
+/// A feed whose rows are in the sink but are no longer kept current.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct RetiredFeed {
+    pub key: StreamKey,
+    pub deployment: DeploymentKey,
+    /// The state that its rows equal, if they ever did and the source has not since been wiped.
+    pub exact_at: Option<ChainVersion>,
+    pub feed: FeedRecord,
+}
+
+impl Checkpoint {
+    /// The feed, if it is loaded and kept current.
+    pub fn served(&self, id: &FeedId) -> Option<(&StreamRecord, &FeedRecord)> {
+        let mut serving = self.streams.iter().filter(|stream| stream.serves());
+        serving.find_map(|stream| Some((stream, stream.feeds.iter().find(|feed| feed.id == *id)?)))
+    }
+}
+
+impl StreamRecord {
+    pub fn serves(&self) -> bool {
+        self.phase == Phase::Serve
+    }
+}
+
+impl Incarnation {
+    pub fn of_rows(rows: impl Into<String>) -> Self {
+        Self {
+            rows: rows.into(),
+            revision: String::new(),
+        }
+    }
+}

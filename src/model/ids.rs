@@ -1,0 +1,27 @@
+//! The names under which feeds and streams are stored.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+/// Names one feed of a table or topic. Every `_gs_gid` of its rows starts with this and a dash.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct FeedId(pub String);
+
+impl FeedId {
+    pub const LENGTH: usize = 10;
+}
+
+impl fmt::Display for FeedId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+/// Names the feeds of one subgraph that move block by block together.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct StreamKey {
+    /// The subgraph as the pipeline file names it.
+    pub subgraph: String,
+    pub confirmations: u32,
+}

@@ -1,0 +1,1 @@
+//! ClickHouse tables and settings that would give wrong rows.

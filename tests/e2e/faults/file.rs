@@ -1,0 +1,1 @@
+//! Files that readers would get wrong.

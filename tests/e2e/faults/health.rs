@@ -1,0 +1,1 @@
+//! What `status`, readiness and exit codes say when something fails.

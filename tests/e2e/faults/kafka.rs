@@ -1,0 +1,1 @@
+//! Topics and brokers that would give wrong rows.

@@ -1,0 +1,1 @@
+//! Nothing that cannot be read again goes without consent.

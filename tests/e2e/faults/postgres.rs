@@ -1,0 +1,1 @@
+//! The Postgres sink among people's own tables, views, policies and poolers.

@@ -1,0 +1,1 @@
+//! graphtap's set-up in graph-node's database.

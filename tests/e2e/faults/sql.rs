@@ -1,0 +1,1 @@
+//! SQL whose result or cost would be wrong.
