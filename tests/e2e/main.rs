@@ -23,6 +23,13 @@ mod postgres_tables;
 mod real_indexing;
 mod real_versions;
 mod refusals;
+#[cfg(all(
+    feature = "clickhouse",
+    feature = "file",
+    feature = "kafka",
+    feature = "webhook"
+))]
+mod released;
 mod servers;
 mod silence;
 #[cfg(feature = "kafka")]
