@@ -12,15 +12,15 @@ pub mod compare;
 
 pub mod database;
 
-pub mod catalog;
 pub mod transform;
 
 pub mod sink;
 
 pub mod interpret;
 
-pub mod plan;
 pub mod source;
+
+pub mod plan;
 
 pub mod engine;
 

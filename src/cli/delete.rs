@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 
 use super::ask::Question;
 use super::output;
-use crate::catalog::{Catalog, PRIMARY};
 use crate::model::{Error, Result, nearest, printable};
 use crate::runtime::Report;
+use crate::source::catalog::{Catalog, PRIMARY};
 use crate::source::{Registration, Remains, Shard, UNINSTALL, registrations};
 
 /// How long to keep asking for the lock on a table that graph-node is using.

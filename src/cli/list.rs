@@ -4,8 +4,8 @@ use bytesize::ByteSize;
 use serde::Serialize;
 
 use super::output::{self, cell, table};
-use crate::catalog::{Catalog, Indexing, PRIMARY};
 use crate::model::{Result, printable};
+use crate::source::catalog::{Catalog, Indexing, PRIMARY};
 use crate::source::{Registration, Shard, registrations};
 
 #[derive(Debug, clap::Args)]

@@ -17,9 +17,9 @@ use std::process::ExitCode;
 
 use clap::{Args, CommandFactory, Parser, Subcommand};
 
-use crate::catalog::{Catalog, Shards};
 use crate::model::{Error, ErrorKind, Result, printable};
 use crate::pipeline::{self, Plan, Secret, Secrets};
+use crate::source::catalog::{Catalog, Shards};
 use crate::transform;
 
 /// Change data capture for graph-node.

@@ -8,12 +8,12 @@ use serde::Serialize;
 
 use super::list::retained_wal;
 use super::output::{self, cell, count, table};
-use crate::catalog::{Catalog, Indexing, PRIMARY};
 use crate::endpoints::sink_fault;
 use crate::engine::StreamReport;
 use crate::model::{Block, DeploymentKey, Error, Result, nearest, printable};
 use crate::pipeline::Plan;
 use crate::runtime::{DestinationReport, Report};
+use crate::source::catalog::{Catalog, Indexing, PRIMARY};
 use crate::source::{Registration, Shard, registrations};
 
 const REFRESH: Duration = Duration::from_secs(1);

@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::FeedMapping;
-use crate::catalog::find_table;
 use crate::checkpoint::StreamRecord;
 use crate::model::{
     CHAIN_COLUMN, Column, Deployment, DeploymentKey, Error, FeedId, GID_COLUMN, Result, Scalar,
@@ -12,6 +11,7 @@ use crate::model::{
 };
 use crate::pipeline::{Plan, SinkOptions, SinkPlan, SourcePlan};
 use crate::sink::{Destination, Feed};
+use crate::source::catalog::find_table;
 use crate::transform;
 
 /// A deployment for each subgraph, by the label that the plan gives it.

@@ -15,12 +15,12 @@ use super::subscriptions::Hubs;
 use super::upkeep::Orders;
 use super::worker::Worker;
 use super::{DestinationReport, Monitor};
-use crate::catalog::{Catalog, Resolved, Shards};
 use crate::engine::Settings;
 use crate::model::{Error, Result, digest};
 use crate::pipeline::{Plan, Secrets, SubgraphRef};
 use crate::retry::Backoff;
 use crate::sink::{Context, Destination};
+use crate::source::catalog::{Catalog, Resolved, Shards};
 use crate::source::{PipelineLock, PostgresSource, Store};
 
 /// How long sinks get to commit when the pipeline stops. What they miss is done again next time.

@@ -1,33 +1,26 @@
 //! graph-node's Postgres: what graphtap sets up there, its log, and reads of its tables.
 
+pub mod catalog;
 mod contract;
-mod decode;
-mod digest;
-mod lock;
-mod lookup;
 mod postgres;
 mod preflight;
-mod read;
-mod registry;
-mod setup;
 mod shard;
-mod slot;
 mod state;
-mod store;
+mod tables;
 mod wal;
 
 pub use contract::{
     BlockRangeRead, BlockRangeRequest, BlockRangeTable, Chunk, Ending, Found, Scan, ScanTable,
     SnapshotPoint, Source, SourceState, WalCoverage,
 };
-pub use decode::Decoder;
-pub use digest::Selection;
-pub use lock::PipelineLock;
 pub use postgres::PostgresSource;
 pub use preflight::Findings;
-pub use registry::{Registration, Remains, UNINSTALL, registrations};
-pub use setup::{Tapped, slot_name};
 pub use shard::Shard;
-pub use slot::Slot;
-pub use store::Store;
-pub use wal::{Wal, WalEvent};
+pub use state::lock::PipelineLock;
+pub use state::registry::{Registration, Remains, UNINSTALL, registrations};
+pub use state::store::Store;
+pub use tables::digest::Selection;
+pub use wal::decode::Decoder;
+pub use wal::publication::{Tapped, slot_name};
+pub use wal::slot::Slot;
+pub use wal::stream::{Wal, WalEvent};

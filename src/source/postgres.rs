@@ -9,14 +9,15 @@ use futures_util::{FutureExt, StreamExt};
 use tokio::sync::mpsc;
 use tokio_postgres::Client;
 
-use super::read::with_timeout;
+use super::tables::read::with_timeout;
+use super::tables::{head, lookup, read};
 use super::{
     BlockRangeRead, BlockRangeRequest, Chunk, Ending, Found, Scan, Shard, SnapshotPoint, Source,
-    SourceState, Tapped, WalCoverage, lookup, read, state,
+    SourceState, Tapped, WalCoverage,
 };
-use crate::catalog::{PRIMARY, Shards};
 use crate::database::{classify, column};
 use crate::model::{Deployment, Error, Lsn, Result};
+use crate::source::catalog::{PRIMARY, Shards};
 
 /// One pipeline's view of all of graph-node's databases.
 pub struct PostgresSource {
@@ -60,7 +61,7 @@ impl PostgresSource {
 impl Source for PostgresSource {
     async fn state(&self, deployment: &Deployment) -> Result<Option<SourceState>> {
         let shard = self.shard(&deployment.key.shard)?;
-        let read = async { state::read(&*shard.link.client().await?, deployment).await };
+        let read = async { head::read(&*shard.link.client().await?, deployment).await };
         shard.link.promptly(read).await
     }
 
@@ -93,7 +94,7 @@ impl Source for PostgresSource {
 
     async fn snapshot_point(&self, deployment: &Deployment) -> Result<SnapshotPoint> {
         let shard = self.shard(&deployment.key.shard)?;
-        let read = async { state::snapshot_point(&*shard.link.client().await?, deployment).await };
+        let read = async { head::snapshot_point(&*shard.link.client().await?, deployment).await };
         shard.link.promptly(read).await
     }
 

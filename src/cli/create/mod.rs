@@ -11,9 +11,9 @@ use url::Url;
 
 use super::ask::{Question, interactive};
 use super::output::{self, cell, count};
-use crate::catalog::{Catalog, find_table};
 use crate::model::{Deployment, Error, Result, nearest, printable};
 use crate::pipeline::{Plan, SubgraphRef};
+use crate::source::catalog::{Catalog, find_table};
 use community::{Admin, Published};
 use draft::{Draft, EVERY_ENTITY, Keep, SinkKind};
 

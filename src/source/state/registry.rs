@@ -3,9 +3,9 @@
 use serde::Serialize;
 use tokio_postgres::error::SqlState;
 
-use super::Shard;
 use crate::database::{Link, classify, column, literal};
 use crate::model::Result;
+use crate::source::Shard;
 
 /// Drops what `schema.sql` and `guard.sql` made; the event triggers go with their function. The
 /// schema stays if a sink in the same database keeps its tables there.

@@ -4,14 +4,14 @@ use std::collections::BTreeSet;
 
 use tokio_postgres::error::SqlState;
 
-use super::Shard;
-use super::state::lsn;
 use crate::checkpoint::FORMAT;
 use crate::database::{classify, column, ident, literal};
 use crate::model::{Deployment, Error, Lsn, Result, digest};
+use crate::source::Shard;
+use crate::source::tables::head::lsn;
 
-const SCHEMA: &str = include_str!("schema.sql");
-const GUARD: &str = include_str!("guard.sql");
+const SCHEMA: &str = include_str!("../state/schema.sql");
+const GUARD: &str = include_str!("../state/guard.sql");
 
 /// Of the given tables, those that the log is carrying whole and the role can read, and since when.
 const CARRIED: &str = "
@@ -128,7 +128,7 @@ commit;\n"
     }
 
     /// The tables among `needed` that the log does not carry, and since when it has carried the rest.
-    pub(super) async fn missing(
+    pub(in crate::source) async fn missing(
         &self,
         schema: &str,
         mut needed: BTreeSet<Tapped>,
@@ -150,7 +150,12 @@ commit;\n"
     }
 
     /// One table per transaction, each giving up its place in the lock queue within a moment.
-    pub(super) async fn call(&self, function: &str, table: &Tapped, more: &str) -> Result<()> {
+    pub(in crate::source) async fn call(
+        &self,
+        function: &str,
+        table: &Tapped,
+        more: &str,
+    ) -> Result<()> {
         let sql = format!("select graphtap.{function}($1, $2, $3{more})");
         let (client, slot) = (self.link.client().await?, self.slot_name().await?);
         let done = client
@@ -187,7 +192,7 @@ commit;\n"
         Ok(())
     }
 
-    pub(super) fn explain(&self, error: tokio_postgres::Error) -> Error {
+    pub(in crate::source) fn explain(&self, error: tokio_postgres::Error) -> Error {
         let code = error.code().cloned();
         let error = classify(error).at(format!("the source {}", self.link.database()));
         match code {

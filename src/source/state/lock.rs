@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use tokio_postgres::Client;
 
-use super::Shard;
 use crate::database::{classify, column};
 use crate::model::{Error, Result};
+use crate::source::Shard;
 
 /// A 64-bit key, which keeps clear of graph-node's `1` and its pairs of 32-bit keys.
 const KEY: &str = "hashtextextended('graphtap pipeline ' || $1, 0)";

@@ -6,10 +6,10 @@ use tokio_postgres::Client;
 use tokio_postgres::error::SqlState;
 use tokio_postgres::types::PgLsn;
 
-use super::Shard;
-use super::state::lsn;
 use crate::database::{classify, column};
 use crate::model::{Error, Lsn, Result};
+use crate::source::Shard;
+use crate::source::tables::head::lsn;
 
 const SLOT: &str = "
     select s.confirmed_flush_lsn, p.lineage,
@@ -69,7 +69,7 @@ impl Shard {
     }
 
     /// The slot, made anew with a new lineage unless it is usable. The publication must exist.
-    pub(super) async fn ensure_slot(&self) -> Result<Slot> {
+    pub(in crate::source) async fn ensure_slot(&self) -> Result<Slot> {
         match self.slot().await? {
             Some(slot) if slot.usable => return Ok(slot),
             Some(_) => self.drop_slot().await?,
@@ -137,7 +137,7 @@ impl Shard {
         }
     }
 
-    pub(super) fn no_free_slot(&self) -> Error {
+    pub(in crate::source) fn no_free_slot(&self) -> Error {
         Error::definite(format!(
             "the source {} has no free replication slot",
             self.link.database()

@@ -5,9 +5,9 @@ use std::time::Duration;
 use tokio_postgres::types::{PgLsn, Type};
 use tokio_postgres::{Client, Row};
 
-use super::{SnapshotPoint, SourceState};
 use crate::database::{classify, column};
 use crate::model::{Deployment, Error, Head, Lsn, Result, Xid};
+use crate::source::{SnapshotPoint, SourceState};
 
 const STATE: &str = "
     select h.block_number::int4, encode(h.block_hash, 'hex'), d.reorg_count, d.max_reorg_depth,
@@ -29,13 +29,13 @@ const HEAD_WRITERS: &str = "
        and database = (select oid from pg_database where datname = current_database())
        and ($1::text[] is null or virtualtransaction = any($1))";
 
-pub(super) fn lsn(row: &Row, index: usize) -> Result<Lsn> {
+pub fn lsn(row: &Row, index: usize) -> Result<Lsn> {
     Ok(Lsn(
         column::<Option<PgLsn>>(row, index)?.map_or(0, u64::from)
     ))
 }
 
-pub(super) async fn read(client: &Client, deployment: &Deployment) -> Result<Option<SourceState>> {
+pub async fn read(client: &Client, deployment: &Deployment) -> Result<Option<SourceState>> {
     let rows = client
         .query_typed(STATE, &[(&deployment.key.id, Type::INT4)])
         .await;
@@ -58,7 +58,7 @@ pub(super) async fn read(client: &Client, deployment: &Deployment) -> Result<Opt
     }))
 }
 
-pub(super) async fn require(client: &Client, deployment: &Deployment) -> Result<SourceState> {
+pub async fn require(client: &Client, deployment: &Deployment) -> Result<SourceState> {
     let removed = || Error::transient(format!("deployment {} was removed", deployment.key.hash));
     read(client, deployment).await?.ok_or_else(removed)
 }
@@ -66,10 +66,7 @@ pub(super) async fn require(client: &Client, deployment: &Deployment) -> Result<
 /// A commit is in the log a moment before it is visible, and keeps its locks until it is. So once
 /// the holders of a write lock on `head` at some LSN are gone, a read sees all that the log has
 /// before that LSN. This needs no second slot, and does not wait for unrelated transactions.
-pub(super) async fn snapshot_point(
-    client: &Client,
-    deployment: &Deployment,
-) -> Result<SnapshotPoint> {
+pub async fn snapshot_point(client: &Client, deployment: &Deployment) -> Result<SnapshotPoint> {
     let first = require(client, deployment).await?;
     let mut writers: Option<Vec<String>> = None;
     let mut pid = None;

@@ -10,11 +10,11 @@ use tokio::sync::mpsc;
 use tokio_postgres::Client;
 use tokio_postgres::error::SqlState;
 
-use super::state;
-use super::{BlockRangeRead, BlockRangeRequest, BlockRangeTable, Chunk, Scan, ScanTable};
+use super::head;
 use crate::database::{classify, column, ident};
 use crate::interpret::{Version, VersionEvent};
 use crate::model::{Block, Deployment, Error, Fields, Result, Row, Scalar, ScanCursor, Table};
+use crate::source::{BlockRangeRead, BlockRangeRequest, BlockRangeTable, Chunk, Scan, ScanTable};
 use crate::spill::Sorter;
 
 const CHUNK_BYTES: usize = 2 << 20;
@@ -115,7 +115,7 @@ fn parse(mut message: Bytes) -> Result<Option<Version>> {
 }
 
 /// Gives up on a connection that has gone silent.
-pub(super) async fn with_timeout<T>(reply: impl Future<Output = T>) -> Result<T> {
+pub async fn with_timeout<T>(reply: impl Future<Output = T>) -> Result<T> {
     let reply = tokio::time::timeout(Duration::from_secs(50), reply).await;
     reply.map_err(|_| Error::transient("the source stopped answering during a read of its tables"))
 }
@@ -185,7 +185,7 @@ pub(super) async fn end(client: &Client) -> Result<()> {
 }
 
 /// Sends chunks until the scan is done or the receiver is gone.
-pub(super) async fn scan(
+pub async fn scan(
     client: &Client,
     scan: &Scan,
     fixed_rows: Option<i64>,
@@ -202,7 +202,7 @@ pub(super) async fn scan(
         let mut bounds = None;
         while let Some(vid) = from {
             begin(client, &[&relation], "set local enable_sort = off;").await?;
-            let state = with_timeout(state::require(client, &scan.deployment)).await??;
+            let state = with_timeout(head::require(client, &scan.deployment)).await??;
             let sql = format!(
                 "select min(vid), max(vid),
                         (select vid from {0} where vid >= '{vid}'::int8 order by vid offset {rows} limit 1)
@@ -299,7 +299,7 @@ fn chunk_select(
     )
 }
 
-pub(super) async fn slice(client: &Client, request: &BlockRangeRequest) -> Result<BlockRangeRead> {
+pub async fn slice(client: &Client, request: &BlockRangeRequest) -> Result<BlockRangeRead> {
     let (after, through) = (request.after.block, request.through);
     let relations = request
         .tables
@@ -313,7 +313,7 @@ pub(super) async fn slice(client: &Client, request: &BlockRangeRequest) -> Resul
         ""
     };
     begin(client, &relations.iter().collect::<Vec<_>>(), settings).await?;
-    let state = with_timeout(state::require(client, &request.deployment)).await??;
+    let state = with_timeout(head::require(client, &request.deployment)).await??;
     if !state.can_read_as_of(request.after) || state.head.as_ref().is_none_or(|h| h.block < through)
     {
         end(client).await?;

@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 
 use tokio_postgres::Client;
 
+use super::head;
 use super::read::{Relation, begin, copy, end, malformed, with_timeout};
-use super::{Ending, Found, SourceState, state};
 use crate::database::literal;
 use crate::model::{Deployment, Error, Result, Row, Value, Xid};
+use crate::source::{Ending, Found, SourceState};
 
-pub(super) async fn still_live(
+pub async fn still_live(
     client: &Client,
     deployment: &Deployment,
     endings: &[Ending],
@@ -22,7 +23,7 @@ pub(super) async fn still_live(
     let relations = relations.collect::<Result<Vec<_>>>()?;
     let limit = "set local statement_timeout = '45s';";
     begin(client, &relations.iter().collect::<Vec<_>>(), limit).await?;
-    let state = with_timeout(state::require(client, deployment)).await??;
+    let state = with_timeout(head::require(client, deployment)).await??;
     let mut found = Vec::new();
     for ((&table, endings), relation) in asked.iter().zip(&relations) {
         let values = endings.iter().map(|ending| values(relation, ending));

@@ -4,11 +4,11 @@ use std::ops::RangeInclusive;
 
 use tokio_postgres::Client;
 
+use super::head;
 use super::read::{Relation, begin, end, wanted, with_timeout};
-use super::state;
-use super::{PostgresSource, ScanTable, SourceState};
 use crate::database::{classify, column, digest_of, ident, literal};
 use crate::model::{Block, Deployment, Result};
+use crate::source::{PostgresSource, ScanTable, SourceState};
 
 /// About a tenth of a second's work.
 const RANGE_ROWS: i64 = 20_000;
@@ -96,7 +96,7 @@ async fn ask<T: tokio_postgres::types::FromSqlOwned>(
     sql: &str,
 ) -> Result<(Option<T>, SourceState)> {
     begin(client, &[relation], "set local enable_sort = off;").await?;
-    let state = with_timeout(state::require(client, deployment)).await??;
+    let state = with_timeout(head::require(client, deployment)).await??;
     let row = with_timeout(client.query_typed(sql, &[]))
         .await?
         .map_err(classify)?

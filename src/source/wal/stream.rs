@@ -9,11 +9,11 @@ use pg_walstream::{
     PgReplicationConnection, ReplicationError, TupleData,
 };
 
-use super::Shard;
 use super::decode::{Cell, Decoder, Tuple};
 use crate::database::ident;
 use crate::interpret::Transaction;
 use crate::model::{Error, Lsn, POSTGRES_EPOCH_MICROS, Result, Xid};
+use crate::source::Shard;
 
 const START_TIMEOUT: Duration = Duration::from_secs(30);
 

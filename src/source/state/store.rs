@@ -8,10 +8,10 @@ use tokio_postgres::Row;
 use tokio_postgres::error::SqlState;
 use tokio_postgres::types::ToSql;
 
-use super::Shard;
 use crate::checkpoint::{Checkpoint, CheckpointStore};
 use crate::database::column;
 use crate::model::{FeedId, Result};
+use crate::source::Shard;
 
 #[derive(Clone)]
 pub struct Store(pub Arc<Shard>);

@@ -1,0 +1,5 @@
+//! What graphtap keeps in the source.
+
+pub mod lock;
+pub mod registry;
+pub mod store;

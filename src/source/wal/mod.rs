@@ -1,0 +1,6 @@
+//! The write-ahead log: the publication, the slot, and decoding.
+
+pub mod decode;
+pub mod publication;
+pub mod slot;
+pub mod stream;
