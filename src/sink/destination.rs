@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use super::{CheckpointStore, Sink};
+use super::protocol::events::{self, EventStream};
+use super::{CheckpointStore, Sink, print};
 use crate::model::{Error, Result};
 use crate::pipeline::{Plan, Secret, Secrets, SinkOptions, SinkPlan};
 
@@ -100,9 +101,8 @@ impl Destination {
             SinkOptions::Kafka(options) => Ok(Box::new(super::kafka::KafkaSink::new(
                 self, options, context,
             )?)),
-            SinkOptions::Print(_) | SinkOptions::Blackhole => Ok(Box::new(
-                super::print::PrintSink::new(context, &first.options),
-            )),
+            SinkOptions::Print(_) => Ok(events::over(context, "print", print::Print)),
+            SinkOptions::Blackhole => Ok(Box::new(EventStream::new(context, print::Blackhole))),
             SinkOptions::Postgres(_) => Ok(Box::new(
                 super::postgres::PostgresSink::connect(self.secret.as_ref(), context).await?,
             )),
@@ -111,12 +111,9 @@ impl Destination {
                 context, self,
             )?)),
             #[cfg(feature = "webhook")]
-            SinkOptions::Webhook(options) => Ok(Box::new(super::webhook::WebhookSink::new(
-                context,
-                &first.name,
-                options,
-                self.secret.as_ref(),
-            )?)),
+            SinkOptions::Webhook(options) => {
+                super::webhook::connect(context, &first.name, options, self.secret.as_ref())
+            }
             #[cfg(feature = "file")]
             SinkOptions::File(_) => Ok(Box::new(super::file::FileSink::new(context, self)?)),
             #[allow(unreachable_patterns, reason = "a build may leave out sinks")]

@@ -2,17 +2,15 @@
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
+use serde::Serialize;
 
 use super::Feed;
-use crate::model::{
-    Block, Cause, Change, Error, EventId, FeedId, Op, Result, Row, Scalar, Type, Value,
-};
+use crate::model::{Block, Cause, Change, Error, EventId, Op, Result, Row, Scalar, Type, Value};
 use crate::pipeline::{Encoding, Envelope, JsonValues};
 
 /// Encodes the changes of one feed. Everything that they share is escaped once, here.
 #[derive(Debug, Clone)]
 pub struct JsonEncoder {
-    feed: FeedId,
     encoding: Encoding,
     with_op: bool,
     members: Vec<Member>,
@@ -53,7 +51,6 @@ impl JsonEncoder {
         }
         source.extend_from_slice(br#","block":"#);
         Self {
-            feed: feed.id.clone(),
             encoding,
             with_op,
             members: members.collect(),
@@ -61,21 +58,20 @@ impl JsonEncoder {
         }
     }
 
-    /// Appends one JSON object, with no line break in it or after it.
-    pub fn encode(&self, change: &Change, out: &mut Vec<u8>) -> Result<()> {
-        let mut event_id = String::new();
-        if self.encoding.envelope == Envelope::Debezium {
-            event_id.reserve(64);
-            change.write_event_id(&self.feed, &mut event_id);
+    /// [`encode_with_id`](Self::encode_with_id) where no header can carry the id of a flat row.
+    pub fn encode_standalone(&self, change: &Change, id: &str, out: &mut Vec<u8>) -> Result<()> {
+        self.encode_with_id(change, id, out)?;
+        if self.encoding.envelope == Envelope::Row {
+            add_member(out, "_gs_event_id", id);
         }
-        self.encode_with_id(change, &event_id, out)
+        Ok(())
     }
 
-    /// [`encode`](Self::encode), for a caller that has the event id at hand.
+    /// Appends one JSON object, with no line break in it or after it.
     pub fn encode_with_id(&self, change: &Change, event_id: &str, out: &mut Vec<u8>) -> Result<()> {
         if self.encoding.envelope == Envelope::Row {
-            self.write_members(&change.row, out)?;
-            self.close_row(change.op, out);
+            self.encode_row(&change.row, out)?;
+            self.add_op(change.op, out);
             return Ok(());
         }
         let (before, after) = match change.op {
@@ -104,19 +100,17 @@ impl JsonEncoder {
         out: &mut Vec<u8>,
     ) {
         if self.encoding.envelope == Envelope::Row {
-            out.extend_from_slice(row.strip_suffix(b"}").unwrap_or(row));
-            return self.close_row(Op::Delete, out);
+            out.extend_from_slice(row);
+            return self.add_op(Op::Delete, out);
         }
         out.extend_from_slice(&[br#"{"before":"#, row, br#","after":null"#].concat());
         self.write_tail(Op::Delete, unix_millis, block, Cause::Load, event_id, out);
     }
 
-    fn close_row(&self, op: Op, out: &mut Vec<u8>) {
+    fn add_op(&self, op: Op, row: &mut Vec<u8>) {
         if self.with_op {
-            out.extend_from_slice(br#","_gs_op":"#);
-            write_string(op.goldsky_letter(), out);
+            add_member(row, "_gs_op", op.goldsky_letter());
         }
-        out.push(b'}');
     }
 
     /// What follows `after` in Debezium's envelope.
@@ -144,12 +138,6 @@ impl JsonEncoder {
 
     /// Appends the flat row alone. Equal rows give equal bytes.
     pub fn encode_row(&self, row: &Row, out: &mut Vec<u8>) -> Result<()> {
-        self.write_members(row, out)?;
-        out.push(b'}');
-        Ok(())
-    }
-
-    fn write_members(&self, row: &Row, out: &mut Vec<u8>) -> Result<()> {
         let mut fields = row.fields();
         for Member { name, opening, ty } in &self.members {
             out.extend_from_slice(opening);
@@ -157,8 +145,20 @@ impl JsonEncoder {
                 .and_then(|value| write_value(value, ty.scalar, self.encoding.values, out))
                 .map_err(|error| error.at(format_args!("column `{name}`")))?;
         }
+        out.push(b'}');
         Ok(())
     }
+}
+
+/// Adds to the object that `out` ends with. The name needs no escapes.
+pub fn add_member(out: &mut Vec<u8>, name: &str, value: &(impl Serialize + ?Sized)) {
+    out.pop();
+    for part in [",\"", name, "\":"] {
+        out.extend_from_slice(part.as_bytes());
+    }
+    // Writing to a Vec cannot fail.
+    let _ = serde_json::to_writer(&mut *out, value);
+    out.push(b'}');
 }
 
 /// Appends a value of the given type, or a list of them.
@@ -258,7 +258,9 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::model::{Column, DeploymentKey, GID_COLUMN, List, Numeric, RowBuilder, Shape};
+    use crate::model::{
+        Column, DeploymentKey, FeedId, GID_COLUMN, List, Numeric, RowBuilder, Shape,
+    };
     use crate::pipeline::SinkOptions;
 
     const HUGE: &str =
@@ -324,9 +326,10 @@ mod tests {
             },
             unix_millis: 1234,
         };
-        let mut out = Vec::new();
+        let (mut id, mut out) = (String::new(), Vec::new());
+        change.write_event_id(&feed().id, &mut id);
         JsonEncoder::new(&feed(), Encoding { envelope, values }, true)
-            .encode(&change, &mut out)
+            .encode_with_id(&change, &id, &mut out)
             .unwrap();
         String::from_utf8(out).unwrap()
     }

@@ -1,6 +1,5 @@
 //! Where changes go. [`Sink`] is the contract; batching, retries and positions live outside it.
 
-mod bookmark;
 #[cfg(feature = "clickhouse")]
 mod clickhouse;
 mod contract;
@@ -14,11 +13,11 @@ pub mod json;
 mod kafka;
 mod postgres;
 mod print;
+pub mod protocol;
 #[cfg(feature = "webhook")]
 mod webhook;
 
 pub use crate::checkpoint::CheckpointStore;
-pub use bookmark::Bookmark;
 pub use contract::{Capabilities, Flush, Keep, Load, Sink, Stage};
 pub use destination::{Context, Destination};
 pub use feed::Feed;

@@ -1,76 +1,52 @@
 //! The `print` sink, which writes one line of JSON per change to standard output, and the
-//! `blackhole` sink, which is the same but writes nothing.
+//! `blackhole` sink, which discards changes.
 
 use std::borrow::Cow;
+use std::io::{Write, stdout};
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use tokio::io::{AsyncWriteExt, Stdout};
 
-use super::json::JsonEncoder;
-use super::{Bookmark, Capabilities, Context, Feed, Flush, Sink, Stage};
-use crate::checkpoint::{Checkpoint, Incarnation};
+use super::Feed;
+use super::protocol::events::{CheckpointPlace, Event, EventLog, SendError, Transport};
 use crate::model::{Change, Error, Result};
-use crate::pipeline::SinkOptions;
+use crate::pipeline::{Encoding, SinkOptions};
 
-pub struct PrintSink {
-    bookmark: Bookmark,
-    stdout: Stdout,
-}
-
-impl PrintSink {
-    pub fn new(context: &Context, options: &SinkOptions) -> Self {
-        Self {
-            bookmark: Bookmark::new(context, options.kind()),
-            stdout: tokio::io::stdout(),
-        }
-    }
-}
+pub struct Print;
 
 #[async_trait]
-impl Sink for PrintSink {
-    fn capabilities(&self) -> Capabilities {
-        Capabilities::default()
-    }
-
-    async fn check(&mut self, _feeds: &[Arc<Feed>]) -> Vec<Error> {
-        Vec::new()
-    }
-
-    async fn checkpoint(&mut self) -> Result<Option<Checkpoint>> {
-        self.bookmark.read().await
-    }
-
-    async fn claim(&mut self) -> Result<Option<Checkpoint>> {
-        self.bookmark.read().await
-    }
-
-    async fn prepare(&mut self, _feed: &Arc<Feed>) -> Result<Incarnation> {
-        Ok(Incarnation::default())
-    }
-
-    async fn write(&mut self, feed: &Arc<Feed>, _stage: Stage, changes: Vec<Change>) -> Result<()> {
-        let SinkOptions::Print(encoding) = feed.options else {
-            return Ok(());
-        };
-        let encoder = JsonEncoder::new(feed, encoding, true);
-        let mut lines = Vec::new();
-        for change in &changes {
-            encoder.encode(change, &mut lines)?;
-            lines.push(b'\n');
+impl Transport for Print {
+    fn encoding(&self, feed: &Feed) -> Result<Encoding> {
+        match feed.options {
+            SinkOptions::Print(encoding) => Ok(encoding),
+            _ => Err(Error::definite("not a print sink")),
         }
-        let lines = String::from_utf8_lossy(&lines);
-        let written = async {
-            self.stdout.write_all(inert(&lines).as_bytes()).await?;
-            self.stdout.flush().await
-        };
-        written
-            .await
-            .map_err(|error| Error::definite(format!("cannot write to standard output: {error}")))
     }
 
-    async fn commit(&mut self, checkpoint: &Checkpoint, flush: Flush) -> Result<bool> {
-        self.bookmark.commit(checkpoint, flush).await
+    async fn send(&mut self, events: &[Event<'_>]) -> Result<(), SendError> {
+        let mut lines = String::new();
+        for event in events {
+            lines.extend([&inert(&String::from_utf8_lossy(&event.json)), "\n"]);
+        }
+        // One call, so that the lines of two pipelines in one process never mix.
+        let written = tokio::task::spawn_blocking(move || stdout().write_all(lines.as_bytes()));
+        let written = written.await.unwrap_or_else(|error| Err(error.into()));
+        written.map_err(|error| {
+            Error::definite(format!("cannot write to standard output: {error}")).into()
+        })
+    }
+}
+
+pub struct Blackhole;
+
+#[async_trait]
+impl EventLog for Blackhole {
+    fn checkpoints(&mut self) -> CheckpointPlace<'_> {
+        CheckpointPlace::Source("blackhole")
+    }
+
+    async fn append(&mut self, _feed: &Arc<Feed>, _changes: Vec<Change>) -> Result<()> {
+        Ok(())
     }
 }
 

@@ -69,7 +69,7 @@ pub use ordeal::{
 pub use pgbouncer::PgBouncer;
 pub use process::{PATIENCE, Process, eventually, free_port, install, script, temp_dir};
 pub use proxy::Proxy;
-pub use receiver::Receiver;
+pub use receiver::{Receiver, rows_by_recipe};
 pub use tap::{Output, Running, Tap};
 pub use terminal::Terminal;
 pub use world::{ENTITIES, MUTABLE, World, mirror, mirror_of};

@@ -1,14 +1,19 @@
 //! A webhook's endpoint.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::process::Command;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use axum::Router;
+use axum::extract::DefaultBodyLimit;
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::AppendHeaders;
 use serde_json::Value;
 use tokio::runtime::Runtime;
+
+use super::process::stdout_of;
+use super::temp_dir;
 
 #[derive(Clone)]
 pub struct Call {
@@ -34,19 +39,40 @@ impl Receiver {
 
     /// `reply` gets the number of calls before this one.
     pub fn new(reply: impl Fn(usize) -> Reply + Send + Sync + 'static) -> Self {
+        Self::start(move |n, _, _| (reply(n), String::new()))
+    }
+
+    /// `reply` gets the request's headers and body, and returns a status and a body.
+    pub fn answering(
+        reply: impl Fn(&HeaderMap, &str) -> (u16, String) + Send + Sync + 'static,
+    ) -> Self {
+        Self::start(move |_, headers, body| {
+            let (status, text) = reply(headers, body);
+            ((status, vec![]), text)
+        })
+    }
+
+    fn start(
+        reply: impl Fn(usize, &HeaderMap, &str) -> (Reply, String) + Send + Sync + 'static,
+    ) -> Self {
         let (calls, reply) = (Arc::new(Mutex::new(Vec::new())), Arc::new(reply));
         let seen = calls.clone();
         let app = Router::new().fallback(async move |headers: HeaderMap, body: String| {
             let mut calls = seen.lock().unwrap();
-            let (status, extra) = reply(calls.len());
+            let ((status, extra), text) = reply(calls.len(), &headers, &body);
             calls.push(Call {
                 headers,
                 body,
                 accepted: status < 300,
                 at: Instant::now(),
             });
-            (StatusCode::from_u16(status).unwrap(), AppendHeaders(extra))
+            (
+                StatusCode::from_u16(status).unwrap(),
+                AppendHeaders(extra),
+                text,
+            )
         });
+        let app = app.layer(DefaultBodyLimit::disable());
         let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
         listener.set_nonblocking(true).unwrap();
         let port = listener.local_addr().unwrap().port();
@@ -83,7 +109,7 @@ impl Receiver {
         events.collect()
     }
 
-    /// Applies flat rows as `docs/webhook.md` says.
+    /// What a receiver holds that knows no markers: it drops a feed's flat rows when the epoch rises.
     pub fn state(&self) -> Vec<Value> {
         let (mut rows, mut epochs) = (BTreeMap::<String, Value>::new(), BTreeMap::new());
         let mut seen = BTreeSet::new();
@@ -102,4 +128,25 @@ impl Receiver {
         }
         rows.into_values().collect()
     }
+}
+
+/// The rows that the receiver in `docs/events.md` holds after these events.
+pub fn rows_by_recipe(events: &[Value]) -> Vec<Value> {
+    let (_, recipe) = include_str!("../../../docs/events.md")
+        .split_once("```python")
+        .unwrap();
+    let (recipe, _) = recipe.split_once("```").unwrap();
+    let program = format!(
+        "{recipe}
+import json, sys
+for event in json.load(open(sys.argv[1])): apply(event)
+print(json.dumps([row for _, _, row in rows.values()]))"
+    );
+    let dir = temp_dir();
+    let file = dir.path().join("events.json");
+    std::fs::write(&file, Value::from(events).to_string()).unwrap();
+    serde_json::from_str(&stdout_of(
+        Command::new("python3").args(["-c", &program]).arg(file),
+    ))
+    .unwrap()
 }

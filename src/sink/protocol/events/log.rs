@@ -1,0 +1,77 @@
+//! What the protocol needs of a destination.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+
+use crate::checkpoint::{Checkpoint, Incarnation};
+use crate::model::{Change, Error, FeedId, Result};
+use crate::sink::{Capabilities, Feed, Flush, Keep, Load};
+
+/// A method that has a namesake in [`Sink`](crate::sink::Sink) has its contract too.
+#[async_trait]
+pub trait EventLog: Send {
+    fn checkpoints(&mut self) -> CheckpointPlace<'_>;
+
+    /// Adds the changes in order. They need not be durable before [`flush`](Self::flush).
+    async fn append(&mut self, feed: &Arc<Feed>, changes: Vec<Change>) -> Result<()>;
+
+    /// Adds a marker to the target of `feed`, behind everything appended so far.
+    async fn mark(&mut self, _feed: &Arc<Feed>, _end: &LoadEnd) -> Result<()> {
+        Ok(())
+    }
+
+    /// Returns true to have the checkpoint written, once no crash can leave it ahead of what was
+    /// appended. It must at [`Flush::Final`].
+    async fn flush(&mut self, flush: Flush) -> Result<bool> {
+        Ok(flush != Flush::Quick)
+    }
+
+    fn capabilities(&self) -> Capabilities {
+        Capabilities::default()
+    }
+
+    async fn check(&mut self, _feeds: &[Arc<Feed>]) -> Vec<Error> {
+        Vec::new()
+    }
+
+    async fn prepare(&mut self, _feed: &Arc<Feed>) -> Result<Incarnation> {
+        Ok(Incarnation::default())
+    }
+
+    async fn probe(&mut self) -> Result<()> {
+        Ok(())
+    }
+}
+
+pub enum CheckpointPlace<'a> {
+    /// In graph-node's database, under a key that is stored and so must never change. It tells this
+    /// destination from the pipeline's others.
+    Source(&'a str),
+    Own(&'a mut dyn Checkpoints),
+}
+
+/// A destination's own place for the checkpoint.
+#[async_trait]
+pub trait Checkpoints: Send {
+    /// Changes nothing.
+    async fn read(&mut self) -> Result<Option<Checkpoint>>;
+
+    /// Shuts out earlier writers as far as the destination can, discards their unfinished work, and
+    /// reads the checkpoint.
+    async fn claim(&mut self) -> Result<Option<Checkpoint>>;
+
+    /// Writes the checkpoint, in the events' transaction if the destination has one. Returns false
+    /// if it has left that to a later commit.
+    async fn commit(&mut self, checkpoint: &Checkpoint, flush: Flush) -> Result<bool>;
+}
+
+/// Says that the rows which `feed` sent before the load's epoch are stale, except those to `keep`.
+pub struct LoadEnd {
+    /// The feed that was loaded, or one that has left the target.
+    pub feed: FeedId,
+    pub load: Load,
+    pub keep: Keep,
+    /// Whether the checkpoint knows of such rows. It does not at a first load.
+    pub replaces: bool,
+}

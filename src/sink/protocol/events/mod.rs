@@ -1,0 +1,21 @@
+//! The event stream protocol, for destinations that take a log of changes and never alter it.
+//!
+//! | Concern | How it is met |
+//! |---|---|
+//! | Checkpoints | Written after the events that they cover: in the destination if it has a place for them, else in the source. |
+//! | Fencing | Nothing is sent, and no checkpoint written, once the pipeline's lock may have passed to another process. |
+//! | Stale rows | A load ends with a marker, which tells readers that the feed's earlier rows no longer count. |
+//! | Dropped targets | [`EventLog::probe`] fails, and [`EventLog::prepare`] then gives a new incarnation. |
+//!
+//! A sink that sends JSON somewhere implements [`Transport`], as `print` does, and is built with
+//! [`over`]. One with a format or checkpoints of its own implements [`EventLog`], as `file` does,
+//! and is built with [`EventStream::new`].
+
+mod log;
+mod marker;
+mod stream;
+mod transport;
+
+pub use log::{CheckpointPlace, Checkpoints, EventLog, LoadEnd};
+pub use stream::EventStream;
+pub use transport::{Event, Limits, SendError, Transport, over};

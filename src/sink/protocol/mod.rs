@@ -1,0 +1,3 @@
+//! The ways to keep a destination exact, each written once for all the sinks that work that way.
+
+pub mod events;
