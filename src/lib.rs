@@ -4,7 +4,7 @@
 pub mod model;
 
 pub mod checkpoint;
-pub mod pipeline;
+pub mod config;
 pub mod retry;
 pub mod spill;
 
@@ -12,9 +12,11 @@ pub mod compare;
 
 pub mod database;
 
-pub mod transform;
-
 pub mod sink;
+
+pub mod pipeline;
+
+pub mod transform;
 
 pub mod interpret;
 

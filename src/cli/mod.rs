@@ -17,8 +17,9 @@ use std::process::ExitCode;
 
 use clap::{Args, CommandFactory, Parser, Subcommand};
 
+use crate::config::{Secret, Secrets};
 use crate::model::{Error, ErrorKind, Result, printable};
-use crate::pipeline::{self, Plan, Secret, Secrets};
+use crate::pipeline::{self, Plan};
 use crate::source::catalog::{Catalog, Shards};
 use crate::transform;
 

@@ -10,9 +10,10 @@ use super::{Access, log, read_plan};
 use crate::checkpoint::Checkpoint;
 use crate::database::ident;
 use crate::model::{Error, Result, printable};
-use crate::pipeline::{Plan, SinkOptions};
+use crate::pipeline::Plan;
 use crate::plan::{Binding, FeedMapping};
 use crate::runtime::{Options, Pipeline, Preflight};
+use crate::sink::blackhole;
 use crate::source::Shard;
 
 #[derive(Debug, clap::Args)]
@@ -363,7 +364,7 @@ fn set_aside_sinks_without_secrets(plan: &mut Plan, access: &Access) -> Vec<Erro
             .map(|name| (name.clone(), access.secrets().get(&name)))
         {
             missing.entry(name).or_insert(error.in_sink(&sink.name));
-            (sink.secret_name, sink.options) = (None, SinkOptions::Blackhole);
+            *sink = blackhole(&sink.name, &sink.from);
         }
     }
     missing.into_values().collect()

@@ -8,8 +8,8 @@ use regex::Regex;
 use serde_json::Value;
 
 use super::tls::{Mode, Tls};
+use crate::config::Secret;
 use crate::model::{Error, Result, printable};
-use crate::pipeline::Secret;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 

@@ -16,8 +16,8 @@ use tokio::task::JoinHandle;
 use tokio_postgres::config::{ChannelBinding, SslNegotiation, TargetSessionAttrs};
 use tokio_postgres::{Client, Config};
 
+use crate::config::Secret;
 use crate::model::{Error, Result, printable};
-use crate::pipeline::Secret;
 use address::Address;
 pub use digest::{EMPTY_DIGEST, digest_of};
 pub use errors::{classify, column};

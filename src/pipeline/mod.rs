@@ -1,20 +1,23 @@
-//! Pipeline files in both of Goldsky's dialects, read into one checked plan; and secrets.
+//! Pipeline files in both of Goldsky's dialects, read into one checked plan.
 //!
-//! Text becomes a tree of located nodes (`yaml`), which `decode` reads into the types of `format`,
-//! which `parse` checks and turns into the `plan`.
+//! `format` has the keys, `parse` checks them and makes the `plan`, and `report` shows what is wrong.
+//! A sink's own keys come from its entry in [`crate::sink::TYPES`].
 
-mod decode;
 mod format;
 mod parse;
 mod plan;
-mod problem;
-mod secret;
-mod sinks;
+mod report;
+mod schema;
+mod sink;
 #[cfg(test)]
+#[cfg(all(
+    feature = "clickhouse",
+    feature = "file",
+    feature = "kafka",
+    feature = "webhook"
+))]
 mod tests;
-mod yaml;
 
-pub use format::json_schema;
 pub use parse::is_deployment_id;
 pub use plan::*;
-pub use secret::{Secret, Secrets};
+pub use schema::json_schema;

@@ -4,12 +4,14 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::io::Read;
 use std::path::Path;
 
-use super::decode::canonical;
 use super::format::{HOSTING_KEYS, Source, Transform, TransformKind};
-use super::problem::{MAX_PROBLEMS, Place, Problem, report};
-use super::yaml::{self, Content, MAX_BYTES, Node};
-use super::{ENTITY_PLACEHOLDER, Plan, SourcePlan, SubgraphRef, TransformPlan, sinks};
+use super::plan::{Plan, SourcePlan, SubgraphRef, TransformPlan};
+use super::report::{MAX_PROBLEMS, report};
+use super::sink;
+use crate::config::yaml::{self, MAX_BYTES};
+use crate::config::{Content, Entry, Node, Place, Problem, canonical};
 use crate::model::{Block, Error, Result, printable};
+use crate::sink::{ENTITY_PLACEHOLDER, SinkPlan};
 
 const TOP_KEYS: [&str; 6] = [
     "name",
@@ -98,14 +100,14 @@ impl Reader {
             None => None,
         };
         let name = name.unwrap_or_else(|| stem.to_owned());
-        let name = self.note(filled(name, &root, "name")).unwrap_or_default();
+        let name = self.note(root.filled("name", name)).unwrap_or_default();
         let sources = self.section(&mut root, "sources", Self::source);
         let transforms = self.section(&mut root, "transforms", Self::transform);
         let mut names = HashSet::new();
         let sinks = self.section(&mut root, "sinks", |reader, item| {
-            let mut sink = sinks::plan(&item.node)?;
+            let mut sink = sink::read(&item.node)?;
             reader.check_input(&sink, &item.node)?;
-            let unnamed = format!("{}_{}", sink.options.kind(), sink.from);
+            let unnamed = format!("{}_{}", sink.kind.name, sink.from);
             sink.name = match &item.name {
                 Some(name) => name.clone(),
                 None if names.contains(&unnamed) => format!("{unnamed}_{}", names.len() + 1),
@@ -154,7 +156,7 @@ impl Reader {
         let nodes: Vec<(Option<String>, Node)> = match section.map(|node| node.content) {
             Some(Content::List(nodes)) => nodes.into_iter().map(|node| (None, node)).collect(),
             Some(Content::Map(entries)) => {
-                let remark = |entry: &yaml::Entry| {
+                let remark = |entry: &Entry| {
                     entry.key == "description" && matches!(entry.value.content, Content::Text(_))
                 };
                 let named = entries.into_iter().filter(|entry| !remark(entry));
@@ -212,8 +214,8 @@ impl Reader {
         let mut names = Vec::from_iter(name.as_deref().map(|n| self.declare(n)).transpose()?);
         let Source::SubgraphEntity(source) = node.decode()?;
         let entity = match (source.name, source.entity) {
-            (Some(name), None) => filled(name, node, "name")?,
-            (None, Some(entity)) => filled(entity.name, node, "entity")?,
+            (Some(name), None) => node.filled("name", name)?,
+            (None, Some(entity)) => node.filled("entity", entity.name)?,
             _ => {
                 return Err(Problem::new("a source must name its entity once")
                     .remedy("give either `name` or `entity: {name}`"));
@@ -233,14 +235,12 @@ impl Reader {
 
         let mut subgraphs = Vec::new();
         for deployment in source.deployments.unwrap_or_default() {
-            subgraphs.push(SubgraphRef::Deployment(filled(
-                deployment.id,
-                node,
-                "deployments",
-            )?));
+            subgraphs.push(SubgraphRef::Deployment(
+                node.filled("deployments", deployment.id)?,
+            ));
         }
         for subgraph in source.subgraphs.unwrap_or_default() {
-            let named = self.subgraph(filled(subgraph.name, node, "subgraphs")?, subgraph.version);
+            let named = self.subgraph(node.filled("subgraphs", subgraph.name)?, subgraph.version);
             subgraphs.push(named.map_err(|problem| problem.at(node.place_of("subgraphs")))?);
         }
         if subgraphs.is_empty() {
@@ -320,7 +320,7 @@ impl Reader {
         }
         let transform: Transform = node.decode()?;
         let primary_key = transform.primary_key.names();
-        filled(primary_key.concat(), node, "primary_key")?;
+        node.filled("primary_key", primary_key.concat())?;
         Ok(TransformPlan {
             name,
             sql: transform.sql,
@@ -328,17 +328,15 @@ impl Reader {
         })
     }
 
-    fn check_input(&self, sink: &super::SinkPlan, node: &Node) -> Result<(), Problem> {
+    fn check_input(&self, sink: &SinkPlan, node: &Node) -> Result<(), Problem> {
         if !self.streams.contains(&sink.from) {
             let unknown = Problem::unknown("stream", &sink.from, &self.streams);
             return Err(unknown.at(node.place_of("from")));
         }
-        let key = ["table", "topic", "path"]
-            .into_iter()
-            .find(|key| node.get(key).is_some());
-        let fixed = sink.options.for_entity("") == sink.options;
-        match key {
-            Some(key) if fixed && self.wildcards.contains(&sink.from) => {
+        match sink.options.boxed().target_key() {
+            Some((key, target))
+                if !target.contains(ENTITY_PLACEHOLDER) && self.wildcards.contains(&sink.from) =>
+            {
                 Err(Problem::new(format!(
                     "`{}` is every entity, so `{key}` must contain `{ENTITY_PLACEHOLDER}`",
                     sink.from
@@ -359,16 +357,4 @@ fn unnamed() -> Problem {
 
 pub fn is_deployment_id(text: &str) -> bool {
     text.len() == 46 && text.starts_with("Qm") && text.chars().all(|c| c.is_ascii_alphanumeric())
-}
-
-/// The value of `key` in `node`, unless it is blank or could not be stored as a name.
-pub(super) fn filled(value: String, node: &Node, key: &str) -> Result<String, Problem> {
-    let fault = if value.trim().is_empty() {
-        "is empty"
-    } else if value.contains(char::is_control) {
-        "holds a line break or another control character"
-    } else {
-        return Ok(value);
-    };
-    Err(Problem::new(format!("`{key}` {fault}")).at(node.place_of(key)))
 }

@@ -1,5 +1,4 @@
 use std::path::Path;
-use std::time::Duration;
 
 use super::*;
 use crate::model::ErrorKind;
@@ -28,10 +27,6 @@ fn error(text: &str) -> String {
 fn with_sink(lines: &str) -> String {
     let lines = lines.replace('\n', "\n    ");
     format!("{SOURCES}sinks:\n  out:\n    from: pools\n    {lines}\n")
-}
-
-fn options(lines: &str) -> SinkOptions {
-    plan(&with_sink(lines)).sinks.remove(0).options
 }
 
 #[track_caller]
@@ -88,6 +83,7 @@ sinks:
     schema: s
     table: t
     batch_size: 500
+    batch_flush_interval: 1s
     schema_override: {{someColumn: jsonb}}
 "
     ));
@@ -128,24 +124,8 @@ fn what_looks_like_a_number_stays_as_typed() {
     );
     let plan = plan(&text.replace("name: dex", "{name: dex, version: 1.10}"));
     assert_has(&plan.notes[0], "`version: 1.10` has no effect");
-    let SinkOptions::Webhook(webhook) = &plan.sinks[0].options else {
-        panic!()
-    };
-    assert_eq!(
-        Vec::from_iter(webhook.headers.values()),
-        ["1e999", "0x10", "1.10", "no", "0x10"]
-    );
-}
-
-#[test]
-fn a_file_sink_takes_sizes_and_durations() {
-    let lines = "type: file\npath: s3://b/p\nformat: csv\npartitionColumns: a,b\nrollingPolicyFileSize: 2MB\nrollingPolicyRolloverInterval: 2 min";
-    let SinkOptions::File(file) = options(lines) else {
-        panic!()
-    };
-    assert_eq!(file.partition_columns, ["a", "b"]);
-    assert_eq!(file.roll_size, Some(2_000_000));
-    assert_eq!(file.roll_interval, Some(Duration::from_secs(120)));
+    let headers = r#"{"7": "1e999", "A": "0x10", "B": "1.10", "C": "no", "D": "0x10"}"#;
+    assert_has(&format!("{:?}", plan.sinks[0].options), headers);
 }
 
 #[test]

@@ -9,8 +9,8 @@ use crate::model::{
     CHAIN_COLUMN, Column, Deployment, DeploymentKey, Error, FeedId, GID_COLUMN, Result, Scalar,
     StreamKey, Table, Type, digest,
 };
-use crate::pipeline::{Plan, SinkOptions, SinkPlan, SourcePlan};
-use crate::sink::{Destination, Feed};
+use crate::pipeline::{Plan, SourcePlan};
+use crate::sink::{Feed, SinkPlan};
 use crate::source::catalog::find_table;
 use crate::transform;
 
@@ -225,7 +225,7 @@ fn sink_mappings(
             let feed = Feed {
                 id: FeedId(String::new()),
                 sink: sink.name.clone(),
-                target: Destination::target(&sink.name, &options),
+                target: options.target().unwrap_or_else(|| sink.name.clone()),
                 options,
                 shared: false,
                 shape: stream.shape.clone(),
@@ -351,27 +351,13 @@ fn input_columns(members: &[Member<'_>]) -> Result<Vec<Column>> {
 /// Digests whatever decides the rows that the sink holds, so that only such edits cause a reload.
 fn fingerprint(mapping: &FeedMapping) -> String {
     let feed = &mapping.feed;
-    let options = match &feed.options {
-        SinkOptions::Postgres(o) => {
-            format!("{:?} {:?}", o.schema_override, o.conditional_upsert_column)
-        }
-        SinkOptions::Kafka(o) => format!("{:?} {}", o.encoding, o.upsert_mode),
-        SinkOptions::ClickHouse(o) => {
-            format!("{:?} {:?}", o.schema_override, o.primary_key_override)
-        }
-        SinkOptions::Webhook(o) => format!("{:?}", o.encoding),
-        SinkOptions::File(o) => {
-            format!("{:?} {:?} {:?}", o.encoding, o.format, o.partition_columns)
-        }
-        SinkOptions::Print(_) | SinkOptions::Blackhole => String::new(),
-    };
     let mut parts = vec![
         mapping.sql.fingerprint(),
-        options,
+        feed.options.fingerprint(),
         mapping.start_at_latest.to_string(),
     ];
-    // Postgres gains columns and widens keys in place. Elsewhere, old records would keep their form.
-    if !matches!(feed.options, SinkOptions::Postgres(_)) {
+    // Without a reload, old records would keep their form.
+    if !feed.options.alters_in_place() {
         parts.extend(
             feed.shape
                 .columns

@@ -15,9 +15,10 @@ use super::subscriptions::Hubs;
 use super::upkeep::Orders;
 use super::worker::Worker;
 use super::{DestinationReport, Monitor};
+use crate::config::Secrets;
 use crate::engine::Settings;
 use crate::model::{Error, Result, digest};
-use crate::pipeline::{Plan, Secrets, SubgraphRef};
+use crate::pipeline::{Plan, SubgraphRef};
 use crate::retry::Backoff;
 use crate::sink::{Context, Destination};
 use crate::source::catalog::{Catalog, Resolved, Shards};
@@ -75,7 +76,7 @@ enum End {
 impl Pipeline {
     /// Connects to nothing yet.
     pub fn new(plan: Plan, shards: Shards, secrets: Secrets, options: Options) -> Result<Self> {
-        let destinations = Destination::all(&plan, &secrets)?;
+        let destinations = Destination::all(&plan.sinks, &secrets)?;
         let source = Arc::new(PostgresSource::new(&plan.name, &shards, options.chunk_rows));
         let store = Store(source.primary().clone());
         let context = Context {

@@ -2,10 +2,44 @@
 
 use std::sync::Arc;
 
-use super::protocol::events::{self, EventStream};
-use super::{CheckpointStore, Sink, print};
+use futures_util::future::BoxFuture;
+
+use super::contract::{Capabilities, Sink};
+use super::options::{AnyOptions, OptionsFormat, Preset, SecretKey, SinkOptions};
+use crate::checkpoint::CheckpointStore;
+use crate::config::{Secret, Secrets};
 use crate::model::{Error, Result};
-use crate::pipeline::{Plan, Secret, Secrets, SinkOptions, SinkPlan};
+
+/// All that graphtap knows of a type of sink. [`TYPES`](super::TYPES) lists them.
+#[derive(Debug)]
+pub struct SinkType {
+    /// The `type` in a pipeline file.
+    pub name: &'static str,
+    pub options: OptionsFormat,
+    pub secret: SecretKey,
+    /// What `graphtap create` offers.
+    pub presets: &'static [Preset],
+    pub capabilities: fn(&Destination) -> Capabilities,
+    pub connect: for<'a> fn(&'a Destination, &'a Context) -> Connecting<'a>,
+}
+
+pub type Connecting<'a> = BoxFuture<'a, Result<Box<dyn Sink>>>;
+
+impl PartialEq for SinkType {
+    fn eq(&self, other: &Self) -> bool {
+        self.name == other.name
+    }
+}
+
+/// One sink of a pipeline file.
+#[derive(Debug, Clone, PartialEq)]
+pub struct SinkPlan {
+    pub name: String,
+    pub from: String,
+    pub kind: &'static SinkType,
+    pub secret_name: Option<String>,
+    pub options: AnyOptions,
+}
 
 /// What a sink may need besides its own options.
 #[derive(Clone)]
@@ -22,6 +56,7 @@ pub struct Context {
 pub struct Destination {
     /// Its first sink's name, for logs, status and metrics.
     pub name: String,
+    pub kind: &'static SinkType,
     pub sinks: Vec<SinkPlan>,
     pub secret: Option<Secret>,
     /// How many of the pipeline's earlier destinations have the same type.
@@ -29,98 +64,48 @@ pub struct Destination {
 }
 
 impl Destination {
-    pub fn all(plan: &Plan, secrets: &Secrets) -> Result<Vec<Self>> {
-        let mut destinations: Vec<Self> = Vec::new();
-        for sink in &plan.sinks {
-            let secret = sink
-                .secret_name
-                .as_deref()
-                .map(|name| secrets.get(name))
-                .transpose();
-            let secret = secret.map_err(|error| error.in_sink(&sink.name))?;
-            match destinations
-                .iter_mut()
-                .find(|known| known.takes(sink, secret.as_ref()))
-            {
+    pub fn all(sinks: &[SinkPlan], secrets: &Secrets) -> Result<Vec<Self>> {
+        let mut all: Vec<Self> = Vec::new();
+        for sink in sinks {
+            let secret = sink.secret_name.as_deref().map(|name| secrets.get(name));
+            let secret = secret.transpose();
+            let secret = secret.map_err(|error| error.at(format!("sink `{}`", sink.name)))?;
+            match all.iter_mut().find(|known| known.takes(sink, &secret)) {
                 Some(known) => known.sinks.push(sink.clone()),
-                None => {
-                    let (name, sinks) = (sink.name.clone(), vec![sink.clone()]);
-                    let firsts = destinations.iter().filter_map(|known| known.sinks.first());
-                    let ordinal = firsts
-                        .filter(|first| first.options.kind() == sink.options.kind())
-                        .count();
-                    destinations.push(Self {
-                        ordinal,
-                        name,
-                        sinks,
-                        secret,
-                    });
-                }
+                None => all.push(Self {
+                    name: sink.name.clone(),
+                    kind: sink.kind,
+                    sinks: vec![sink.clone()],
+                    secret,
+                    ordinal: all.iter().filter(|known| known.kind == sink.kind).count(),
+                }),
             }
         }
-        Ok(destinations)
+        Ok(all)
     }
 
-    fn takes(&self, sink: &SinkPlan, secret: Option<&Secret>) -> bool {
-        use SinkOptions::{Blackhole, ClickHouse, File, Kafka, Postgres, Print};
-        self.secret.as_ref() == secret
-            && self
-                .sinks
-                .iter()
-                .all(|known| match (&known.options, &sink.options) {
-                    (Kafka(known), Kafka(new)) => known.properties == new.properties,
-
-                    (Postgres(_), Postgres(_))
-                    | (ClickHouse(_), ClickHouse(_))
-                    | (File(_), File(_))
-                    | (Print(_), Print(_))
-                    | (Blackhole, Blackhole) => true,
-                    _ => false,
-                })
+    fn takes(&self, sink: &SinkPlan, secret: &Option<Secret>) -> bool {
+        let shares = |first: &SinkPlan| first.options.shares_destination(&sink.options);
+        self.kind == sink.kind && self.secret == *secret && self.sinks.first().is_some_and(shares)
     }
 
-    /// Names the table, topic or path of a sink whose `{entity}` is filled in. Feed ids are derived
-    /// from it, so it must never change. It holds no secret.
-    pub fn target(sink: &str, options: &SinkOptions) -> String {
-        match options {
-            SinkOptions::Postgres(options) => format!("{}.{}", options.schema, options.table),
-            SinkOptions::Kafka(options) => options.topic.clone(),
-            SinkOptions::ClickHouse(options) => options.table.clone(),
-            SinkOptions::File(options) => options.path.clone(),
-            SinkOptions::Webhook(_) | SinkOptions::Print(_) | SinkOptions::Blackhole => sink.into(),
-        }
+    pub fn capabilities(&self) -> Capabilities {
+        (self.kind.capabilities)(self)
     }
 
     pub async fn connect(&self, context: &Context) -> Result<Box<dyn Sink>> {
-        let first = self
-            .sinks
-            .first()
-            .ok_or_else(|| Error::invalid("a destination has no sinks"))?;
-        match &first.options {
-            #[cfg(feature = "kafka")]
-            SinkOptions::Kafka(options) => Ok(Box::new(super::kafka::KafkaSink::new(
-                self, options, context,
-            )?)),
-            SinkOptions::Print(_) => Ok(events::over(context, "print", print::Print)),
-            SinkOptions::Blackhole => Ok(Box::new(EventStream::new(context, print::Blackhole))),
-            SinkOptions::Postgres(_) => Ok(Box::new(
-                super::postgres::PostgresSink::connect(self.secret.as_ref(), context).await?,
-            )),
-            #[cfg(feature = "clickhouse")]
-            SinkOptions::ClickHouse(_) => Ok(Box::new(super::clickhouse::ClickHouseSink::new(
-                context, self,
-            )?)),
-            #[cfg(feature = "webhook")]
-            SinkOptions::Webhook(options) => {
-                super::webhook::connect(context, &first.name, options, self.secret.as_ref())
-            }
-            #[cfg(feature = "file")]
-            SinkOptions::File(_) => Ok(Box::new(super::file::FileSink::new(context, self)?)),
-            #[allow(unreachable_patterns, reason = "a build may leave out sinks")]
-            other => Err(
-                Error::invalid(format!("this build has no `{}` sink", other.kind()))
-                    .remedy("install graphtap with its default features"),
-            ),
-        }
+        (self.kind.connect)(self, context).await
+    }
+
+    /// The first sink's options.
+    pub fn options<T: SinkOptions>(&self) -> Result<&T> {
+        let first = self.sinks.first();
+        let first = first.ok_or_else(|| Error::invalid("a destination has no sinks"))?;
+        first.options.get()
+    }
+
+    pub fn required_secret(&self) -> Result<&Secret> {
+        let secret = self.secret.as_ref();
+        secret.ok_or_else(|| Error::invalid("the key `secret_name` is missing"))
     }
 }

@@ -1,5 +1,5 @@
+use super::options::AnyOptions;
 use crate::model::{Change, DeploymentKey, Error, FeedId, Result, Shape, nearest, printable};
-use crate::pipeline::SinkOptions;
 
 /// The rows that one entity of one deployment contributes to one table, topic, path or endpoint.
 #[derive(Debug, Clone, PartialEq)]
@@ -10,7 +10,7 @@ pub struct Feed {
     /// The sink's name in the pipeline file.
     pub sink: String,
     /// With `{entity}` filled in.
-    pub options: SinkOptions,
+    pub options: AnyOptions,
     /// The table, topic or path, for messages; equal for feeds that share it.
     pub target: String,
     /// Whether this pipeline has other feeds on the same target.

@@ -5,8 +5,8 @@ use base64::engine::general_purpose::STANDARD;
 use serde::Serialize;
 
 use super::Feed;
+use super::encoding::{Encoding, Envelope, JsonValues};
 use crate::model::{Block, Cause, Change, Error, EventId, Op, Result, Row, Scalar, Type, Value};
-use crate::pipeline::{Encoding, Envelope, JsonValues};
 
 /// Encodes the changes of one feed. Everything that they share is escaped once, here.
 #[derive(Debug, Clone)]
@@ -261,7 +261,7 @@ mod tests {
     use crate::model::{
         Column, DeploymentKey, FeedId, GID_COLUMN, List, Numeric, RowBuilder, Shape,
     };
-    use crate::pipeline::SinkOptions;
+    use crate::sink::blackhole;
 
     const HUGE: &str =
         "115792089237316195423570985008687907853269984665640564039457584007913129639935";
@@ -280,7 +280,7 @@ mod tests {
         Feed {
             id: FeedId("0123456789".into()),
             sink: "out".into(),
-            options: SinkOptions::Blackhole,
+            options: blackhole("out", "offer").options,
             target: "out".into(),
             shared: false,
             shape: Shape {

@@ -4,6 +4,7 @@
 mod clickhouse;
 mod contract;
 mod destination;
+pub mod encoding;
 mod feed;
 #[cfg(feature = "file")]
 mod file;
@@ -11,6 +12,7 @@ pub mod inspect;
 pub mod json;
 #[cfg(feature = "kafka")]
 mod kafka;
+mod options;
 mod postgres;
 mod print;
 pub mod protocol;
@@ -19,5 +21,29 @@ mod webhook;
 
 pub use crate::checkpoint::CheckpointStore;
 pub use contract::{Capabilities, Flush, Keep, Load, Sink, Stage};
-pub use destination::{Context, Destination};
+pub use destination::{Context, Destination, SinkPlan, SinkType};
 pub use feed::Feed;
+pub use options::{
+    AnyOptions, ENTITY_PLACEHOLDER, OptionsFormat, Preset, SecretKey, SinkOptions, TargetQuestion,
+};
+pub use print::blackhole;
+
+macro_rules! register {
+    ($($kind:path $(where feature = $feature:literal)?,)*) => {
+        /// Every type of sink in this build. The file format, the JSON Schema, the wizard and the
+        /// conformance suite learn of a sink from here.
+        pub static TYPES: &[&SinkType] = &[$($(#[cfg(feature = $feature)])? &$kind),*];
+        /// The types that a build may leave out. Each is named as its Cargo feature.
+        pub const FEATURES: &[&str] = &[$($($feature,)?)*];
+    };
+}
+
+register! {
+    postgres::TYPE,
+    kafka::TYPE where feature = "kafka",
+    clickhouse::TYPE where feature = "clickhouse",
+    webhook::TYPE where feature = "webhook",
+    file::TYPE where feature = "file",
+    print::PRINT,
+    print::BLACKHOLE,
+}

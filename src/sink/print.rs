@@ -6,21 +6,78 @@ use std::io::{Write, stdout};
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use schemars::JsonSchema;
+use serde::Deserialize;
 
-use super::Feed;
-use super::protocol::events::{CheckpointPlace, Event, EventLog, SendError, Transport};
+use super::encoding::{Encoding, Envelope, JsonValues};
+use super::protocol::events::{
+    self, CheckpointPlace, Event, EventLog, EventStream, Limits, SendError, Transport,
+};
+use super::{
+    AnyOptions, Capabilities, Feed, OptionsFormat, Preset, SecretKey, SinkOptions, SinkPlan,
+    SinkType, TargetQuestion,
+};
 use crate::model::{Change, Error, Result};
-use crate::pipeline::{Encoding, SinkOptions};
 
-pub struct Print;
+pub static PRINT: SinkType = SinkType {
+    name: "print",
+    options: OptionsFormat::of::<PrintOptions>(),
+    secret: SecretKey::None,
+    presets: &[Preset {
+        name: "print",
+        label: "Standard output, as JSON lines",
+        target: TargetQuestion::None,
+        keys: &[],
+        secret_name: |_| None,
+        secret_example: "",
+    }],
+    capabilities: |_| Limits::default().capabilities(),
+    connect: |_, context| Box::pin(async { Ok(events::over(context, "print", Print)) }),
+};
+
+pub static BLACKHOLE: SinkType = SinkType {
+    name: "blackhole",
+    options: OptionsFormat::of::<BlackholeOptions>(),
+    secret: SecretKey::None,
+    presets: &[],
+    capabilities: |_| Capabilities::default(),
+    connect: |_, context| {
+        Box::pin(async { Ok(Box::new(EventStream::new(context, Blackhole)) as _) })
+    },
+};
+
+#[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
+struct PrintOptions {
+    envelope: Option<Envelope>,
+    json_values: Option<JsonValues>,
+}
+
+impl SinkOptions for PrintOptions {}
+
+#[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
+struct BlackholeOptions {}
+
+impl SinkOptions for BlackholeOptions {}
+
+/// A sink that discards the stream `from`.
+pub fn blackhole(name: &str, from: &str) -> SinkPlan {
+    SinkPlan {
+        name: name.into(),
+        from: from.into(),
+        kind: &BLACKHOLE,
+        secret_name: None,
+        options: AnyOptions::new(BlackholeOptions {}),
+    }
+}
+
+struct Print;
 
 #[async_trait]
 impl Transport for Print {
     fn encoding(&self, feed: &Feed) -> Result<Encoding> {
-        match feed.options {
-            SinkOptions::Print(encoding) => Ok(encoding),
-            _ => Err(Error::definite("not a print sink")),
-        }
+        let options: &PrintOptions = feed.options.get()?;
+        let envelope = options.envelope.or(Some(Envelope::Debezium));
+        Ok(Encoding::new(envelope, options.json_values))
     }
 
     async fn send(&mut self, events: &[Event<'_>]) -> Result<(), SendError> {
@@ -37,7 +94,7 @@ impl Transport for Print {
     }
 }
 
-pub struct Blackhole;
+struct Blackhole;
 
 #[async_trait]
 impl EventLog for Blackhole {

@@ -4,11 +4,12 @@
 use std::sync::Arc;
 
 use graphtap::checkpoint::Checkpoint;
+use graphtap::config::{Secret, Secrets};
 use graphtap::model::{
     Cause, Change, Column, DeploymentKey, EventId, FeedId, Op, Result, RowBuilder, Scalar, Shape,
     Type, digest,
 };
-use graphtap::pipeline::{PostgresOptions, Secret, Secrets, SinkOptions, SinkPlan};
+use graphtap::pipeline::Plan;
 use graphtap::sink::{CheckpointStore, Context, Destination, Feed, Flush, Keep, Load, Sink, Stage};
 
 use crate::support::{Db, Postgres, eventually};
@@ -39,11 +40,12 @@ const LOAD: Load = Load { epoch: 1, block: 1 };
 
 impl Writer {
     fn try_start(db: &Db, pipeline: &str) -> Result<Self> {
-        let options = SinkOptions::Postgres(PostgresOptions {
-            schema: "public".into(),
-            table: "note".into(),
-            ..Default::default()
-        });
+        let file = crate::support::pipeline_to(
+            "type: postgres, schema: public, table: note, secret_name: SINK",
+            &["note"],
+            &[],
+        );
+        let sinks = Plan::parse(&file, "pipeline.yaml".as_ref())?.sinks;
         let columns = [
             ("vid", Scalar::Int8),
             ("id", Scalar::Text),
@@ -52,7 +54,7 @@ impl Writer {
         let feed = Arc::new(Feed {
             id: FeedId(digest([pipeline], FeedId::LENGTH)),
             sink: "notes".into(),
-            options: options.clone(),
+            options: sinks[0].options.clone(),
             target: "public.note".into(),
             shared: false,
             shape: Shape {
@@ -74,12 +76,8 @@ impl Writer {
         });
         let destination = Destination {
             name: "notes".into(),
-            sinks: vec![SinkPlan {
-                name: "notes".into(),
-                from: "note".into(),
-                secret_name: None,
-                options,
-            }],
+            kind: sinks[0].kind,
+            sinks,
             secret: Some(Secret::new(db.url())),
             ordinal: 0,
         };

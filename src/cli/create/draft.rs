@@ -1,10 +1,13 @@
 //! The wizard's answers, and the pipeline file that they make.
 
 use std::collections::HashSet;
+use std::sync::LazyLock;
 
 use clap::ValueEnum;
+use clap::builder::PossibleValue;
 
-use crate::pipeline::{ENTITY_PLACEHOLDER, SubgraphRef};
+use crate::pipeline::SubgraphRef;
+use crate::sink::{ENTITY_PLACEHOLDER, Preset, SinkType, TYPES};
 
 pub const EVERY_ENTITY: &str = "*";
 
@@ -16,22 +19,29 @@ pub enum Keep {
     History,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
-pub enum SinkKind {
-    /// Postgres tables
-    Postgres,
-    /// Kafka topics
-    Kafka,
-    /// ClickHouse tables
-    Clickhouse,
-    /// A webhook
-    Webhook,
-    /// Parquet files, in a folder or on S3
-    Parquet,
-    /// CSV files, in a folder or on S3
-    Csv,
-    /// Standard output, as JSON lines
-    Print,
+/// A registered sink's preset, as a value of `--sink`.
+#[derive(Debug, Clone, Copy)]
+pub struct SinkChoice {
+    pub kind: &'static SinkType,
+    pub preset: &'static Preset,
+}
+
+impl ValueEnum for SinkChoice {
+    fn value_variants<'a>() -> &'a [Self] {
+        static ALL: LazyLock<Vec<SinkChoice>> = LazyLock::new(|| {
+            let choices = |&kind: &&'static SinkType| {
+                kind.presets
+                    .iter()
+                    .map(move |preset| SinkChoice { kind, preset })
+            };
+            TYPES.iter().flat_map(choices).collect()
+        });
+        &ALL
+    }
+
+    fn to_possible_value(&self) -> Option<PossibleValue> {
+        Some(PossibleValue::new(self.preset.name).help(self.preset.label))
+    }
 }
 
 pub struct Draft {
@@ -40,7 +50,7 @@ pub struct Draft {
     /// Table names, or [`EVERY_ENTITY`] alone.
     pub entities: Vec<String>,
     pub keep: Keep,
-    pub sink: SinkKind,
+    pub sink: SinkChoice,
     /// The schema, prefix, URL or folder.
     pub target: String,
     pub secret: Option<String>,
@@ -115,33 +125,19 @@ impl Draft {
     }
 
     fn sink_entries(&self, stream: &str, table: &str) -> Vec<(&'static str, String)> {
-        let target = &self.target;
-        let file = |format: &str| {
-            let path = format!("{}/{table}", target.trim_end_matches('/'));
-            ("file", vec![("path", path), ("format", format.into())])
+        let fill = |&(key, value): &(&'static str, &str)| {
+            let value = value.replace("{table}", table);
+            (key, value.replace("{target}", &self.target))
         };
-        let (kind, place) = match self.sink {
-            SinkKind::Postgres => (
-                "postgres",
-                vec![("schema", target.clone()), ("table", table.into())],
-            ),
-            SinkKind::Kafka => ("kafka", vec![("topic", format!("{target}.{table}"))]),
-            SinkKind::Clickhouse => ("clickhouse", vec![("table", format!("{target}_{table}"))]),
-            // Flat rows of several entities at one URL could not be told apart.
-            SinkKind::Webhook => (
-                "webhook",
-                vec![("url", target.clone()), ("envelope", "debezium".into())],
-            ),
-            SinkKind::Parquet => file("parquet"),
-            SinkKind::Csv => file("csv"),
-            SinkKind::Print => ("print", Vec::new()),
-        };
-        [("type", kind.to_owned()), ("from", stream.to_owned())]
-            .into_iter()
-            .chain(place)
-            .chain(self.secret.clone().map(|secret| ("secret_name", secret)))
-            .map(|(key, value)| (key, scalar(&value)))
-            .collect()
+        [
+            ("type", self.sink.kind.name.into()),
+            ("from", stream.into()),
+        ]
+        .into_iter()
+        .chain(self.sink.preset.keys.iter().map(fill))
+        .chain(self.secret.clone().map(|secret| ("secret_name", secret)))
+        .map(|(key, value)| (key, scalar(&value)))
+        .collect()
     }
 }
 
@@ -176,12 +172,13 @@ mod tests {
 
     use super::*;
     use crate::pipeline::Plan;
+    use crate::sink::{SecretKey, TargetQuestion};
     use crate::transform;
 
     #[test]
     fn every_mix_of_answers_makes_a_valid_file() {
         let awkward = ["order", "null", "order_history", "order_sink"];
-        for &sink in SinkKind::value_variants() {
+        for &sink in SinkChoice::value_variants() {
             for &keep in Keep::value_variants() {
                 for entities in [&[EVERY_ENTITY][..], &awkward] {
                     let draft = Draft {
@@ -190,13 +187,14 @@ mod tests {
                         entities: entities.iter().map(ToString::to_string).collect(),
                         keep,
                         sink,
-                        target: if sink == SinkKind::Webhook {
+                        target: if matches!(sink.preset.target, TargetQuestion::Url(_)) {
                             "https://example.com/a#b"
                         } else {
                             "dex"
                         }
                         .into(),
-                        secret: (sink != SinkKind::Print).then(|| "SINK".into()),
+                        secret: (!matches!(sink.kind.secret, SecretKey::None))
+                            .then(|| "SINK".into()),
                     };
                     let yaml = draft.to_yaml();
                     let plan = Plan::parse(&yaml, Path::new("x.yaml"))

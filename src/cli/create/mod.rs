@@ -13,9 +13,10 @@ use super::ask::{Question, interactive};
 use super::output::{self, cell, count};
 use crate::model::{Deployment, Error, Result, nearest, printable};
 use crate::pipeline::{Plan, SubgraphRef};
+use crate::sink::{SecretKey, TargetQuestion};
 use crate::source::catalog::{Catalog, find_table};
 use community::{Admin, Published};
-use draft::{Draft, EVERY_ENTITY, Keep, SinkKind};
+use draft::{Draft, EVERY_ENTITY, Keep, SinkChoice};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -52,7 +53,7 @@ pub struct Args {
     keep: Option<Keep>,
     /// Where the rows go
     #[arg(long)]
-    sink: Option<SinkKind>,
+    sink: Option<SinkChoice>,
     /// The sink's schema, topic or table prefix, URL, or folder [default: NAME]
     #[arg(long)]
     target: Option<String>,
@@ -97,7 +98,7 @@ pub async fn create(args: Args, catalog: &Catalog) -> Result<()> {
     Plan::parse(&yaml, &path)?;
     write_new(&path, &yaml)?;
     let export = draft.secret.map_or_else(String::new, |secret| {
-        format!("  export {secret}='{}'\n", secret_example(sink))
+        format!("  export {secret}='{}'\n", sink.preset.secret_example)
     });
     output::print(&format!(
         "Wrote {0}. To start it:\n\n{export}  graphtap run {0}\n",
@@ -287,7 +288,7 @@ async fn choose_entities(
     Ok(tables.map(|table| table.name.clone()).collect())
 }
 
-fn choose_target(args: &Args, sink: SinkKind) -> Result<String> {
+fn choose_target(args: &Args, sink: SinkChoice) -> Result<String> {
     let name = args.name.replace('-', "_");
     let line = |text, default, check| {
         Question {
@@ -296,31 +297,24 @@ fn choose_target(args: &Args, sink: SinkKind) -> Result<String> {
         }
         .line(args.target.clone(), default, check)
     };
-    match sink {
-        SinkKind::Postgres => line("Schema:", Some(name.as_str()), check_name as fn(&str) -> _),
-        SinkKind::Kafka => line("Prefix of the topics:", Some(&name), check_name),
-        SinkKind::Clickhouse => line("Prefix of the tables:", Some(&name), check_name),
-        SinkKind::Webhook => line("URL:", None, |url| check_url(url).and(check_no_secret(url))),
-        SinkKind::Parquet | SinkKind::Csv => line(
-            "Folder, or s3://BUCKET/PREFIX:",
-            Some(&name),
-            check_no_secret,
-        ),
-        SinkKind::Print => Ok(String::new()),
+    match sink.preset.target {
+        TargetQuestion::None => Ok(String::new()),
+        TargetQuestion::Name(text) => line(text, Some(name.as_str()), check_name as fn(&str) -> _),
+        TargetQuestion::Url(text) => {
+            line(text, None, |url| check_url(url).and(check_no_secret(url)))
+        }
+        TargetQuestion::Path(text) => {
+            let path = line(text, Some(&name), check_no_secret)?;
+            Ok(path.trim_end_matches('/').into())
+        }
     }
 }
 
-fn choose_secret(args: &Args, sink: SinkKind, target: &str) -> Result<Option<String>> {
-    let default = match sink {
-        SinkKind::Postgres => Some("POSTGRES_SINK"),
-        SinkKind::Kafka => Some("KAFKA_SINK"),
-        SinkKind::Clickhouse => Some("CLICKHOUSE_SINK"),
-        SinkKind::Parquet | SinkKind::Csv if target.starts_with("s3") && target.contains("://") => {
-            Some("S3_SINK")
-        }
-        SinkKind::Webhook if args.secret.is_some() => None,
-        _ => return Ok(None),
-    };
+fn choose_secret(args: &Args, sink: SinkChoice, target: &str) -> Result<Option<String>> {
+    let default = (sink.preset.secret_name)(target);
+    if matches!(sink.kind.secret, SecretKey::None) || default.is_none() && args.secret.is_none() {
+        return Ok(None);
+    }
     let question = Question {
         text: "Name of the environment variable that will hold its address and credentials:",
         flag: "--secret",
@@ -335,18 +329,6 @@ fn choose_secret(args: &Args, sink: SinkKind, target: &str) -> Result<Option<Str
             .ok_or("give a name in capitals, such as MY_SINK, and not the value")
     };
     question.line(args.secret.clone(), default, check).map(Some)
-}
-
-fn secret_example(sink: SinkKind) -> &'static str {
-    match sink {
-        SinkKind::Postgres => "postgresql://USER:PASSWORD@HOST:5432/DATABASE",
-        SinkKind::Kafka => "kafka://HOST:9092",
-        SinkKind::Clickhouse => "http://USER:PASSWORD@HOST:8123/DATABASE",
-        SinkKind::Webhook => {
-            r#"{"type":"httpauth","secretKey":"Authorization","secretValue":"Bearer TOKEN"}"#
-        }
-        _ => r#"{"type":"s3","accessKeyId":"ID","secretAccessKey":"KEY","region":"REGION"}"#,
-    }
 }
 
 /// Offers a flag's values in the words of its help.

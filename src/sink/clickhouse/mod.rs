@@ -4,6 +4,7 @@
 
 mod inspect;
 mod layout;
+mod options;
 mod server;
 mod table;
 mod types;
@@ -16,25 +17,48 @@ use futures_util::{TryStreamExt, stream};
 use tokio::task::JoinSet;
 
 use self::layout::Layout;
+use self::options::ClickHouseOptions;
 use self::server::{SCAN_TIMEOUT, Server, ident, literal};
 use self::table::{DURABLE, Fit, Wanted};
 use self::types::write_string;
 use super::inspect::Inspect;
 use super::{Capabilities, Context, Destination, Feed, Flush, Keep, Load, Sink, Stage};
+use super::{OptionsFormat, SecretKey, SinkType};
 use crate::checkpoint::{Checkpoint, Incarnation};
 use crate::model::{Change, Error, FeedId, Result, printable};
-use crate::pipeline::SinkOptions;
 
 const CHECKPOINTS: &str = "graphtap_checkpoints";
 /// Over all tables. As much again may be on its way to the server.
 const BUFFER_BYTES: usize = 8 << 20;
 const PARALLEL_INSERTS: usize = 4;
 
+pub static TYPE: SinkType = SinkType {
+    name: "clickhouse",
+    options: OptionsFormat::of::<ClickHouseOptions>(),
+    secret: SecretKey::Required("The secret that holds the server's URL."),
+    presets: &[options::PRESET],
+    capabilities,
+    connect: |destination, context| {
+        Box::pin(async { Ok(Box::new(ClickHouseSink::new(context, destination)?) as _) })
+    },
+};
+
+/// Moving a row in a custom sort key takes the row as it was.
+fn capabilities(destination: &Destination) -> Capabilities {
+    let mut options = destination
+        .sinks
+        .iter()
+        .flat_map(|sink| sink.options.get::<ClickHouseOptions>());
+    Capabilities {
+        state_only: options.all(|options| options.order().is_none()),
+        ..Capabilities::default()
+    }
+}
+
 pub struct ClickHouseSink {
     server: Server,
     pipeline: String,
-    /// Moving a row in a custom sort key takes the row as it was.
-    needs_before: bool,
+    capabilities: Capabilities,
     feeds: HashMap<FeedId, (Arc<Feed>, Arc<Layout>)>,
     /// By the statement that inserts them.
     buffers: HashMap<String, Buffer>,
@@ -51,14 +75,10 @@ struct Buffer {
 
 impl ClickHouseSink {
     pub fn new(context: &Context, destination: &Destination) -> Result<Self> {
-        let secret = destination.secret.as_ref();
-        let needs_before = destination.sinks.iter().any(|sink| {
-            matches!(&sink.options, SinkOptions::ClickHouse(o) if o.primary_key_override.is_some())
-        });
         Ok(Self {
-            server: Server::new(secret.ok_or_else(|| Error::invalid("`secret_name` is missing"))?)?,
+            server: Server::new(destination.required_secret()?)?,
             pipeline: context.pipeline.clone(),
-            needs_before,
+            capabilities: capabilities(destination),
             feeds: HashMap::new(),
             buffers: HashMap::new(),
             sending: JoinSet::new(),
@@ -174,10 +194,7 @@ fn in_table(error: Error, feed: &Feed) -> Error {
 #[async_trait]
 impl Sink for ClickHouseSink {
     fn capabilities(&self) -> Capabilities {
-        Capabilities {
-            state_only: !self.needs_before,
-            ..Capabilities::default()
-        }
+        self.capabilities
     }
 
     async fn check(&mut self, feeds: &[Arc<Feed>]) -> Vec<Error> {
@@ -230,7 +247,9 @@ impl Sink for ClickHouseSink {
 
     async fn write(&mut self, feed: &Arc<Feed>, _stage: Stage, changes: Vec<Change>) -> Result<()> {
         let layout = self.layout(feed).await?;
-        let most_rows = table::options(feed)?.batch_size.unwrap_or(usize::MAX);
+        let most_rows = table::options(feed)?
+            .batch_size
+            .map_or(usize::MAX, |rows| rows.get() as usize);
         let mut changes = changes.into_iter().peekable();
         while changes.peek().is_some() {
             let others: usize = self.buffers.values().map(|buffer| buffer.bytes.len()).sum();

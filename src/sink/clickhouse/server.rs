@@ -9,8 +9,8 @@ use percent_encoding::percent_decode_str;
 use serde::Deserialize;
 use url::Url;
 
+use crate::config::Secret;
 use crate::model::{Error, Result, causes, printable};
-use crate::pipeline::Secret;
 
 const TIMEOUT: Duration = Duration::from_secs(60);
 /// For statements that read a whole table.

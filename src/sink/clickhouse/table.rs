@@ -3,11 +3,11 @@
 use serde::Deserialize;
 
 use super::layout::{Layout, NULL_LISTS, Slot};
+use super::options::ClickHouseOptions;
 use super::server::{Server, ident, literal};
 use super::types::{ColumnType, default_name};
 use crate::checkpoint::FORMAT;
 use crate::model::{Error, Result, nearest, printable};
-use crate::pipeline::{ClickHouseOptions, SinkOptions};
 use crate::sink::Feed;
 
 const VERSION: &str = "_gs_version";
@@ -51,10 +51,7 @@ pub fn mark() -> String {
 }
 
 pub fn options(feed: &Feed) -> Result<&ClickHouseOptions> {
-    match &feed.options {
-        SinkOptions::ClickHouse(options) => Ok(options),
-        _ => Err(Error::definite("not a ClickHouse sink")),
-    }
+    feed.options.get()
 }
 
 /// The table that a feed needs.
@@ -77,7 +74,7 @@ pub enum Fit {
 impl<'a> Wanted<'a> {
     pub async fn new(server: &'a Server, feed: &'a Feed) -> Result<Self> {
         let (options, shape) = (options(feed)?, &feed.shape);
-        let mut order = match &options.primary_key_override {
+        let mut order = match options.order() {
             None => shape.key.clone(),
             Some(names) => names
                 .iter()

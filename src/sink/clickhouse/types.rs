@@ -4,7 +4,7 @@
 use bigdecimal::num_bigint::{BigInt, Sign};
 
 use crate::model::{Error, Result, Scalar, Type, Value, printable};
-use crate::pipeline::JsonValues;
+use crate::sink::encoding::JsonValues;
 use crate::sink::json::{write_bare, write_value};
 
 const MICROS_SCALE: usize = 6;

@@ -17,8 +17,8 @@ use tokio::sync::Mutex;
 use url::Url;
 
 use super::store::io_error;
+use crate::config::Secret;
 use crate::model::{Error, Result, causes, printable};
-use crate::pipeline::Secret;
 
 /// The smallest that S3 takes.
 const PART_BYTES: usize = 5 << 20;

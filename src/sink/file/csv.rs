@@ -9,7 +9,7 @@ use crate::model::{Result, Row, Scalar, Value};
 use crate::sink::json::{write_bare, write_value};
 
 pub fn write(log: &Log, rows: impl Iterator<Item = Result<Row>>, file: &File) -> Result<()> {
-    let spelling = log.options.encoding.values;
+    let spelling = log.options.encoding().values;
     let mut file = BufWriter::with_capacity(256 << 10, file);
     let (mut line, mut cell) = (Vec::new(), Vec::new());
     let mut end_line = |line: &mut Vec<u8>| {

@@ -6,11 +6,11 @@ use std::sync::Arc;
 use bytes::{Buf, Bytes};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
+use super::options::FileOptions;
 use super::place::Place;
 use crate::model::{
     Cause, Change, Column, Error, Result, Row, RowBuilder, Scalar, Type, Value, digest,
 };
-use crate::pipeline::FileOptions;
 use crate::sink::Feed;
 use crate::spill::Record;
 
@@ -51,8 +51,10 @@ impl Log {
             }
             columns.push(Column::new(name, Type::of(scalar)));
         }
-        let partitions = options.partition_columns.iter();
-        let partitions = partitions.map(|name| feed.column(name, "partition_columns"));
+        let partitions = options.partition_columns();
+        let partitions = partitions
+            .iter()
+            .map(|name| feed.column(name, "partition_columns"));
         Ok(Self {
             feed: feed.clone(),
             place: place.clone(),

@@ -7,6 +7,7 @@
 mod bucket;
 mod csv;
 mod log;
+mod options;
 mod parquet;
 mod place;
 mod roll;
@@ -22,12 +23,13 @@ use serde_json::json;
 use tokio::time::Instant;
 
 use self::log::{Entry, Log};
+use self::options::FileOptions;
 use self::place::Place;
 use self::roll::Roll;
 use super::{Capabilities, Context, Destination, Feed, Flush, Keep, Load, Sink, Stage};
+use super::{OptionsFormat, SecretKey, SinkType};
 use crate::checkpoint::{Checkpoint, Incarnation};
 use crate::model::{Change, Error, FeedId, Result, RowBuilder, digest, printable};
-use crate::pipeline::{FileOptions, SinkOptions};
 
 const ROLL_SIZE: u64 = 128 << 20;
 const ROLL_INTERVAL: Duration = Duration::from_secs(60);
@@ -35,6 +37,17 @@ const ROLL_INTERVAL: Duration = Duration::from_secs(60);
 const MOST_WAITING_ROLLS: u64 = 4;
 /// Each costs a request, so probes take the folders in turn.
 const FOLDERS_PER_PROBE: usize = 4;
+
+pub static TYPE: SinkType = SinkType {
+    name: "file",
+    options: OptionsFormat::of::<FileOptions>(),
+    secret: SecretKey::Optional("The `s3` secret."),
+    presets: &[options::PARQUET, options::CSV],
+    capabilities: |_| Capabilities::default(),
+    connect: |destination, context| {
+        Box::pin(async { Ok(Box::new(FileSink::new(context, destination)?) as _) })
+    },
+};
 
 /// All of a pipeline's file sinks with one secret, so that they share one bound on memory.
 pub struct FileSink {
@@ -72,7 +85,7 @@ impl FileSink {
     pub fn new(context: &Context, destination: &Destination) -> Result<Self> {
         let mut places = BTreeMap::new();
         for sink in &destination.sinks {
-            if let SinkOptions::File(FileOptions { path, .. }) = &sink.options {
+            if let Ok(FileOptions { path, .. }) = sink.options.get() {
                 let (secret, others) =
                     (destination.secret.as_ref(), Vec::from_iter(places.values()));
                 let place = Place::new(&context.pipeline, path, secret, &others)?;
@@ -90,8 +103,8 @@ impl FileSink {
     }
 
     fn new_log(&self, feed: &Arc<Feed>) -> Result<Log> {
-        let log = match (&feed.options, self.places.get(&feed.sink)) {
-            (SinkOptions::File(options), Some(place)) => Log::new(feed, options, place),
+        let log = match (feed.options.get(), self.places.get(&feed.sink)) {
+            (Ok(options), Some(place)) => Log::new(feed, options, place),
             _ => Err(Error::definite("not a file sink")),
         };
         log.map_err(|error| error.at(printable(&feed.target)))
@@ -173,7 +186,7 @@ impl Sink for FileSink {
             None => log.place.new_token(feed).await?,
         };
         // Files in another format are no use to a reader of this one.
-        let incarnation = json!([token, log.options.format, log.options.encoding.values]);
+        let incarnation = json!([token, log.options.format, log.options.encoding().values]);
         self.tokens.retain(|(known, _)| known.feed.id != feed.id);
         self.tokens.push_back((log, token));
         Ok(Incarnation::of_rows(digest([incarnation.to_string()], 16)))

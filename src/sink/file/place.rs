@@ -8,8 +8,9 @@ use serde_json::json;
 use super::store::Store;
 use super::{join, now_nanos};
 use crate::checkpoint::{Checkpoint, FORMAT};
+use crate::config::Secret;
 use crate::model::{FeedId, Result, digest, printable};
-use crate::pipeline::{ENTITY_PLACEHOLDER, Secret};
+use crate::sink::ENTITY_PLACEHOLDER;
 use crate::sink::{Feed, Keep, Load};
 
 /// Readers of Hive's layout skip a folder that starts with `_`.

@@ -10,10 +10,10 @@ use tokio::sync::mpsc;
 use tokio::task::{JoinError, JoinSet};
 
 use super::log::{Entry, Log};
+use super::options::FileFormat;
 use super::store::Draft;
 use super::{csv, join, parquet, roll_size};
 use crate::model::{Error, Result, printable};
-use crate::pipeline::FileFormat;
 use crate::spill::Sorter;
 
 const PARALLEL_PUBLICATIONS: usize = 8;

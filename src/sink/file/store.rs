@@ -9,8 +9,8 @@ use std::sync::Arc;
 use tempfile::NamedTempFile;
 
 use super::bucket::Bucket;
+use crate::config::Secret;
 use crate::model::{Error, Result, printable};
-use crate::pipeline::Secret;
 
 /// Paths are the sink's `path`, or longer.
 pub enum Store {

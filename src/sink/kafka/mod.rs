@@ -5,6 +5,7 @@ mod cluster;
 mod errors;
 mod inspect;
 mod marks;
+mod options;
 mod position;
 mod producer;
 mod record;
@@ -20,13 +21,14 @@ use tokio::sync::oneshot;
 
 use self::cluster::Cluster;
 use self::errors::Alarms;
+use self::options::KafkaOptions;
 use self::settings::Settings;
 use self::writer::Writer;
 use super::inspect::Inspect;
 use super::{Capabilities, Context, Destination, Feed, Flush, Keep, Load, Sink, Stage};
+use super::{OptionsFormat, SecretKey, SinkType};
 use crate::checkpoint::{Checkpoint, Incarnation};
 use crate::model::{Change, Error, FeedId, Result};
-use crate::pipeline::KafkaOptions;
 
 /// How long the brokers may make no progress before the sink reports them as away.
 const PATIENCE: Duration = Duration::from_secs(15);
@@ -34,6 +36,25 @@ const PATIENCE: Duration = Duration::from_secs(15);
 const SLICE: Duration = Duration::from_millis(250);
 /// A few seconds of work, far within the transaction timeout.
 const CHANGES_PER_TRANSACTION: u64 = 100_000;
+
+pub static TYPE: SinkType = SinkType {
+    name: "kafka",
+    options: OptionsFormat::of::<KafkaOptions>(),
+    secret: SecretKey::Required("The secret that names the brokers."),
+    presets: &[options::PRESET],
+    capabilities: |_| capabilities(),
+    connect: |destination, context| {
+        Box::pin(async { Ok(Box::new(KafkaSink::new(destination, context)?) as _) })
+    },
+};
+
+fn capabilities() -> Capabilities {
+    Capabilities {
+        atomic: true,
+        commit_every: Some(CHANGES_PER_TRANSACTION),
+        ..Capabilities::default()
+    }
+}
 
 /// Gets the writer, or the error that has ended it.
 type Job = Box<dyn FnOnce(&mut Result<Writer>) + Send>;
@@ -48,18 +69,10 @@ pub struct KafkaSink {
 }
 
 impl KafkaSink {
-    pub fn new(
-        destination: &Destination,
-        options: &KafkaOptions,
-        context: &Context,
-    ) -> Result<Self> {
-        let secret = destination.secret.as_ref().ok_or_else(|| {
-            Error::invalid("a Kafka sink needs `secret_name`")
-                .remedy("name a secret that holds kafka://HOST:PORT")
-        })?;
+    pub fn new(destination: &Destination, context: &Context) -> Result<Self> {
         let settings = Settings::new(
-            secret,
-            &options.properties,
+            destination.required_secret()?,
+            &destination.options::<KafkaOptions>()?.properties,
             &context.pipeline,
             destination.ordinal,
         )?;
@@ -137,11 +150,7 @@ impl Drop for KafkaSink {
 #[async_trait]
 impl Sink for KafkaSink {
     fn capabilities(&self) -> Capabilities {
-        Capabilities {
-            atomic: true,
-            commit_every: Some(CHANGES_PER_TRANSACTION),
-            ..Capabilities::default()
-        }
+        capabilities()
     }
 
     async fn check(&mut self, feeds: &[Arc<Feed>]) -> Vec<Error> {

@@ -8,9 +8,10 @@ use rdkafka::message::{BorrowedMessage, Header, Headers, OwnedHeaders};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use crate::model::{Block, Cause, Change, Error, FeedId, Op, Result, Row};
-use crate::pipeline::{Envelope, KafkaOptions, SinkOptions};
+use super::options::KafkaOptions;
+use crate::model::{Block, Cause, Change, FeedId, Op, Result, Row};
 use crate::sink::Feed;
+use crate::sink::encoding::Envelope;
 use crate::sink::json::JsonEncoder;
 
 const EVENT_ID: &str = "graphtap.event_id";
@@ -20,10 +21,7 @@ const OP: &str = "graphtap.op";
 const HEADERS: [&str; 5] = [EVENT_ID, OP, CAUSE, BLOCK, "graphtap.deployment"];
 
 pub fn options(feed: &Feed) -> Result<&KafkaOptions> {
-    match &feed.options {
-        SinkOptions::Kafka(options) => Ok(options),
-        _ => Err(Error::invalid(format!("`{}` is no Kafka sink", feed.sink))),
-    }
+    feed.options.get()
 }
 
 /// One record. Its buffers are reused for the next.
@@ -51,9 +49,9 @@ impl Format {
         Ok(Self {
             feed: feed.clone(),
             key: feed.shape.key_when(feed.shared || shared),
-            envelope: options.encoding.envelope,
-            tombstones: options.upsert_mode,
-            encoder: JsonEncoder::new(feed, options.encoding, !options.upsert_mode),
+            envelope: options.encoding().envelope,
+            tombstones: options.upsert_mode(),
+            encoder: JsonEncoder::new(feed, options.encoding(), !options.upsert_mode()),
         })
     }
 

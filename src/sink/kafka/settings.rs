@@ -6,8 +6,8 @@ use percent_encoding::percent_decode_str;
 use rdkafka::ClientConfig;
 use serde::Deserialize;
 
+use crate::config::Secret;
 use crate::model::{Error, Result, digest, printable};
-use crate::pipeline::Secret;
 
 type Properties = BTreeMap<String, String>;
 

@@ -337,8 +337,8 @@ fn blueprint(feed: &Feed) -> Result<Blueprint<'_>> {
     }
     Ok(Blueprint {
         name,
-        partitions: options.topic_partitions,
-        config: if options.upsert_mode {
+        partitions: options.topic_partitions.map(|count| count.get().into()),
+        config: if options.upsert_mode() {
             STATE_TOPIC
         } else {
             LOG_TOPIC

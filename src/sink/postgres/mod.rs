@@ -6,6 +6,7 @@ mod inspect;
 mod ledger;
 mod load;
 mod merge;
+mod options;
 mod session;
 mod setup;
 mod table;
@@ -25,10 +26,34 @@ use self::table::Table;
 use self::writer::{Mapping, Writer};
 use super::inspect::Inspect;
 use super::{Capabilities, Context, Feed, Flush, Keep, Load, Sink, Stage};
+use super::{OptionsFormat, SecretKey, SinkType};
 use crate::checkpoint::{Checkpoint, Incarnation};
+use crate::config::Secret;
 use crate::database::Database;
 use crate::model::{Change, Error, FeedId, Result, printable};
-use crate::pipeline::Secret;
+
+pub static TYPE: SinkType = SinkType {
+    name: "postgres",
+    options: OptionsFormat::of::<options::PostgresOptions>(),
+    secret: SecretKey::Required("The secret that holds the database's URL."),
+    presets: &[options::PRESET],
+    capabilities: |_| CAPABILITIES,
+    connect: |destination, context| {
+        Box::pin(async {
+            Ok(
+                Box::new(PostgresSink::connect(destination.required_secret()?, context).await?)
+                    as _,
+            )
+        })
+    },
+};
+
+const CAPABILITIES: Capabilities = Capabilities {
+    atomic: true,
+    state_only: true,
+    stages: true,
+    commit_every: None,
+};
 
 pub struct PostgresSink {
     context: Context,
@@ -47,11 +72,7 @@ pub struct PostgresSink {
 }
 
 impl PostgresSink {
-    pub async fn connect(secret: Option<&Secret>, context: &Context) -> Result<Self> {
-        let secret = secret.ok_or_else(|| {
-            Error::invalid("a Postgres sink has no secret")
-                .remedy("add `secret_name`, naming the variable that holds the database's URL")
-        })?;
+    pub async fn connect(secret: &Secret, context: &Context) -> Result<Self> {
         Ok(Self {
             context: context.clone(),
             session: Session::open(&Database::parse(secret)?).await?,
@@ -133,12 +154,7 @@ fn at(feed: &Feed) -> impl FnOnce(Error) -> Error {
 #[async_trait]
 impl Sink for PostgresSink {
     fn capabilities(&self) -> Capabilities {
-        Capabilities {
-            atomic: true,
-            state_only: true,
-            stages: true,
-            commit_every: None,
-        }
+        CAPABILITIES
     }
 
     async fn check(&mut self, feeds: &[Arc<Feed>]) -> Vec<Error> {

@@ -1,10 +1,10 @@
 //! A sink table as the catalog describes it.
 
 use super::ledger::Feeder;
+use super::options::PostgresOptions;
 use super::session::Session;
 use crate::database::{ident, literal};
 use crate::model::{Error, FeedId, GID_COLUMN, Result};
-use crate::pipeline::{PostgresOptions, SinkOptions};
 use crate::sink::Feed;
 
 const RELATION: &str = "
@@ -85,10 +85,7 @@ pub struct Table {
 }
 
 pub fn options(feed: &Feed) -> Result<&PostgresOptions> {
-    match &feed.options {
-        SinkOptions::Postgres(options) => Ok(options),
-        _ => Err(Error::invalid("this is no Postgres sink")),
-    }
+    feed.options.get()
 }
 
 pub fn quoted_name(options: &PostgresOptions) -> String {

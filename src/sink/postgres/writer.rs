@@ -210,7 +210,9 @@ impl Writer {
         };
         let (deletes, upserts) = (rows_where(true), rows_where(false));
         self.check_absent(&upserts)?;
-        let limit = options(&self.feed)?.batch_size.unwrap_or(usize::MAX).max(1);
+        let limit = options(&self.feed)?
+            .batch_size
+            .map_or(usize::MAX, |rows| rows.get() as usize);
         for rows in deletes.chunks(limit) {
             let (array, sql, ty) = (
                 self.encode(rows),

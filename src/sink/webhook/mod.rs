@@ -1,5 +1,6 @@
 //! The `webhook` sink: changes as JSON in POST requests, one at a time and in order.
 
+mod options;
 mod reply;
 
 use std::time::Duration;
@@ -13,13 +14,30 @@ use reqwest::{Client, Url, redirect};
 use serde::Deserialize;
 use sha2::Sha256;
 
+use self::options::WebhookOptions;
 use self::reply::Mask;
+use super::encoding::Encoding;
 use super::protocol::events::{self, Event, Limits, SendError, Transport};
-use super::{Context, Feed, Sink};
+use super::{Context, Destination, Feed, OptionsFormat, SecretKey, Sink, SinkType};
+use crate::config::Secret;
 use crate::model::{Error, Result, causes, digest};
-use crate::pipeline::{Encoding, Secret, WebhookOptions};
 
 const TIMEOUT: Duration = Duration::from_secs(30);
+
+pub static TYPE: SinkType = SinkType {
+    name: "webhook",
+    options: OptionsFormat::of::<WebhookOptions>(),
+    secret: SecretKey::Optional("An `httpauth` secret, sent as a header."),
+    presets: &[options::PRESET],
+    capabilities: |destination| {
+        destination
+            .options()
+            .map(limits)
+            .unwrap_or_default()
+            .capabilities()
+    },
+    connect: |destination, context| Box::pin(async { connect(destination, context) }),
+};
 
 struct Webhook {
     options: WebhookOptions,
@@ -29,16 +47,19 @@ struct Webhook {
     mask: Mask,
 }
 
-pub fn connect(
-    context: &Context,
-    name: &str,
-    options: &WebhookOptions,
-    secret: Option<&Secret>,
-) -> Result<Box<dyn Sink>> {
+fn limits(options: &WebhookOptions) -> Limits {
+    Limits {
+        events: options.rows_per_request(),
+        ..Limits::default()
+    }
+}
+
+fn connect(destination: &Destination, context: &Context) -> Result<Box<dyn Sink>> {
+    let (name, options) = (&destination.name, destination.options::<WebhookOptions>()?);
     let url = Url::parse(&options.url).map_err(|_| Error::invalid("`url` is not a URL"))?;
     let key = options.signing_secret_name.as_deref();
     let key = key.map(|name| context.secrets.get(name)).transpose()?;
-    let mut headers = headers(options, secret)?;
+    let mut headers = headers(options, destination.secret.as_ref())?;
     let values = headers
         .values()
         .filter_map(|value| std::str::from_utf8(value.as_bytes()).ok());
@@ -65,23 +86,16 @@ pub fn connect(
 #[async_trait]
 impl Transport for Webhook {
     fn encoding(&self, _feed: &Feed) -> Result<Encoding> {
-        Ok(self.options.encoding)
+        Ok(self.options.encoding())
     }
 
     fn limits(&self) -> Limits {
-        Limits {
-            events: if self.options.one_row_per_request {
-                1
-            } else {
-                self.options.batch_size
-            },
-            ..Limits::default()
-        }
+        limits(&self.options)
     }
 
     async fn send(&mut self, events: &[Event<'_>]) -> Result<(), SendError> {
         let (id, body) = match events {
-            [event] if self.options.one_row_per_request => (event.id.clone(), event.json.clone()),
+            [event] if self.options.one_row_per_request() => (event.id.clone(), event.json.clone()),
             _ => (
                 digest(events.iter().map(|event| &event.id), 32),
                 array(events),

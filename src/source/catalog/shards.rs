@@ -6,9 +6,9 @@ use std::sync::Arc;
 
 use serde::Deserialize;
 
+use crate::config::Secret;
 use crate::database::{Database, Link};
 use crate::model::{Error, Result, printable};
-use crate::pipeline::Secret;
 
 /// The shard that holds the names of subgraphs.
 pub const PRIMARY: &str = "primary";

@@ -1,7 +1,8 @@
-//! What every sink must survive. To add a sink, implement [`Subject`] in a file beside this one
-//! and end it with `conformance!(TheType)`.
+//! What every sink must survive. To add a sink, implement [`Subject`] in a module named as its
+//! `type`, and end it with `conformance!(TheType)`.
 
 use std::collections::BTreeSet;
+use std::process::Command;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
@@ -29,6 +30,21 @@ mod kafka;
 mod postgres;
 #[cfg(feature = "webhook")]
 mod webhook;
+
+#[test]
+fn every_registered_sink_has_a_subject() {
+    // These write to no system that could fail.
+    let exempt = ["print", "blackhole"];
+    let this_binary = std::env::current_exe().unwrap();
+    let tests = Command::new(this_binary).arg("--list").output().unwrap();
+    let tests = String::from_utf8(tests.stdout).unwrap();
+    for name in graphtap::sink::TYPES.iter().map(|kind| kind.name) {
+        assert!(
+            exempt.contains(&name) || tests.contains(&format!("conformance::{name}::is_reloaded")),
+            "add tests/e2e/conformance/{name}.rs"
+        );
+    }
+}
 
 /// A sink's system, which graphtap reaches through a proxy and the test reads directly.
 pub trait Subject {

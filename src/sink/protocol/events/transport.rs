@@ -10,8 +10,8 @@ use super::log::{CheckpointPlace, EventLog, LoadEnd};
 use super::marker;
 use super::stream::EventStream;
 use crate::model::{Change, Error, FeedId, Result};
-use crate::pipeline::Encoding;
 use crate::retry::Backoff;
+use crate::sink::encoding::Encoding;
 use crate::sink::json::{JsonEncoder, add_member};
 use crate::sink::{Capabilities, Context, Feed, Flush, Sink};
 
@@ -57,6 +57,16 @@ impl<'a> Event<'a> {
 pub struct Limits {
     pub events: usize,
     pub bytes: usize,
+}
+
+impl Limits {
+    /// Those of a sink whose transport has these limits.
+    pub fn capabilities(self) -> Capabilities {
+        Capabilities {
+            commit_every: Some(self.events as u64 * BATCHES_PER_CHECKPOINT),
+            ..Capabilities::default()
+        }
+    }
 }
 
 impl Default for Limits {
@@ -147,10 +157,7 @@ impl EventLog for JsonLog {
     }
 
     fn capabilities(&self) -> Capabilities {
-        Capabilities {
-            commit_every: Some(self.limits.events as u64 * BATCHES_PER_CHECKPOINT),
-            ..Capabilities::default()
-        }
+        self.limits.capabilities()
     }
 
     async fn append(&mut self, feed: &Arc<Feed>, changes: Vec<Change>) -> Result<()> {

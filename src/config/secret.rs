@@ -19,6 +19,10 @@ impl Secret {
     pub fn expose(&self) -> &str {
         &self.0
     }
+
+    pub fn is_json(&self) -> bool {
+        self.0.starts_with('{')
+    }
 }
 
 impl fmt::Debug for Secret {

@@ -1,4 +1,4 @@
-//! Lets serde read the YAML tree. A scalar becomes whatever its field asks for, quoted or not; old
+//! The YAML tree, which serde can read. A scalar becomes whatever its field asks for, quoted or not; old
 //! spellings of keys are accepted; and every error gets the place of its node.
 
 use inflector::cases::snakecase::to_snake_case;
@@ -6,17 +6,37 @@ use serde::de::value::{MapAccessDeserializer, MapDeserializer, SeqDeserializer, 
 use serde::de::{Deserialize, Deserializer, Error, IntoDeserializer, Visitor};
 
 use super::problem::{Place, Problem};
-use super::yaml::{Content, Entry, Node};
+use super::secret;
+
+#[derive(Debug, Clone)]
+pub struct Node {
+    pub place: Place,
+    pub content: Content,
+}
+
+#[derive(Debug, Clone)]
+pub enum Content {
+    Null,
+    Text(String),
+    List(Vec<Node>),
+    Map(Vec<Entry>),
+}
+
+#[derive(Debug, Clone)]
+pub struct Entry {
+    pub key: String,
+    pub place: Place,
+    pub value: Node,
+}
 
 /// The old dialect's names that are not just camelCase.
-const RENAMED: [(&str, &str); 7] = [
+const RENAMED: [(&str, &str); 6] = [
     ("sourceStreamName", "from"),
     ("sinkBufferMaxRows", "batch_size"),
     ("sinkBufferInterval", "batch_flush_interval"),
     ("flushInterval", "batch_flush_interval"),
     ("rollingPolicyFileSize", "batch_size"),
     ("rollingPolicyRolloverInterval", "batch_flush_interval"),
-    ("clickHouse", "clickhouse"),
 ];
 
 /// Version 3's spelling of a key or a type.
@@ -31,6 +51,47 @@ pub fn canonical(name: &str) -> String {
 impl Node {
     pub fn decode<'de, T: Deserialize<'de>>(&'de self) -> Result<T, Problem> {
         T::deserialize(self).map_err(|problem| problem.at(self.place))
+    }
+
+    /// Reads a struct from a mapping whose `other_keys` the caller reads.
+    pub fn decode_beside<'de, T: Deserialize<'de>>(
+        &'de self,
+        other_keys: &[&'static str],
+    ) -> Result<T, Problem> {
+        T::deserialize(Beside(self, other_keys))
+    }
+
+    pub fn required(&self, key: &'static str) -> Result<&Self, Problem> {
+        let value = self.get(key);
+        value.ok_or_else(|| Problem::missing_field(key).at(self.place))
+    }
+
+    /// Fails at the value of `key`.
+    pub fn refuse<T>(&self, key: &str, message: &str, remedy: &str) -> Result<T, Problem> {
+        Err(Problem::new(message).remedy(remedy).at(self.place_of(key)))
+    }
+
+    /// The value of `key`, unless it is blank or could not be stored as a name.
+    pub fn filled(&self, key: &str, value: String) -> Result<String, Problem> {
+        let fault = if value.trim().is_empty() {
+            "is empty"
+        } else if value.contains(char::is_control) {
+            "holds a line break or another control character"
+        } else {
+            return Ok(value);
+        };
+        Err(Problem::new(format!("`{key}` {fault}")).at(self.place_of(key)))
+    }
+
+    pub fn check_secret_name(&self, key: &str, name: Option<&str>) -> Result<(), Problem> {
+        if name.is_none_or(secret::is_name) {
+            return Ok(());
+        }
+        self.refuse(
+            key,
+            &format!("`{key}` is not the name of a secret"),
+            "put the value in an environment variable or a file in --secrets-dir, and name that",
+        )
     }
 
     pub fn get(&self, key: &str) -> Option<&Self> {
@@ -63,7 +124,7 @@ impl Node {
         }
     }
 
-    fn text(&self, wanted: &str) -> Result<&str, Problem> {
+    pub fn text(&self, wanted: &str) -> Result<&str, Problem> {
         match &self.content {
             Content::Text(text) => Ok(text),
             Content::Map(_) => Err(self
@@ -124,8 +185,8 @@ impl<'de> Deserializer<'de> for &'de Node {
     fn deserialize_bool<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Problem> {
         const WANTED: &str = "`true` or `false`";
         match self.text(WANTED)?.trim().to_lowercase().as_str() {
-            "true" | "yes" | "on" => visitor.visit_bool(true),
-            "false" | "no" | "off" => visitor.visit_bool(false),
+            "true" | "yes" | "on" | "1" => visitor.visit_bool(true),
+            "false" | "no" | "off" | "0" => visitor.visit_bool(false),
             _ => Err(self.expected(WANTED)),
         }
     }
@@ -159,21 +220,11 @@ impl<'de> Deserializer<'de> for &'de Node {
 
     fn deserialize_struct<V: Visitor<'de>>(
         self,
-        _: &'static str,
+        name: &'static str,
         fields: &'static [&'static str],
         visitor: V,
     ) -> Result<V::Value, Problem> {
-        let mut known = Vec::new();
-        for entry in self.entries()? {
-            let key = canonical(&entry.key);
-            if fields.contains(&key.as_str()) {
-                known.push((key, &entry.value));
-            } else if !matches!(key.as_str(), "description" | "type") && !key.starts_with("x-") {
-                return Err(Problem::unknown_field(&entry.key, fields).at(entry.place));
-            }
-        }
-        let value = visitor.visit_map(MapDeserializer::new(known.into_iter()));
-        value.map_err(|problem| problem.at(self.place))
+        Beside(self, &[]).deserialize_struct(name, fields, visitor)
     }
 
     /// A bare name, or a mapping whose `type` is the name.
@@ -184,10 +235,9 @@ impl<'de> Deserializer<'de> for &'de Node {
         visitor: V,
     ) -> Result<V::Value, Problem> {
         let tag = match self.content {
-            Content::Map(_) => self.get("type"),
-            _ => Some(self),
+            Content::Map(_) => self.required("type")?,
+            _ => self,
         };
-        let tag = tag.ok_or_else(|| Problem::missing_field("type").at(self.place))?;
         let typed = tag.text("a name")?;
         let name = canonical(typed);
         if !variants.contains(&name.as_str()) {
@@ -204,5 +254,48 @@ impl<'de> Deserializer<'de> for &'de Node {
     serde::forward_to_deserialize_any! {
         i8 i16 i32 i64 u8 u64 f32 f64 char str bytes byte_buf unit unit_struct newtype_struct
         tuple tuple_struct identifier ignored_any
+    }
+}
+
+/// A mapping, with the keys that are allowed in it although the struct lacks them.
+struct Beside<'de, 'a>(&'de Node, &'a [&'static str]);
+
+impl<'de> Deserializer<'de> for Beside<'de, '_> {
+    type Error = Problem;
+
+    fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Problem> {
+        self.0.deserialize_any(visitor)
+    }
+
+    fn deserialize_struct<V: Visitor<'de>>(
+        self,
+        _: &'static str,
+        fields: &'static [&'static str],
+        visitor: V,
+    ) -> Result<V::Value, Problem> {
+        let Self(node, other_keys) = self;
+        let (mut known, mut others) = (Vec::new(), Vec::new());
+        for entry in node.entries()? {
+            let key = canonical(&entry.key);
+            let is_spelling = |name: &&&str| **name == key || **name == entry.key;
+            if let Some(field) = fields.iter().find(is_spelling) {
+                known.push((*field, &entry.value));
+            } else if let Some(other) = other_keys.iter().find(is_spelling) {
+                if others.contains(other) {
+                    return Err(Problem::duplicate_field(other).at(node.place));
+                }
+                others.push(other);
+            } else if !matches!(key.as_str(), "description" | "type") && !key.starts_with("x-") {
+                let all = fields.iter().chain(other_keys);
+                return Err(Problem::unknown("key", &entry.key, all).at(entry.place));
+            }
+        }
+        let value = visitor.visit_map(MapDeserializer::new(known.into_iter()));
+        value.map_err(|problem| problem.at(node.place))
+    }
+
+    serde::forward_to_deserialize_any! {
+        bool i8 i16 i32 i64 u8 u16 u32 u64 f32 f64 char str string bytes byte_buf option unit
+        unit_struct newtype_struct seq tuple tuple_struct map enum identifier ignored_any
     }
 }

@@ -8,33 +8,13 @@ use serde_saphyr::{
     UserMessageFormatter,
 };
 
+use super::node::{Content, Entry, Node};
 use super::problem::{Place, Problem};
 
 pub const MAX_BYTES: usize = 2 << 20;
 const MAX_DEPTH: usize = 32;
 const MAX_ALIASED_NODES: usize = 200_000;
 const MAX_EXPANDED_BYTES: usize = 16 << 20;
-
-#[derive(Debug, Clone)]
-pub struct Node {
-    pub place: Place,
-    pub content: Content,
-}
-
-#[derive(Debug, Clone)]
-pub enum Content {
-    Null,
-    Text(String),
-    List(Vec<Node>),
-    Map(Vec<Entry>),
-}
-
-#[derive(Debug, Clone)]
-pub struct Entry {
-    pub key: String,
-    pub place: Place,
-    pub value: Node,
-}
 
 /// Resolves anchors and merge keys.
 pub fn parse(text: &str) -> Result<Node, Problem> {

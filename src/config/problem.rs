@@ -1,0 +1,113 @@
+//! What is wrong with a value that a user wrote, and where.
+
+use std::fmt;
+
+use serde::de;
+
+use crate::model::nearest;
+
+const MAX_NAME: usize = 120;
+
+/// Goldsky's types and formats that graphtap lacks.
+const NOT_BUILT: &[&str] = &[
+    "avro",
+    "dataset",
+    "dynamodb",
+    "elasticsearch",
+    "file",
+    "handler",
+    "kafka",
+    "mysql",
+    "opensearch",
+    "pubsub",
+    "rockset",
+    "sqs",
+    "timescalehypertable",
+];
+
+/// Counted from 1; line 0 is unknown.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Place {
+    pub line: usize,
+    pub column: usize,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Problem {
+    pub place: Place,
+    pub message: String,
+    pub remedy: Option<String>,
+}
+
+impl Problem {
+    pub fn new(message: impl Into<String>) -> Self {
+        Self {
+            place: Place::default(),
+            message: message.into(),
+            remedy: None,
+        }
+    }
+
+    pub fn remedy(mut self, remedy: impl Into<String>) -> Self {
+        self.remedy = Some(remedy.into());
+        self
+    }
+
+    /// Keeps a place that is already known, which is the more exact one.
+    pub fn at(mut self, place: Place) -> Self {
+        if self.place.line == 0 {
+            self.place = place;
+        }
+        self
+    }
+
+    pub fn unknown<S: AsRef<str>>(
+        what: &str,
+        name: &str,
+        known: impl IntoIterator<Item = S>,
+    ) -> Self {
+        // A slip such as `url:https://…` makes a name out of a value.
+        let is_name = name.len() <= MAX_NAME && !name.contains([':', '@', '=']);
+        let name = if is_name { name } else { "…" };
+        Self::new(format!("unknown {what} `{name}`")).remedy(nearest(name, known))
+    }
+
+    pub fn unknown_choice(name: &str, known: &[&str]) -> Self {
+        let problem = if NOT_BUILT.contains(&name.to_lowercase().as_str()) {
+            Self::new(format!("graphtap does not support `{name}` here"))
+        } else {
+            Self::unknown("value", name, known)
+        };
+        problem.remedy(format!("use one of `{}`", known.join("`, `")))
+    }
+}
+
+impl fmt::Display for Problem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Problem {}
+
+impl de::Error for Problem {
+    fn custom<T: fmt::Display>(message: T) -> Self {
+        Self::new(message.to_string())
+    }
+
+    fn unknown_field(key: &str, known: &'static [&'static str]) -> Self {
+        Self::unknown("key", key, known)
+    }
+
+    fn unknown_variant(name: &str, known: &'static [&'static str]) -> Self {
+        Self::unknown_choice(name, known)
+    }
+
+    fn missing_field(key: &'static str) -> Self {
+        Self::new(format!("the key `{key}` is missing"))
+    }
+
+    fn duplicate_field(key: &'static str) -> Self {
+        Self::new(format!("the key `{key}` is given twice")).remedy("keep one spelling")
+    }
+}

@@ -1,0 +1,104 @@
+//! The JSON Schema of a version 3 pipeline file, for editors.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+
+use schemars::generate::SchemaSettings;
+use schemars::transform::RecursiveTransform;
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use serde_json::{Value, json};
+
+use super::format::{HOSTING_KEYS, Source, Transform};
+use crate::sink::{SecretKey, SinkType, TYPES};
+
+/// A graphtap pipeline: subgraph entities, through optional SQL, into sinks.
+#[derive(JsonSchema)]
+#[schemars(title = "graphtap pipeline", deny_unknown_fields)]
+#[expect(
+    dead_code,
+    reason = "sections are read entry by entry, to report several problems"
+)]
+struct Pipeline {
+    /// Names the replication slot and the stored progress. The default is the file's stem.
+    name: Option<String>,
+    sources: BTreeMap<String, Source>,
+    transforms: Option<BTreeMap<String, Transform>>,
+    sinks: BTreeMap<String, Sink>,
+}
+
+/// Any of the registered sinks.
+struct Sink;
+
+impl JsonSchema for Sink {
+    fn schema_name() -> Cow<'static, str> {
+        "Sink".into()
+    }
+
+    fn json_schema(generator: &mut SchemaGenerator) -> Schema {
+        let choices = TYPES.iter().map(|kind| sink_schema(kind, generator));
+        json_schema!({ "oneOf": Vec::from_iter(choices) })
+    }
+}
+
+fn sink_schema(kind: &SinkType, generator: &mut SchemaGenerator) -> Value {
+    let mut schema = (kind.options.schema)(generator).to_value();
+    let mut required = vec![json!("type"), json!("from")];
+    let keys = &mut schema["properties"];
+    keys["type"] = json!({ "const": kind.name, "type": "string" });
+    keys["from"] = json!({ "description": "The source or transform to read.", "type": "string" });
+    match kind.secret {
+        SecretKey::None => {}
+        SecretKey::Optional(about) => {
+            keys["secret_name"] = json!({ "description": about, "type": ["string", "null"] });
+        }
+        SecretKey::Required(about) => {
+            keys["secret_name"] = json!({ "description": about, "type": "string" });
+            required.push(json!("secret_name"));
+        }
+    }
+    required.extend(schema["required"].as_array().cloned().unwrap_or_default());
+    schema["required"] = required.into();
+    schema["additionalProperties"] = false.into();
+    schema
+}
+
+fn schema() -> Schema {
+    let allow_remarks = |schema: &mut Schema| {
+        if schema.get("additionalProperties") == Some(&Value::Bool(false)) {
+            schema.insert(
+                "patternProperties".into(),
+                json!({ "^(description$|x-)": true }),
+            );
+        }
+    };
+    let settings = SchemaSettings::draft07().with_transform(RecursiveTransform(allow_remarks));
+    let mut schema = settings.into_generator().into_root_schema_for::<Pipeline>();
+    if let Some(Value::Object(keys)) = schema.get_mut("properties") {
+        let ignored = json!({ "description": "No effect." });
+        let hosting = HOSTING_KEYS.iter().chain(&["apiVersion"]);
+        keys.extend(hosting.map(|key| ((*key).to_owned(), ignored.clone())));
+    }
+    schema
+}
+
+pub fn json_schema() -> String {
+    let mut schema = schema().to_value();
+    schema.sort_all_objects();
+    format!("{schema:#}\n")
+}
+
+/// Whether this is one of our keys, and one that never holds a secret. A sink marks a key that may
+/// with `writeOnly`.
+pub fn is_public_key(key: &str) -> bool {
+    fn declarations<'a>(schema: &'a Value, key: &str, found: &mut Vec<&'a Value>) {
+        found.extend(schema["properties"].get(key));
+        let parts = schema.as_object().into_iter().flat_map(|map| map.values());
+        for part in parts.chain(schema.as_array().into_iter().flatten()) {
+            declarations(part, key, found);
+        }
+    }
+    let (schema, mut found) = (schema(), Vec::new());
+    declarations(schema.as_value(), key, &mut found);
+    let private = key.ends_with("secret_name") || found.iter().any(|key| key["writeOnly"] == true);
+    key == "reference_name" || !found.is_empty() && !private
+}

@@ -1,0 +1,45 @@
+//! Reads one sink of a pipeline file: the keys that all sinks have, then those of its type.
+
+use crate::config::{Node, Problem};
+use crate::sink::{FEATURES, SecretKey, SinkPlan, SinkType, TYPES};
+
+/// Leaves the name to the caller.
+pub fn read(node: &Node) -> Result<SinkPlan, Problem> {
+    let kind = sink_type(node)?;
+    let common_keys: &[&str] = match kind.secret {
+        SecretKey::None => &["from"],
+        _ => &["from", "secret_name"],
+    };
+    let options = (kind.options.read)(node, common_keys)?;
+    let from = node.required("from")?.decode()?;
+    let secret_name = match kind.secret {
+        SecretKey::Required(_) => Some(node.required("secret_name")?.decode()?),
+        _ => node.get("secret_name").map_or(Ok(None), Node::decode)?,
+    };
+    node.check_secret_name("secret_name", secret_name.as_deref())?;
+    Ok(SinkPlan {
+        name: String::new(),
+        from,
+        kind,
+        secret_name,
+        options,
+    })
+}
+
+fn sink_type(node: &Node) -> Result<&'static SinkType, Problem> {
+    node.entries()
+        .map_err(|_| node.expected("a mapping with a `type`"))?;
+    let tag = node.required("type")?;
+    let typed = tag.text("a name")?;
+    let name = typed.to_lowercase();
+    if let Some(kind) = TYPES.iter().find(|kind| kind.name == name) {
+        return Ok(kind);
+    }
+    let problem = if FEATURES.contains(&name.as_str()) {
+        Problem::new(format!("this build has no `{name}` sink"))
+            .remedy("install graphtap with its default features")
+    } else {
+        Problem::unknown_choice(typed, &Vec::from_iter(TYPES.iter().map(|kind| kind.name)))
+    };
+    Err(problem.at(tag.place))
+}

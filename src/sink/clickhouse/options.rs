@@ -1,0 +1,69 @@
+use std::collections::BTreeMap;
+use std::num::NonZeroU32;
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use crate::config::{Columns, Node, Problem};
+use crate::sink::{Preset, SinkOptions, TargetQuestion};
+
+pub const PRESET: Preset = Preset {
+    name: "clickhouse",
+    label: "ClickHouse tables",
+    target: TargetQuestion::Name("Prefix of the tables:"),
+    keys: &[("table", "{target}_{table}")],
+    secret_name: |_| Some("CLICKHOUSE_SINK"),
+    secret_example: "http://USER:PASSWORD@HOST:8123/DATABASE",
+};
+
+#[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
+pub struct ClickHouseOptions {
+    /// `{entity}` stands for the entity's table name.
+    pub table: String,
+    /// The most rows in one insert.
+    pub batch_size: Option<NonZeroU32>,
+    /// Must be true: updates and deletes are written as new rows.
+    append_only_mode: Option<bool>,
+    /// The name of the row version's column. The default is `_gs_version`.
+    pub version_column_name: Option<String>,
+    /// The columns to sort the table by.
+    primary_key_override: Option<Columns>,
+    /// ClickHouse types by column, such as `UInt256`.
+    #[serde(default)]
+    #[schemars(with = "Option<BTreeMap<String, String>>")]
+    pub schema_override: BTreeMap<String, String>,
+    /// No effect: changes are written at once.
+    batch_flush_interval: Option<String>,
+}
+
+impl ClickHouseOptions {
+    pub fn order(&self) -> Option<Vec<String>> {
+        let names = self.primary_key_override.as_ref().map(Columns::names);
+        names.filter(|names| !names.is_empty())
+    }
+}
+
+impl SinkOptions for ClickHouseOptions {
+    fn check(&mut self, node: &Node) -> Result<(), Problem> {
+        match self.append_only_mode {
+            Some(false) => node.refuse(
+                "append_only_mode",
+                "graphtap does not support `append_only_mode: false`",
+                "remove the key; `SELECT … FINAL` hides replaced and deleted rows",
+            ),
+            _ => Ok(()),
+        }
+    }
+
+    fn target_key(&mut self) -> Option<(&'static str, &mut String)> {
+        Some(("table", &mut self.table))
+    }
+
+    fn target(&self) -> Option<String> {
+        Some(self.table.clone())
+    }
+
+    fn fingerprint(&self) -> String {
+        format!("{:?} {:?}", self.schema_override, self.order())
+    }
+}

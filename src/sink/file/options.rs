@@ -1,0 +1,164 @@
+use std::path::{Component, Path, PathBuf};
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::config::{Columns, Node, Problem};
+use crate::sink::encoding::{Encoding, Envelope, JsonValues};
+use crate::sink::{Preset, SinkOptions, TargetQuestion};
+
+pub const PARQUET: Preset = Preset {
+    name: "parquet",
+    label: "Parquet files, in a folder or on S3",
+    target: TargetQuestion::Path("Folder, or s3://BUCKET/PREFIX:"),
+    keys: &[("path", "{target}/{table}"), ("format", "parquet")],
+    secret_name: |path| (path.starts_with("s3") && path.contains("://")).then_some("S3_SINK"),
+    secret_example: r#"{"type":"s3","accessKeyId":"ID","secretAccessKey":"KEY","region":"REGION"}"#,
+};
+
+pub const CSV: Preset = Preset {
+    name: "csv",
+    label: "CSV files, in a folder or on S3",
+    keys: &[("path", "{target}/{table}"), ("format", "csv")],
+    ..PARQUET
+};
+
+#[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
+pub struct FileOptions {
+    /// A folder or `s3://bucket/prefix`. `{entity}` stands for the entity's table name.
+    pub path: String,
+    pub format: FileFormat,
+    /// Each adds a level of `column=value` folders.
+    partition_columns: Option<Columns>,
+    /// The size at which a file is published, such as `128MB`.
+    #[schemars(extend("type" = ["string", "integer"]))]
+    batch_size: Option<String>,
+    /// The longest that a change waits to be published, such as `1min`.
+    #[schemars(extend("type" = ["string", "integer"]))]
+    batch_flush_interval: Option<String>,
+    /// Must be `row`.
+    envelope: Option<Envelope>,
+    /// How a CSV file spells values.
+    json_values: Option<JsonValues>,
+    /// `batch_size`, parsed.
+    #[serde(skip)]
+    pub roll_size: Option<u64>,
+    /// `batch_flush_interval`, parsed.
+    #[serde(skip)]
+    pub roll_interval: Option<Duration>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum FileFormat {
+    Parquet,
+    Csv,
+}
+
+impl FileOptions {
+    pub fn partition_columns(&self) -> Vec<String> {
+        let names = self.partition_columns.as_ref().map(Columns::names);
+        names.unwrap_or_default()
+    }
+
+    pub fn encoding(&self) -> Encoding {
+        Encoding::new(None, self.json_values)
+    }
+}
+
+impl SinkOptions for FileOptions {
+    fn check(&mut self, node: &Node) -> Result<(), Problem> {
+        if self.envelope == Some(Envelope::Debezium) {
+            return node.refuse(
+                "envelope",
+                "a file sink does not support `envelope: debezium`",
+                "remove the key; each row carries its operation, block and event id",
+            );
+        }
+        if let Some((scheme, rest)) = self.path.split_once("://") {
+            let bucket = rest.split('/').next().unwrap_or_default();
+            let is_bucket =
+                !bucket.is_empty() && !bucket.contains(':') && !rest.contains(['@', '?']);
+            if !(scheme == "file" || matches!(scheme, "s3" | "s3a") && is_bucket) {
+                return node.refuse(
+                    "path",
+                    "`path` must be a folder or `s3://bucket/prefix`",
+                    "credentials and another store's endpoint go in the secret",
+                );
+            }
+        }
+        self.path = plain_path(&self.path);
+        self.roll_size = match self.batch_size.as_deref().map(str::parse::<ByteSize>) {
+            None => None,
+            Some(Ok(size)) if size.0 > 0 => Some(size.0),
+            _ => return node.refuse("batch_size", "expected a file size", "write it as `128MB`"),
+        };
+        if let Some(text) = &self.batch_flush_interval {
+            // As in Flink, a bare number is milliseconds.
+            let millis = text.parse().map(Duration::from_millis);
+            let Ok(interval) = millis.or_else(|_| humantime::parse_duration(text)) else {
+                let remedy = "write it as `30s`";
+                return node.refuse("batch_flush_interval", "expected a duration", remedy);
+            };
+            self.roll_interval = Some(interval);
+        }
+        Ok(())
+    }
+
+    fn target_key(&mut self) -> Option<(&'static str, &mut String)> {
+        Some(("path", &mut self.path))
+    }
+
+    fn target(&self) -> Option<String> {
+        Some(self.path.clone())
+    }
+
+    fn fingerprint(&self) -> String {
+        let format = match self.format {
+            FileFormat::Parquet => "Parquet",
+            FileFormat::Csv => "Csv",
+        };
+        let encoding = self.encoding().fingerprint();
+        format!("{encoding} {format} {:?}", self.partition_columns())
+    }
+}
+
+/// One spelling for one folder, since a feed's identity follows from it.
+fn plain_path(path: &str) -> String {
+    let path = path.strip_prefix("file://").unwrap_or(path);
+    if path.contains("://") {
+        return path.trim_end_matches('/').into();
+    }
+    let parts = Path::new(path)
+        .components()
+        .filter(|part| *part != Component::CurDir);
+    let path = parts.collect::<PathBuf>().to_string_lossy().into_owned();
+    if path.is_empty() { ".".into() } else { path }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::yaml;
+
+    #[test]
+    fn a_folder_has_one_spelling() {
+        for path in ["lake/account", "./lake//account/", "file://lake/account"] {
+            assert_eq!(plain_path(path), "lake/account");
+        }
+        assert_eq!(plain_path("s3://bucket/lake/"), "s3://bucket/lake");
+    }
+
+    #[test]
+    fn it_takes_sizes_and_durations() {
+        let keys = "path: s3://b/p\nformat: csv\npartitionColumns: a,b\nrollingPolicyFileSize: 2MB\nrollingPolicyRolloverInterval: 2 min";
+        let node = yaml::parse(keys).unwrap();
+        let mut file: FileOptions = node.decode().unwrap();
+        file.check(&node).unwrap();
+        assert_eq!(file.partition_columns(), ["a", "b"]);
+        assert_eq!(file.roll_size, Some(2_000_000));
+        assert_eq!(file.roll_interval, Some(Duration::from_secs(120)));
+    }
+}

@@ -1,0 +1,71 @@
+use std::collections::BTreeMap;
+use std::num::NonZeroU16;
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use crate::sink::encoding::{Encoding, Envelope, JsonValues};
+use crate::sink::{AnyOptions, Preset, SinkOptions, TargetQuestion};
+
+pub const PRESET: Preset = Preset {
+    name: "kafka",
+    label: "Kafka topics",
+    target: TargetQuestion::Name("Prefix of the topics:"),
+    keys: &[("topic", "{target}.{table}")],
+    secret_name: |_| Some("KAFKA_SINK"),
+    secret_example: "kafka://HOST:9092",
+};
+
+#[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
+pub struct KafkaOptions {
+    /// `{entity}` stands for the entity's table name.
+    pub topic: String,
+    /// How many partitions a new topic gets.
+    pub topic_partitions: Option<NonZeroU16>,
+    /// Whether a delete is a tombstone. The default is true.
+    upsert_mode: Option<bool>,
+    envelope: Option<Envelope>,
+    json_values: Option<JsonValues>,
+    /// Passed to librdkafka.
+    #[serde(default)]
+    #[schemars(with = "Option<BTreeMap<String, serde_json::Value>>", extend("writeOnly" = true))]
+    pub properties: BTreeMap<String, String>,
+    data_format: Option<DataFormat>,
+    /// No effect.
+    parallelism: Option<u32>,
+}
+
+#[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+enum DataFormat {
+    Json,
+}
+
+impl KafkaOptions {
+    pub fn upsert_mode(&self) -> bool {
+        self.upsert_mode.unwrap_or(true)
+    }
+
+    pub fn encoding(&self) -> Encoding {
+        Encoding::new(self.envelope, self.json_values)
+    }
+}
+
+impl SinkOptions for KafkaOptions {
+    fn target_key(&mut self) -> Option<(&'static str, &mut String)> {
+        Some(("topic", &mut self.topic))
+    }
+
+    fn target(&self) -> Option<String> {
+        Some(self.topic.clone())
+    }
+
+    fn fingerprint(&self) -> String {
+        format!("{} {}", self.encoding().fingerprint(), self.upsert_mode())
+    }
+
+    fn shares_destination(&self, other: &AnyOptions) -> bool {
+        let other = other.get::<Self>();
+        other.is_ok_and(|other| other.properties == self.properties)
+    }
+}
