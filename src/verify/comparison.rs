@@ -15,7 +15,7 @@ use crate::model::{
     Block, BlockRange, Cause, ChainVersion, Change, Error, EventId, Op, Result, ScanCursor,
 };
 use crate::plan::{Binding, Builders, FeedMapping};
-use crate::sink::inspect::{Inspect, Print, Ranges, Rows, Scope, Standing};
+use crate::sink::inspect::{Inspect, Ranges, RowStatus, RowSummary, Rows, Scope};
 use crate::source::{PostgresSource, Scan, ScanTable, Selection, Source, SourceState};
 
 pub struct Comparison<'a> {
@@ -233,13 +233,13 @@ impl<'a> Comparison<'a> {
                     unix_millis: 0,
                 }));
             }
-            let batches = [(Standing::Ours, due), (Standing::Optional, optional)];
-            for (standing, changes) in batches
+            let batches = [(RowStatus::Ours, due), (RowStatus::Optional, optional)];
+            for (status, changes) in batches
                 .into_iter()
                 .filter(|(_, changes)| !changes.is_empty())
             {
                 for print in sink.expect(&self.scope, changes).await? {
-                    expected.push(&Print { standing, ..print })?;
+                    expected.push(&RowSummary { status, ..print })?;
                 }
             }
             if chunk.next.table > 0 || chunk.next.vid > *vids.end() {
@@ -251,25 +251,25 @@ impl<'a> Comparison<'a> {
 
     fn judge(
         &self,
-        stored: Option<Print>,
-        expected: Option<Print>,
+        stored: Option<RowSummary>,
+        expected: Option<RowSummary>,
         state: &SourceState,
         found: &mut Differences,
     ) {
-        let stored = stored.filter(|stored| stored.standing != Standing::Removed);
+        let stored = stored.filter(|stored| stored.status != RowStatus::Removed);
         match (stored, expected) {
             (None, None)
             | (
-                Some(Print {
-                    standing: Standing::Unknown,
+                Some(RowSummary {
+                    status: RowStatus::Unknown,
                     ..
                 }),
                 _,
             ) => {}
             (
                 None,
-                Some(Print {
-                    standing: Standing::Optional,
+                Some(RowSummary {
+                    status: RowStatus::Optional,
                     ..
                 }),
             ) => {}
@@ -277,7 +277,7 @@ impl<'a> Comparison<'a> {
             (Some(stored), Some(expected)) if stored.fingerprint != expected.fingerprint => {
                 found.changed.add(expected.label);
             }
-            (Some(stored), None) if stored.standing == Standing::Foreign => {
+            (Some(stored), None) if stored.status == RowStatus::Foreign => {
                 found.foreign.add(stored.label)
             }
             (Some(stored), None) if !self.may_be_pruned(&stored, state) => {
@@ -288,7 +288,7 @@ impl<'a> Comparison<'a> {
     }
 
     /// Whether the row could be history that only the sink still has.
-    fn may_be_pruned(&self, row: &Print, state: &SourceState) -> bool {
+    fn may_be_pruned(&self, row: &RowSummary, state: &SourceState) -> bool {
         let prunable = self.route.feed.history && !self.route.immutable;
         prunable
             && match &row.block_range {

@@ -11,7 +11,7 @@ use super::{ClickHouseSink, in_table};
 use crate::compare::fingerprint;
 use crate::model::{Cause, Change, EventId, Result, Row, Value};
 use crate::sink::Sink;
-use crate::sink::inspect::{Inspect, Print, Reading, Rows, Scope, Standing};
+use crate::sink::inspect::{Inspect, Reading, RowStatus, RowSummary, Rows, Scope};
 
 #[derive(clickhouse::Row, Deserialize)]
 struct Stored {
@@ -111,9 +111,9 @@ impl Inspect for ClickHouseSink {
         let (own, version) = (belongs_to(&feed.id), &layout.version);
         // The second query comes later, so it finds every change that the first may have seen.
         let queries = [
-            (Standing::Ours, format!("{select} FINAL WHERE {own}) AS t")),
+            (RowStatus::Ours, format!("{select} FINAL WHERE {own}) AS t")),
             (
-                Standing::Unknown,
+                RowStatus::Unknown,
                 format!(
                     "{select} WHERE {own} AND {version} > toUInt128('{}')) AS t",
                     last.version()
@@ -121,15 +121,16 @@ impl Inspect for ClickHouseSink {
             ),
         ];
         let mut rows = Rows::default();
-        for (rank, (standing, sql)) in (0..).zip(queries) {
+        for (rank, (status, sql)) in (0..).zip(queries) {
             let read = self.server.for_each(&sql, |stored: Stored| {
-                rows.push(&Print {
+                rows.push(&RowSummary {
                     key: stored.key.into(),
                     rank,
                     label: stored.label,
                     fingerprint: stored.fingerprint.into(),
                     block_range: scope.range_column.map(|_| stored.block_range),
-                    standing,
+                    chain: None,
+                    status,
                 })
             });
             read.await?;
@@ -142,15 +143,15 @@ impl Inspect for ClickHouseSink {
         })
     }
 
-    async fn expect(&mut self, scope: &Scope, changes: Vec<Change>) -> Result<Vec<Print>> {
+    async fn expect(&mut self, scope: &Scope, changes: Vec<Change>) -> Result<Vec<RowSummary>> {
         let (layout, shape) = (self.layout(&scope.feed).await?, &scope.feed.shape);
         let print = |Change { row, id, .. }: &Change| {
-            Ok(Print {
+            Ok(RowSummary {
                 key: hash(&layout, scope, true, row)?,
                 rank: id.vid.into(),
                 label: row.key_text(shape, &shape.key)?,
                 fingerprint: hash(&layout, scope, false, row)?,
-                ..Print::default()
+                ..RowSummary::default()
             })
         };
         changes.iter().map(print).collect()

@@ -13,7 +13,7 @@ use super::writer::{WIDENED, Writer, at_topic};
 use crate::checkpoint::{Checkpoint, FeedRecord};
 use crate::compare::fingerprint;
 use crate::model::{Cause, Change, Position, Result};
-use crate::sink::inspect::{Inspect, Print, Reading, Rows, Scope, Standing};
+use crate::sink::inspect::{Inspect, Reading, RowStatus, RowSummary, Rows, Scope};
 
 #[async_trait]
 impl Inspect for KafkaSink {
@@ -22,14 +22,14 @@ impl Inspect for KafkaSink {
         self.call(move |writer| rows(writer, &scope)).await
     }
 
-    async fn expect(&mut self, scope: &Scope, changes: Vec<Change>) -> Result<Vec<Print>> {
+    async fn expect(&mut self, scope: &Scope, changes: Vec<Change>) -> Result<Vec<RowSummary>> {
         let scope = scope.clone();
         self.call(move |writer| {
             let format = writer.format(&scope.feed)?;
             let expected = changes.iter().map(|change| {
                 let (key, row) = (format.key(&change.row)?, format.row(&change.row)?);
                 let rank = change.id.vid.into();
-                Ok(Print {
+                Ok(RowSummary {
                     rank,
                     ..print(&scope, &format, key.as_bytes(), &row)
                 })
@@ -63,30 +63,30 @@ fn rows(writer: &mut Writer, scope: &Scope) -> Result<Reading<Rows>> {
     let (mut rows, mut order) = (Rows::default(), Order::default());
     let mut visit = |message: &BorrowedMessage<'_>| {
         let (key, rank) = (message.key().unwrap_or_default(), order.rank(message));
-        let bare = |standing, rank| Print {
+        let bare = |status, rank| RowSummary {
             key: key.into(),
-            standing,
+            status,
             rank,
-            ..Print::default()
+            ..RowSummary::default()
         };
         let ours = record::feeder(message).map(|id| id == feed.id.0);
         let found = match (ours, record::live_value(message)) {
             // It counts only if compaction has taken what was there before.
             (Some(true), _) if is_later(message, stored, state, &track.position) => {
-                bare(Standing::Unknown, i128::MIN)
+                bare(RowStatus::Unknown, i128::MIN)
             }
             (Some(true), Some(value)) => match format.row_in(value) {
-                (row, true) => Print {
+                (row, true) => RowSummary {
                     rank,
                     ..print(scope, &format, key, &row)
                 },
-                (_, false) => Print {
+                (_, false) => RowSummary {
                     rank,
                     ..print(scope, &format, key, b"{}")
                 },
             },
-            (Some(false), Some(_)) => bare(Standing::Unknown, rank),
-            _ => bare(Standing::Removed, rank),
+            (Some(false), Some(_)) => bare(RowStatus::Unknown, rank),
+            _ => bare(RowStatus::Removed, rank),
         };
         rows.push(&found).map(ControlFlow::Continue)
     };
@@ -130,15 +130,15 @@ fn is_later(
     }
 }
 
-fn print(scope: &Scope, format: &Format, key: &[u8], row: &[u8]) -> Print {
-    let mut print = Print {
+fn print(scope: &Scope, format: &Format, key: &[u8], row: &[u8]) -> RowSummary {
+    let mut print = RowSummary {
         key: key.into(),
         label: String::from_utf8_lossy(key).into(),
         fingerprint: fingerprint(row).into(),
         block_range: scope
             .range_column
             .and_then(|column| format.text_in(row, column)),
-        ..Print::default()
+        ..RowSummary::default()
     };
     if !scope.volatile.is_empty() {
         let mut members = record::members(row);

@@ -13,7 +13,7 @@ use super::writer::{Mapping, numbered_columns};
 use crate::checkpoint::Checkpoint;
 use crate::database::{EMPTY_DIGEST, digest_of, ident};
 use crate::model::{Block, Change, Result, Scalar, Type, digest};
-use crate::sink::inspect::{Inspect, Print, Ranges, Reading, Rows, Scope, Standing};
+use crate::sink::inspect::{Inspect, Ranges, Reading, RowStatus, RowSummary, Rows, Scope};
 
 const FETCH: &str = "fetch 10000 from stored_rows";
 
@@ -81,12 +81,12 @@ fn print_of(
     )
 }
 
-fn read_print(row: &tokio_postgres::Row) -> Print {
-    Print {
+fn read_print(row: &tokio_postgres::Row) -> RowSummary {
+    RowSummary {
         key: row.get::<_, String>(0).into(),
         label: row.get(1),
         fingerprint: row.get::<_, String>(2).into(),
-        ..Print::default()
+        ..RowSummary::default()
     }
 }
 
@@ -157,14 +157,14 @@ impl Inspect for PostgresSink {
             let rows = content.insert(Rows::default());
             while let batch @ [_, ..] = &self.session.query(FETCH, &[]).await?[..] {
                 for row in batch {
-                    let standing = match (row.get(4), row.get(5)) {
-                        (true, _) => Standing::Ours,
-                        (false, true) => Standing::Foreign,
-                        (false, false) => Standing::Unknown,
+                    let status = match (row.get(4), row.get(5)) {
+                        (true, _) => RowStatus::Ours,
+                        (false, true) => RowStatus::Foreign,
+                        (false, false) => RowStatus::Unknown,
                     };
                     let block_range = row.get(3);
-                    rows.push(&Print {
-                        standing,
+                    rows.push(&RowSummary {
+                        status,
                         block_range,
                         ..read_print(row)
                     })?;
@@ -179,7 +179,7 @@ impl Inspect for PostgresSink {
         })
     }
 
-    async fn expect(&mut self, scope: &Scope, changes: Vec<Change>) -> Result<Vec<Print>> {
+    async fn expect(&mut self, scope: &Scope, changes: Vec<Change>) -> Result<Vec<RowSummary>> {
         let (Some(table), feed) = (&self.inspected, &scope.feed) else {
             return Ok(Vec::new());
         };
@@ -213,7 +213,7 @@ impl Inspect for PostgresSink {
             .await?;
         let rows = session.query(&select, &[]).await?;
         session.commit(false).await?;
-        let print = |row: &tokio_postgres::Row| Print {
+        let print = |row: &tokio_postgres::Row| RowSummary {
             rank: row.get::<_, i64>(3).into(),
             ..read_print(row)
         };
