@@ -5,9 +5,11 @@
 //! are apart so that renaming something in the program cannot change what is stored.
 
 mod format;
+mod spelling;
 mod state;
 mod store;
 
 pub use format::{FORMAT, decode, encode};
+pub use spelling::Spell;
 pub use state::{Checkpoint, FeedRecord, Incarnation, Phase, RetiredFeed, SourceId, StreamRecord};
 pub use store::CheckpointStore;

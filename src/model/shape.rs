@@ -19,6 +19,20 @@ pub enum Scalar {
 }
 
 impl Scalar {
+    /// Part of stored fingerprints, so it must never change.
+    fn name(self) -> &'static str {
+        match self {
+            Self::Boolean => "Boolean",
+            Self::Int => "Int",
+            Self::Int8 => "Int8",
+            Self::BigInt => "BigInt",
+            Self::BigDecimal => "BigDecimal",
+            Self::Text => "Text",
+            Self::Bytes => "Bytes",
+            Self::Timestamp => "Timestamp",
+        }
+    }
+
     /// The Postgres type whose binary form a value of this type has.
     pub fn postgres_name(self) -> &'static str {
         match self {
@@ -82,9 +96,9 @@ impl Type {
 impl fmt::Display for Type {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if self.list {
-            write!(f, "[{:?}]", self.scalar)
+            write!(f, "[{}]", self.scalar.name())
         } else {
-            write!(f, "{:?}", self.scalar)
+            f.write_str(self.scalar.name())
         }
     }
 }

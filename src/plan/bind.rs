@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::FeedMapping;
-use crate::checkpoint::StreamRecord;
+use crate::checkpoint::{Spell, StreamRecord};
 use crate::model::{
     CHAIN_COLUMN, Column, Deployment, DeploymentKey, Error, FeedId, GID_COLUMN, Result, Scalar,
     StreamKey, Table, Type, digest,
@@ -364,7 +364,7 @@ fn fingerprint(mapping: &FeedMapping) -> String {
                 .iter()
                 .map(|column| format!("{} {}", column.name, column.ty)),
         );
-        parts.push(format!("{:?}", feed.key()));
+        parts.push(feed.key().spell());
     }
     digest(parts, 16)
 }

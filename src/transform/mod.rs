@@ -13,6 +13,7 @@ mod datum;
 mod decimal;
 mod expr;
 mod facts;
+mod fingerprint;
 mod functions;
 mod key;
 mod limits;
@@ -33,7 +34,7 @@ use self::key::Key;
 use self::limits::with_room;
 use self::relation::{Arm, BLOCK_INDEX, Relations};
 use self::streams::Streams;
-use crate::model::{Column, Error, GID_COLUMN, Result, Scalar, Shape, Type, digest, printable};
+use crate::model::{Column, Error, GID_COLUMN, Result, Scalar, Shape, Type, printable};
 use crate::pipeline::Plan;
 
 /// A source or a transform, compiled against its sources' columns.
@@ -112,7 +113,7 @@ pub fn compile(
         .transforms
         .iter()
         .find(|transform| transform.name == stream);
-    let mut key_names = transform.map_or_else(
+    let key_names = transform.map_or_else(
         || vec!["id".into()],
         |transform| transform.primary_key.clone(),
     );
@@ -120,8 +121,7 @@ pub fn compile(
         let (key, stream) = (printable(&key_names.join(", ")), printable(stream));
         error.at(format!("the primary key `{key}` of transform `{stream}`"))
     })?;
-    key_names.push(relation.fingerprint.clone());
-    let fingerprint = digest(key_names, 32);
+    let fingerprint = fingerprint::with_key(&relation.fingerprint, &key_names);
 
     let column =
         |(index, name): (usize, &String)| Column::new(name, arms[0].columns[index].ty.stored());

@@ -9,11 +9,12 @@ use sqlparser::tokenizer::Location;
 use super::bind::Scope;
 use super::expr::{Expr, Op};
 use super::facts::{CHAIN, FIELD, Facts, GID, ID, VID};
+use super::fingerprint;
 use super::limits::{ARMS, COLUMNS};
 use super::sql::Sql;
 use super::streams::{Body, Streams};
 use super::syntax::{Input, Item, Node, Query, Select, Term};
-use crate::model::{Column, Error, GID_COLUMN, Result, digest};
+use crate::model::{Column, Error, GID_COLUMN, Result};
 
 /// Where every source has these columns.
 pub const VID_INDEX: usize = 0;
@@ -140,7 +141,7 @@ fn source(
     let condition = filter.map(|filter| scope.condition(filter)).transpose()?;
     arm.slots = scope.slots;
     arm.filters.extend(condition);
-    let fingerprint = digest(filter.map(Node::to_string), 32);
+    let fingerprint = fingerprint::of_source(filter);
     Ok(Relation {
         names,
         arms: vec![arm],
@@ -204,7 +205,7 @@ fn project(sql: &Sql, select: &Select, input: &Relation) -> Result<Relation> {
         });
     }
     number_repeats(&mut names);
-    let fingerprint = digest([&input.fingerprint, &select.to_string()], 32);
+    let fingerprint = fingerprint::of_select(&input.fingerprint, select);
     Ok(Relation {
         names,
         arms,
@@ -257,6 +258,6 @@ fn unite(sql: &Sql, at: Location, mut union: Relation, next: Relation) -> Result
             .iter_mut()
             .for_each(|arm| arm.columns[index].ty = ty);
     }
-    union.fingerprint = digest(["UNION ALL", &union.fingerprint, &next.fingerprint], 32);
+    union.fingerprint = fingerprint::of_union(&union.fingerprint, &next.fingerprint);
     Ok(union)
 }

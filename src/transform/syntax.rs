@@ -1,6 +1,5 @@
 //! The SQL that graphtap runs, before any column is known. Every operator is a call.
 
-use std::fmt;
 use std::rc::Rc;
 
 use sqlparser::tokenizer::Location;
@@ -71,38 +70,4 @@ pub enum Term {
     },
     /// A function or an operator, in upper case.
     Call(String),
-}
-
-// Fingerprints are made of these spellings, so a change to them reloads users' tables.
-
-impl fmt::Display for Node {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.term {
-            Term::Column { name, .. } => write!(f, "`{}`", name.replace('`', "``")),
-            Term::Null => f.write_str("NULL"),
-            Term::Boolean(value) => write!(f, "{value}"),
-            Term::Text(text) => write!(f, "'{}'", text.replace('\'', "''")),
-            Term::Bytes(bytes) => write!(f, "x'{}'", hex::encode(bytes)),
-            Term::Cast { target, or_null } => write!(f, "CAST {target} {or_null}"),
-            Term::Number(text) | Term::Call(text) => f.write_str(text),
-        }?;
-        f.write_str("(")?;
-        self.args.iter().try_for_each(|arg| write!(f, "{arg}"))?;
-        f.write_str(")")
-    }
-}
-
-impl fmt::Display for Select {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for item in &self.items {
-            match item {
-                Item::Star { .. } => f.write_str("*,"),
-                Item::Value { node, alias } => {
-                    let alias = alias.as_deref().unwrap_or_default();
-                    write!(f, "{node}`{}`,", alias.replace('`', "``"))
-                }
-            }?;
-        }
-        self.filter.iter().try_for_each(|node| write!(f, "{node}"))
-    }
 }

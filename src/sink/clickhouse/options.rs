@@ -4,6 +4,7 @@ use std::num::NonZeroU32;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
+use crate::checkpoint::Spell;
 use crate::config::{Columns, Node, Problem};
 use crate::sink::{Preset, SinkOptions, TargetQuestion};
 
@@ -64,6 +65,6 @@ impl SinkOptions for ClickHouseOptions {
     }
 
     fn fingerprint(&self) -> String {
-        format!("{:?} {:?}", self.schema_override, self.order())
+        format!("{} {}", self.schema_override.spell(), self.order().spell())
     }
 }

@@ -5,6 +5,7 @@ use bytesize::ByteSize;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::checkpoint::Spell;
 use crate::config::{Columns, Node, Problem};
 use crate::sink::encoding::{Encoding, Envelope, JsonValues};
 use crate::sink::{Preset, SinkOptions, TargetQuestion};
@@ -121,7 +122,7 @@ impl SinkOptions for FileOptions {
             FileFormat::Csv => "Csv",
         };
         let encoding = self.encoding().fingerprint();
-        format!("{encoding} {format} {:?}", self.partition_columns())
+        format!("{encoding} {format} {}", self.partition_columns().spell())
     }
 }
 

@@ -4,6 +4,7 @@ use std::num::NonZeroU32;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
+use crate::checkpoint::Spell;
 use crate::config::{Node, Problem};
 use crate::sink::{Preset, SinkOptions, TargetQuestion};
 
@@ -52,7 +53,7 @@ impl SinkOptions for PostgresOptions {
 
     fn fingerprint(&self) -> String {
         let (types, column) = (&self.schema_override, &self.conditional_upsert_column);
-        format!("{types:?} {column:?}")
+        format!("{} {}", types.spell(), column.spell())
     }
 
     fn alters_in_place(&self) -> bool {
