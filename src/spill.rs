@@ -22,7 +22,7 @@ pub trait Record: Ord + Clone {
     fn decode(bytes: Bytes) -> Option<Self>;
 }
 
-fn failed(error: impl std::fmt::Display) -> Error {
+pub fn temp_file_error(error: impl std::fmt::Display) -> Error {
     Error::transient(format!(
         "a temporary file in {}: {error}",
         std::env::temp_dir().display()
@@ -56,7 +56,7 @@ impl<T: Record> Sorter<T> {
         self.sorted.held += record.size();
         self.sorted.records.push(record);
         if self.sorted.held > self.memory {
-            self.spill().map_err(failed)
+            self.spill().map_err(temp_file_error)
         } else {
             Ok(())
         }
@@ -65,7 +65,7 @@ impl<T: Record> Sorter<T> {
     /// Moves the records so far to disk.
     pub fn release(&mut self) -> Result<()> {
         if !self.sorted.records.is_empty() {
-            self.spill().map_err(failed)?;
+            self.spill().map_err(temp_file_error)?;
             self.sorted.records = Vec::new();
         }
         Ok(())
@@ -101,7 +101,7 @@ impl<T: Record> Sorter<T> {
 
     pub fn finish(mut self) -> Result<Sorted<T>> {
         if self.sorted.file.is_some() {
-            self.spill().map_err(failed)?;
+            self.spill().map_err(temp_file_error)?;
             self.sorted.records = Vec::new();
         }
         self.sorted.records.sort();
@@ -162,7 +162,7 @@ impl Run<'_> {
             buffer[..have].copy_from_slice(&self.buffer);
             self.file
                 .read_exact_at(&mut buffer[have..], self.left.start)
-                .map_err(failed)?;
+                .map_err(temp_file_error)?;
             self.left.start += more as u64;
             self.buffer = buffer.freeze();
         }
@@ -176,7 +176,7 @@ impl Run<'_> {
         let length = self.take(8)?.get_u64() as usize;
         T::decode(self.take(length)?)
             .map(Some)
-            .ok_or_else(|| failed("it is damaged"))
+            .ok_or_else(|| temp_file_error("it is damaged"))
     }
 }
 

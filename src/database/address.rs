@@ -1,20 +1,19 @@
-//! Reads the three spellings of a connection. No error quotes a value, which may be a password.
+//! Where a database is and how to log in, with the meaning that libpq gives to each key.
 
-use std::collections::BTreeMap;
+use std::fmt;
+use std::net::IpAddr;
 use std::time::Duration;
 
-use percent_encoding::percent_decode_str;
-use regex::Regex;
-use serde_json::Value;
-
+use super::conninfo::{self, Keys, malformed, unusable};
+use super::defaults::{self, Purpose};
 use super::tls::{Mode, Tls};
 use crate::config::Secret;
-use crate::model::{Error, Result, printable};
+use crate::model::{Result, printable};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// libpq's keys that graphtap sets itself, or that change nothing for it.
 const IGNORED: &[&str] = &[
+    // libpq's keys that graphtap sets itself.
     "application_name",
     "fallback_application_name",
     "client_encoding",
@@ -24,211 +23,371 @@ const IGNORED: &[&str] = &[
     "keepalives_count",
     "tcp_user_timeout",
     "replication",
+    // libpq's keys that matter only to a feature whose use is refused by name, or to none.
+    "sslpassword",
+    "krbsrvname",
+    "gsslib",
+    "gssdelegation",
     "sslcompression",
+    "sslkeylogfile",
+    "max_protocol_version",
+    // What hosted providers add to their URLs for Prisma, node-postgres and JDBC.
+    "pgbouncer",
+    "supa",
+    "workaround",
+    "schema",
+    "connection_limit",
+    "pool_timeout",
+    "socket_timeout",
+    "statement_cache_size",
+    "max_idle_connection_lifetime",
+    "uselibpqcompat",
+    "ApplicationName",
+    "currentSchema",
+    "prepareThreshold",
+    "reWriteBatchedInserts",
+    "tcpKeepAlive",
+];
+
+const AUTHENTICATION_METHODS: [&str; 7] = [
+    "none",
+    "password",
+    "md5",
+    "scram-sha-256",
+    "gss",
+    "sspi",
+    "oauth",
 ];
 
 #[derive(PartialEq, Eq)]
 pub struct Address {
-    pub host: String,
-    pub port: u16,
+    /// Never empty.
+    pub hosts: Vec<Host>,
+    pub shuffles_hosts: bool,
+    pub target: Target,
     pub user: String,
-    pub password: Option<Secret>,
+    password: Option<Secret>,
+    passfile: Option<String>,
     pub dbname: String,
     pub options: Option<String>,
+    /// For each host, and each of its IP addresses.
     pub connect_timeout: Duration,
     pub tls: Tls,
-    pub binds_channel: bool,
-    pub direct_tls: bool,
-    pub needs_writable: bool,
+    pub channel_binding: Use,
+    /// The methods that the server may ask for, as `require_auth` names them.
+    pub authentication: Vec<&'static str>,
+    /// The user that must own a Unix socket's server.
+    pub peer: Option<String>,
 }
 
-type Keys = BTreeMap<String, String>;
+#[derive(Clone, PartialEq, Eq)]
+pub struct Host {
+    /// A name, an IP address, or the folder of a Unix socket.
+    pub name: String,
+    /// Saves looking the name up.
+    pub ip: Option<IpAddr>,
+    pub port: u16,
+}
+
+impl Host {
+    /// `@` starts a name in Linux's abstract namespace.
+    pub fn is_socket(&self) -> bool {
+        self.ip.is_none() && self.name.starts_with(['/', '@'])
+    }
+}
+
+/// Which of several hosts to take.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Target {
+    /// The first primary, or else the first standby.
+    Any,
+    Primary,
+    ReadWrite,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Use {
+    Disable,
+    Prefer,
+    Require,
+}
 
 impl Address {
-    pub fn parse(text: &str) -> Result<Self> {
-        let text = text.trim_start_matches('\u{feff}').trim();
-        let keys = if text.starts_with('{') {
-            json_keys(text)
-        } else if text.split('=').next().is_some_and(|s| s.contains("://")) {
-            url_keys(text)
-        } else {
-            pair_keys(text)
-        };
-        keys.and_then(Self::from_keys)
+    pub fn parse(text: &str, purpose: Purpose) -> Result<Self> {
+        let mut keys = conninfo::parse(text)?;
+        keys.retain(|key, _| !IGNORED.contains(&key.as_str()));
+        if let Some(value) = keys.remove("channelBinding") {
+            keys.insert("channel_binding".into(), value);
+        }
+        let least_tls = least_tls(&mut keys)?;
+        defaults::fill(&mut keys, purpose)?;
+        keys.retain(|key, value| !value.is_empty() && !IGNORED.contains(&key.as_str()));
+        let address = Self::from_keys(&mut keys, least_tls, purpose)?;
+        match keys.keys().next() {
+            None => Ok(address),
+            Some(key) => Err(
+                unusable(&format!("`{}` is not a supported key", printable(key)))
+                    .remedy("correct or remove it; docs/connecting.md lists the keys"),
+            ),
+        }
     }
 
-    fn from_keys(mut keys: Keys) -> Result<Self> {
-        keys.retain(|key, value| !value.is_empty() && !IGNORED.contains(&key.as_str()));
-        let mut choice = |key: &str, yes: &[&str], no: &[&str]| match keys.remove(key) {
-            Some(value) if yes.contains(&value.as_str()) => Ok(true),
-            Some(value) if !no.contains(&value.as_str()) => Err(malformed(&format!(
-                "`{key}` must be one of {}",
-                [yes, no].concat().join(", ")
-            ))),
-            _ => Ok(false),
-        };
-        let binds_channel = choice("channel_binding", &["require"], &["prefer", "disable"])?;
-        let direct_tls = choice("sslnegotiation", &["direct"], &["postgres"])?;
-        let needs_writable = choice("target_session_attrs", &["read-write", "primary"], &["any"])?;
-        let wants_tls = choice("ssl", &["true"], &["false"])?;
-        choice("gssencmode", &[], &["disable", "prefer"])?;
-
-        let mode = keys.remove("sslmode");
-        let mode = mode.as_deref().or(wants_tls.then_some("require"));
-        let mode = mode
-            .map(|name| {
-                Mode::named(name).ok_or_else(|| {
-                    malformed("`sslmode` must be one of disable, allow, prefer, require, verify-ca, verify-full")
-                })
-            })
-            .transpose()?;
-        let identity = match (keys.remove("sslcert"), keys.remove("sslkey")) {
-            (Some(certificate), Some(key)) => Some((certificate, key)),
-            (None, None) => None,
-            _ => return Err(malformed("`sslcert` and `sslkey` go together")),
-        };
-        let port = keys.remove("port").map_or(Ok(5432), |port| port.parse());
-        let timeout = keys.remove("connect_timeout").map_or(Ok(0), |s| s.parse());
-        let user = keys.remove("user").or_else(|| std::env::var("PGUSER").ok());
+    /// Removes the keys that it understands.
+    fn from_keys(keys: &mut Keys, least_tls: Mode, purpose: Purpose) -> Result<Self> {
+        choice(keys, "gssencmode", &[("prefer", ()), ("disable", ())])?;
+        choice(keys, "min_protocol_version", &[("3.0", ())])?;
+        let user = keys.remove("user");
         let user = user.ok_or_else(|| malformed("it names no user"))?;
-        let password = keys.remove("password");
-        let address = Self {
-            host: keys.remove("host").unwrap_or_else(|| "localhost".into()),
-            port: port.map_err(|_| malformed("the port is not a number up to 65535"))?,
-            password: password
-                .or_else(|| std::env::var("PGPASSWORD").ok())
-                .map(Secret::new),
+        let timeout = keys.remove("connect_timeout").map_or(Ok(0), |s| s.parse());
+        let targets = [
+            ("any", Target::Any),
+            ("primary", Target::Primary),
+            ("read-write", Target::ReadWrite),
+        ];
+        let uses = [
+            ("prefer", Use::Prefer),
+            ("disable", Use::Disable),
+            ("require", Use::Require),
+        ];
+        let balancing = [("disable", false), ("random", true)];
+        Ok(Self {
+            hosts: hosts(keys, purpose)?,
+            shuffles_hosts: choice(keys, "load_balance_hosts", &balancing)?,
+            target: choice(keys, "target_session_attrs", &targets)?,
+            password: keys.remove("password").map(Secret::new),
+            passfile: keys.remove("passfile"),
             dbname: keys.remove("dbname").unwrap_or_else(|| user.clone()),
             user,
             options: keys.remove("options"),
             connect_timeout: match timeout {
-                Ok(0_u32) => CONNECT_TIMEOUT,
-                Ok(seconds) => Duration::from_secs(seconds.into()),
+                Ok(..=0_i32) => CONNECT_TIMEOUT,
+                Ok(seconds) => Duration::from_secs(seconds.unsigned_abs().into()),
                 Err(_) => return Err(malformed("`connect_timeout` is not a number of seconds")),
             },
-            tls: Tls::new(mode, keys.remove("sslrootcert"), identity),
-            binds_channel,
-            direct_tls,
-            needs_writable,
-        };
-        if address.host.contains(',') {
-            return Err(malformed("it names several hosts, and graphtap takes one"));
-        }
-        match keys.keys().next() {
-            Some(key) => Err(malformed(&format!(
-                "`{}` is not a supported key",
-                printable(key)
-            ))),
-            None => Ok(address),
-        }
+            tls: tls(keys, least_tls)?,
+            channel_binding: choice(keys, "channel_binding", &uses)?,
+            authentication: authentication(keys)?,
+            peer: keys.remove("requirepeer"),
+        })
+    }
+
+    /// Reads the password file anew, so that a reconnect picks up a changed password.
+    pub fn password(&self, host: &Host) -> Option<Secret> {
+        self.password.clone().or_else(|| {
+            let file = std::fs::read_to_string(self.passfile.as_ref()?).ok()?;
+            let wanted = [
+                &*host.name,
+                &host.port.to_string(),
+                &self.dbname,
+                &self.user,
+            ];
+            defaults::password(&file, wanted).map(Secret::new)
+        })
     }
 }
 
-fn malformed(cause: &str) -> Error {
-    Error::invalid(format!("the Postgres address cannot be used: {cause}")).remedy(
-        "write postgresql://USER:PASSWORD@HOST:PORT/DATABASE, with any / or % in the password as %2F or %25",
-    )
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let hosts = self.hosts.iter();
+        let hosts = Vec::from_iter(hosts.map(|host| format!("{}:{}", host.name, host.port)));
+        f.write_str(&printable(&format!("{}/{}", hosts.join(","), self.dbname)))
+    }
 }
 
-fn pattern(source: &str) -> Result<Regex> {
-    Regex::new(source).map_err(|error| Error::definite(error.to_string()))
-}
-
-/// libpq's grammar rather than the web's: the host may be empty, and `#` or `?` may be in a password.
-fn url_keys(text: &str) -> Result<Keys> {
-    let url = pattern(
-        r"(?x) ^ (?:jdbc:)? postgres(?:ql)?://
-          (?: (?<user>[^:@/]*) (?: :(?<password>[^/]*) )? @ )?
-          (?: \[(?<ipv6>[^\]]*)\] | (?<host>[^:/?@]*) ) (?: :(?<port>\d*) )?
-          (?: /(?<dbname>[^?@]*) )? (?: \?(?<query>.*) )? $",
-    )?;
-    let parts = url
-        .captures(text)
-        .ok_or_else(|| malformed("it is not a postgresql:// URL with one host"))?;
-    let decode = |part: &str| match percent_decode_str(part).decode_utf8() {
-        Ok(text) => Ok(text.into_owned()),
-        Err(_) => Err(malformed("a %-escape in it is not UTF-8")),
+/// Removes a key that has one of some values. The first is the default.
+fn choice<T: Copy>(keys: &mut Keys, key: &str, values: &[(&str, T)]) -> Result<T> {
+    let given = keys.remove(key);
+    let is_given = |name: &str| {
+        given
+            .as_ref()
+            .is_none_or(|given| given.eq_ignore_ascii_case(name))
     };
-    let mut keys = Keys::new();
-    for group in ["user", "password", "ipv6", "host", "port", "dbname"] {
-        if let Some(part) = parts.name(group) {
-            let key = if group == "ipv6" { "host" } else { group };
-            keys.insert(key.into(), decode(part.as_str())?);
-        }
-    }
-    let query = parts.name("query").map_or("", |query| query.as_str());
-    for pair in query.split('&').filter(|pair| !pair.is_empty()) {
-        let (key, value) = pair
-            .split_once('=')
-            .filter(|(key, _)| !key.contains('@'))
-            .ok_or_else(|| malformed("what follows its ? is not key=value"))?;
-        keys.insert(key.into(), decode(value)?);
-    }
-    Ok(keys)
+    let found = values.iter().find(|(name, _)| is_given(name));
+    found.map(|(_, value)| *value).ok_or_else(|| {
+        let names = Vec::from_iter(values.iter().map(|(name, _)| *name));
+        unusable(&format!(
+            "`{key}` has a value that graphtap does not support"
+        ))
+        .remedy(format!("give it one of {}", names.join(", ")))
+    })
 }
 
-fn pair_keys(text: &str) -> Result<Keys> {
-    let pair = pattern(r"^(\w+)\s*=\s*(?:'((?:[^'\\]|\\.)*)'|((?:[^\s'\\]|\\.)+|$))\s*")?;
-    let escape = pattern(r"\\(.)")?;
-    let mut keys = Keys::new();
-    let mut rest = text;
-    while keys.is_empty() || !rest.is_empty() {
-        let (whole, [key, value]) = pair
-            .captures(rest)
-            .ok_or_else(|| malformed("it is neither a URL, key=value pairs nor JSON"))?
-            .extract();
-        keys.insert(key.into(), escape.replace_all(value, "$1").into_owned());
-        rest = rest.strip_prefix(whole).unwrap_or_default();
+fn hosts(keys: &mut Keys, purpose: Purpose) -> Result<Vec<Host>> {
+    let lists = ["host", "hostaddr", "port"].map(|key| keys.remove(key).unwrap_or_default());
+    let [names, ips, ports] = [0, 1, 2].map(|n| Vec::from_iter(lists[n].split(',').map(str::trim)));
+    let count = names.len().max(ips.len());
+    let fits = |list: &[&str]| list.len() == count || list == [""];
+    if !fits(&names) || !fits(&ips) || !(fits(&ports) || ports.len() == 1) {
+        return Err(malformed("its lists of hosts and ports differ in length"));
     }
-    Ok(keys)
+    let host = |index: usize| {
+        let [name, ip, port] = [&names, &ips, &ports]
+            .map(|list| Some(list[index % list.len()]).filter(|entry| !entry.is_empty()));
+        let port = (port.map_or(Ok(5432), str::parse))
+            .map_err(|_| malformed("the port is not a number up to 65535"))?;
+        Ok(Host {
+            name: (name.or(ip).unwrap_or_else(|| defaults::host(port, purpose))).into(),
+            ip: (ip.map(str::parse).transpose())
+                .map_err(|_| malformed("`hostaddr` is not an IP address"))?,
+            port,
+        })
+    };
+    (0..count).map(host).collect()
 }
 
-fn json_keys(text: &str) -> Result<Keys> {
-    let fields: BTreeMap<String, Value> = serde_json::from_str(text).map_err(|error| {
-        malformed(&format!(
-            "its JSON breaks at line {}, column {}",
-            error.line(),
-            error.column()
+/// What other drivers' keys ask of TLS, which no `sslmode` may weaken.
+fn least_tls(keys: &mut Keys) -> Result<Mode> {
+    let ssl = [
+        ("false", Mode::Disable),
+        ("0", Mode::Disable),
+        ("true", Mode::Require),
+        ("1", Mode::Require),
+        ("require", Mode::Require),
+    ];
+    let prisma = [
+        ("accept_invalid_certs", Mode::Disable),
+        ("strict", Mode::VerifyFull),
+    ];
+    let jdbc = [
+        ("org.postgresql.ssl.NonValidatingFactory", Mode::Disable),
+        ("org.postgresql.ssl.DefaultJavaSSLFactory", Mode::VerifyFull),
+    ];
+    let least = (choice(keys, "ssl", &ssl)?)
+        .max(choice(keys, "sslaccept", &prisma)?)
+        .max(choice(keys, "sslfactory", &jdbc)?);
+    if least > Mode::Disable && keys.get("sslmode").is_some_and(|mode| mode == "disable") {
+        return Err(unusable("it both asks for TLS and has sslmode=disable").remedy("remove one"));
+    }
+    Ok(least)
+}
+
+fn tls(keys: &mut Keys, least: Mode) -> Result<Tls> {
+    let modes = [
+        ("prefer", Mode::Prefer),
+        ("disable", Mode::Disable),
+        ("allow", Mode::Prefer),
+        ("require", Mode::Require),
+        ("no-verify", Mode::Require),
+        ("verify-ca", Mode::VerifyCa),
+        ("verify-full", Mode::VerifyFull),
+    ];
+    if choice(keys, "requiressl", &[("0", false), ("1", true)])? {
+        keys.entry("sslmode".into()).or_insert("require".into());
+    }
+    let direct = choice(
+        keys,
+        "sslnegotiation",
+        &[("postgres", false), ("direct", true)],
+    )?;
+    let least = if direct {
+        least.max(Mode::Require)
+    } else {
+        least
+    };
+    let (mode, roots) = match (
+        choice(keys, "sslmode", &modes)?.max(least),
+        keys.remove("sslrootcert"),
+    ) {
+        // Anyone can get a public certificate for some name, so the name must be checked.
+        (_, Some(roots)) if roots == "system" => (Mode::VerifyFull, None),
+        (Mode::VerifyCa, None) => (Mode::VerifyFull, None),
+        (Mode::Require, Some(roots)) => (Mode::VerifyCa, Some(roots)),
+        other => other,
+    };
+    let identity = match (keys.remove("sslcert"), keys.remove("sslkey")) {
+        (Some(certificate), None) => Some((certificate.clone(), certificate)),
+        (certificate, key) => certificate.zip(key),
+    };
+    let certificate_use = [
+        ("allow", Use::Prefer),
+        ("disable", Use::Disable),
+        ("require", Use::Require),
+    ];
+    let certificate_use = choice(keys, "sslcertmode", &certificate_use)?;
+    if certificate_use == Use::Require && identity.is_none() {
+        return Err(unusable("it requires a client certificate and names none")
+            .remedy("give sslcert=FILE and sslkey=FILE"));
+    }
+    let oldest = [("TLSv1.2", 2), ("TLSv1.3", 3), ("TLSv1.1", 2), ("TLSv1", 2)];
+    let newest = [("TLSv1.3", 3), ("TLSv1.2", 2)];
+    Ok(Tls {
+        mode,
+        roots,
+        revocations: keys.remove("sslcrl"),
+        revocations_folder: keys.remove("sslcrldir"),
+        identity: identity.filter(|_| certificate_use != Use::Disable),
+        direct,
+        sends_name: choice(keys, "sslsni", &[("1", true), ("0", false)])?,
+        versions: choice(keys, "ssl_min_protocol_version", &oldest)?
+            ..=choice(keys, "ssl_max_protocol_version", &newest)?,
+    })
+}
+
+/// `require_auth` lists the methods that are allowed or, each after a `!`, those that are not.
+fn authentication(keys: &mut Keys) -> Result<Vec<&'static str>> {
+    let Some(list) = keys.remove("require_auth") else {
+        return Ok(AUTHENTICATION_METHODS.into());
+    };
+    let prefix = if list.starts_with('!') { "!" } else { "" };
+    let listed = list.split(',').map(|entry| {
+        let name = entry.strip_prefix(prefix);
+        name.filter(|name| AUTHENTICATION_METHODS.contains(name))
+    });
+    let listed = listed.collect::<Option<Vec<_>>>().ok_or_else(|| {
+        unusable("`require_auth` is not a list of methods").remedy(format!(
+            "list some of {}, with a ! before all or none",
+            AUTHENTICATION_METHODS.join(", ")
         ))
     })?;
-    let mut keys = Keys::new();
-    for (key, value) in fields {
-        let value = match value {
-            Value::Null => continue,
-            Value::String(text) => text,
-            other => other.to_string(),
-        };
-        match (key.as_str(), value.as_str()) {
-            ("type", "jdbc") | ("protocol", "postgres" | "postgresql") => None,
-            ("type", _) => return Err(malformed("its `type` is not jdbc")),
-            ("protocol", _) => return Err(malformed("its `protocol` is not postgresql")),
-            ("databaseName", _) => keys.insert("dbname".into(), value),
-            _ => keys.insert(key, value),
-        };
-    }
-    Ok(keys)
+    let methods = AUTHENTICATION_METHODS.into_iter();
+    Ok(Vec::from_iter(methods.filter(|method| {
+        listed.contains(method) == prefix.is_empty()
+    })))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
+    fn parse(text: &str) -> Result<Address> {
+        Address::parse(text, Purpose::Sink)
+    }
+
     #[test]
     fn every_spelling_means_the_same() {
         let spellings = [
             "postgresql://tap:it's%20a%2F%23@db:6432/graph?sslmode=require",
             "postgres://tap:it's%20a%2F#@db:6432/graph?ssl=true&application_name=x",
+            "postgres://tap:it's%20a%2F#@db:6432/graph?ssl=true&sslmode=prefer&pgbouncer=true",
+            "jdbc:postgresql://db:6432/graph?user=tap&password=it's%20a/#&ssl=require",
             r"host=db port = 6432 user=tap password='it\'s a/#' dbname=graph sslmode=require",
+            r"host=db port=6432 user=tap password=it's\ a/# dbname=graph requiressl=1",
             r#"{"type":"jdbc","protocol":"postgresql","host":"db","port":"6432","databaseName":"graph",
                 "user":"tap","password":"it's a/#","ssl":true}"#,
         ];
         for spelling in spellings {
-            let address = Address::parse(spelling).unwrap();
-            assert_eq!((address.host.as_str(), address.port), ("db", 6432));
-            assert_eq!((&*address.user, &*address.dbname), ("tap", "graph"));
+            let address = parse(spelling).unwrap();
+            assert_eq!(address.to_string(), "db:6432/graph");
+            assert_eq!(address.user, "tap");
             assert_eq!(address.password, Some(Secret::new("it's a/#")));
             assert_eq!(address.tls.mode, Mode::Require);
         }
+    }
+
+    #[test]
+    fn hosts_are_paired_with_their_ports() {
+        for (text, hosts) in [
+            ("postgres://u@a:1,[::1],%2Frun:3/d", "a:1,::1:5432,/run:3/d"),
+            ("postgres://u@/d?host=a,b&port=7", "a:7,b:7/d"),
+            (
+                "user=u hostaddr=10.0.0.1,10.0.0.2 port=1,2",
+                "10.0.0.1:1,10.0.0.2:2/u",
+            ),
+            ("postgres://u@", "localhost:5432/u"),
+        ] {
+            assert_eq!(parse(text).unwrap().to_string(), hosts);
+        }
+        assert!(parse("user=u host=a,b,c port=1,2").is_err());
     }
 
     #[test]
@@ -244,7 +403,7 @@ mod tests {
             "hunter2",
             "",
         ] {
-            let error = Address::parse(text).err().expect(text);
+            let error = parse(text).err().expect(text);
             assert!(!error.to_string().contains("hunter2"), "{error}");
         }
     }

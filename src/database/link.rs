@@ -3,7 +3,7 @@ use std::time::Duration;
 
 use tokio_postgres::Client;
 
-use super::Database;
+use super::connect::Database;
 use crate::model::{Error, Result};
 
 const SILENCE: Duration = Duration::from_secs(15);

@@ -1,21 +1,24 @@
-//! TLS with the meaning that libpq gives to `sslmode` and `sslrootcert`.
+//! The TLS settings of an address, and the files that they name.
 
 use std::fmt::Display;
+use std::fs;
+use std::ops::RangeInclusive;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::client::{verify_server_cert_signed_by_trust_anchor, verify_server_name};
-use rustls::crypto::{self, WebPkiSupportedAlgorithms};
+use rustls::ClientConfig;
+use rustls::crypto::{self, CryptoProvider};
 use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
-use rustls::server::ParsedCertificate;
-use rustls::{ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
-use tokio_postgres::config::SslMode;
-use tokio_postgres_rustls::MakeRustlsConnect;
+use rustls::pki_types::{CertificateDer, CertificateRevocationListDer, PrivateKeyDer};
+use rustls::sign::{CertifiedKey, SingleCertAndKey};
+use rustls::version::{TLS12, TLS13};
+use tokio_rustls::TlsConnector;
+use webpki::{CertRevocationList, OwnedCertRevocationList};
 
-use crate::model::{Error, Result};
+use super::certificate::{Trust, Verifier};
+use crate::model::{Error, Result, printable};
 
-/// From weakest to strongest.
+/// libpq's `sslmode`, from weakest to strongest.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Mode {
     Disable,
@@ -25,176 +28,112 @@ pub enum Mode {
     VerifyFull,
 }
 
-impl Mode {
-    pub fn named(name: &str) -> Option<Self> {
-        let name = if name == "allow" { "prefer" } else { name };
-        [
-            Self::Disable,
-            Self::Prefer,
-            Self::Require,
-            Self::VerifyCa,
-            Self::VerifyFull,
-        ]
-        .into_iter()
-        .find(|mode| mode.name() == name)
-    }
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Disable => "disable",
-            Self::Prefer => "prefer",
-            Self::Require => "require",
-            Self::VerifyCa => "verify-ca",
-            Self::VerifyFull => "verify-full",
-        }
-    }
-
-    pub fn negotiation(self) -> SslMode {
-        match self {
-            Self::Disable => SslMode::Disable,
-            Self::Prefer => SslMode::Prefer,
-            _ => SslMode::Require,
-        }
-    }
-}
-
 #[derive(PartialEq, Eq)]
 pub struct Tls {
     pub mode: Mode,
     /// A file of trusted certificates. Without one, the system's are trusted.
     pub roots: Option<String>,
+    pub revocations: Option<String>,
+    pub revocations_folder: Option<String>,
     /// The files of a client certificate and of its key.
     pub identity: Option<(String, String)>,
+    /// Whether the handshake starts without asking the server first.
+    pub direct: bool,
+    /// Whether the handshake names the host (SNI).
+    pub sends_name: bool,
+    /// 2 stands for TLS 1.2, and 3 for TLS 1.3.
+    pub versions: RangeInclusive<u8>,
 }
 
 impl Tls {
-    pub fn new(
-        mode: Option<Mode>,
-        roots: Option<String>,
-        identity: Option<(String, String)>,
-    ) -> Self {
-        let (mode, roots) = match (mode, roots) {
-            // Anyone can get a public certificate for some name, so the name must be checked.
-            (_, Some(roots)) if roots == "system" => (Mode::VerifyFull, None),
-            (Some(Mode::VerifyCa), None) => (Mode::VerifyFull, None),
-            (None | Some(Mode::Require), Some(roots)) => (Mode::VerifyCa, Some(roots)),
-            (mode, roots) => (mode.unwrap_or(Mode::Prefer), roots),
-        };
-        Self {
-            mode,
-            roots,
-            identity,
-        }
-    }
-
     /// Reads the files anew, so that a reconnect picks up renewed certificates.
-    pub fn connector(&self, binds_channel: bool) -> Result<MakeRustlsConnect> {
+    pub fn connector(&self, binds_channel: bool) -> Result<TlsConnector> {
         let provider = Arc::new(crypto::aws_lc_rs::default_provider());
-        let mut roots = RootCertStore::empty();
-        if self.mode >= Mode::VerifyCa {
-            roots.add_parsable_certificates(match &self.roots {
-                Some(path) => certificates(path)?,
-                None => rustls_native_certs::load_native_certs().certs,
-            });
-        }
         let verifier = Verifier {
-            mode: self.mode,
-            trusts_anyone: self.mode < Mode::VerifyCa && !binds_channel,
-            roots,
+            trust: (self.mode >= Mode::VerifyCa)
+                .then(|| self.trust())
+                .transpose()?,
+            binds_channel,
             algorithms: provider.signature_verification_algorithms,
         };
-        let builder = ClientConfig::builder_with_provider(provider)
-            .with_safe_default_protocol_versions()
+        let versions = [(2, &TLS12), (3, &TLS13)].into_iter();
+        let versions =
+            versions.filter_map(|(n, version)| self.versions.contains(&n).then_some(version));
+        let builder = ClientConfig::builder_with_provider(provider.clone())
+            .with_protocol_versions(&Vec::from_iter(versions))
             .map_err(|error| Error::definite(format!("TLS cannot be set up: {error}")))?
             .dangerous()
             .with_custom_certificate_verifier(Arc::new(verifier));
         let mut config = match &self.identity {
-            Some((certificate, key_file)) => {
-                let key = PrivateKeyDer::from_pem_file(key_file)
-                    .map_err(|error| unreadable(key_file, error))?;
-                builder
-                    .with_client_auth_cert(certificates(certificate)?, key)
-                    .map_err(|error| unreadable(key_file, error))?
-            }
+            // `with_client_auth_cert` would refuse an X.509 version 1 certificate, which is what
+            // the commands in Postgres's manual make.
+            Some((certificate, key)) => builder.with_client_cert_resolver(Arc::new(
+                SingleCertAndKey::from(identity(certificate, key, &provider)?),
+            )),
             None => builder.with_no_client_auth(),
         };
         config.alpn_protocols = vec![b"postgresql".to_vec()];
-        Ok(MakeRustlsConnect::new(config))
+        config.enable_sni = self.sends_name;
+        Ok(Arc::new(config).into())
     }
-}
 
-fn certificates(path: &str) -> Result<Vec<CertificateDer<'static>>> {
-    CertificateDer::pem_file_iter(path)
-        .and_then(Iterator::collect)
-        .map_err(|error| unreadable(path, error))
-}
-
-fn unreadable(path: &str, error: impl Display) -> Error {
-    Error::definite(format!("cannot use {path}: {error}"))
-        .remedy("sslrootcert, sslcert and sslkey name readable PEM files")
-}
-
-#[derive(Debug)]
-struct Verifier {
-    mode: Mode,
-    /// Where nothing rests on the certificate, its signature is not checked either. That admits
-    /// the X.509 version 1 certificates which many servers have and rustls cannot parse.
-    trusts_anyone: bool,
-    roots: RootCertStore,
-    algorithms: WebPkiSupportedAlgorithms,
-}
-
-impl ServerCertVerifier for Verifier {
-    fn verify_server_cert(
-        &self,
-        certificate: &CertificateDer<'_>,
-        intermediates: &[CertificateDer<'_>],
-        name: &ServerName<'_>,
-        _ocsp: &[u8],
-        now: UnixTime,
-    ) -> Result<ServerCertVerified, rustls::Error> {
-        if self.mode >= Mode::VerifyCa {
-            let parsed = ParsedCertificate::try_from(certificate)?;
-            let (roots, algorithms) = (&self.roots, self.algorithms.all);
-            verify_server_cert_signed_by_trust_anchor(
-                &parsed,
-                roots,
-                intermediates,
-                now,
-                algorithms,
-            )?;
-            if self.mode == Mode::VerifyFull {
-                verify_server_name(&parsed, name)?;
+    fn trust(&self) -> Result<Trust> {
+        let mut lists = Vec::from_iter(self.revocations.iter().map(PathBuf::from));
+        if let Some(folder) = &self.revocations_folder {
+            let entries = fs::read_dir(folder).map_err(|error| unreadable(folder, error))?;
+            // `openssl rehash` names the lists HASH.r0, HASH.r1 and so on.
+            let is_list = |path: &PathBuf| {
+                let extension = path.extension().and_then(|extension| extension.to_str());
+                let number = extension.and_then(|extension| extension.strip_prefix('r'));
+                number.is_some_and(|number| number.parse::<u32>().is_ok())
+            };
+            lists.extend(entries.flatten().map(|entry| entry.path()).filter(is_list));
+        }
+        let mut revocations = Vec::new();
+        for path in &lists {
+            for list in pem_items::<CertificateRevocationListDer<'_>>(path)? {
+                let list = OwnedCertRevocationList::from_der(&list);
+                revocations.push(CertRevocationList::from(
+                    list.map_err(|error| unreadable(path, error))?,
+                ));
             }
         }
-        Ok(ServerCertVerified::assertion())
+        Ok(Trust {
+            roots: match &self.roots {
+                Some(path) => pem_items(path)?,
+                None => rustls_native_certs::load_native_certs().certs,
+            },
+            is_private: self.roots.is_some(),
+            revocations,
+            checks_name: self.mode == Mode::VerifyFull,
+        })
     }
+}
 
-    fn verify_tls12_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        if self.trusts_anyone {
-            return Ok(HandshakeSignatureValid::assertion());
-        }
-        crypto::verify_tls12_signature(message, certificate, signature, &self.algorithms)
-    }
+fn identity(certificate: &str, key_file: &str, provider: &CryptoProvider) -> Result<CertifiedKey> {
+    let chain: Vec<CertificateDer<'static>> = pem_items(certificate)?;
+    let bytes = fs::read(key_file).map_err(|error| unreadable(key_file, error))?;
+    let key = PrivateKeyDer::from_pem_slice(&bytes).or_else(|_| PrivateKeyDer::try_from(bytes));
+    let key = key
+        .ok()
+        .and_then(|key| provider.key_provider.load_private_key(key).ok());
+    let key = key.ok_or_else(|| {
+        unreadable(key_file, "it holds no private key, or an encrypted one").remedy(
+            "give the key as sslkey=FILE; `openssl pkey -in OLD -out NEW` removes a password from it",
+        )
+    })?;
+    Ok(CertifiedKey::new(chain, key))
+}
 
-    fn verify_tls13_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        if self.trusts_anyone {
-            return Ok(HandshakeSignatureValid::assertion());
-        }
-        crypto::verify_tls13_signature(message, certificate, signature, &self.algorithms)
+fn pem_items<T: PemObject>(path: impl AsRef<Path> + Copy) -> Result<Vec<T>> {
+    match T::pem_file_iter(path).and_then(Iterator::collect::<Result<Vec<T>, _>>) {
+        Ok(items) if items.is_empty() => Err(unreadable(path, "it has nothing of that kind")),
+        items => items.map_err(|error| unreadable(path, error)),
     }
+}
 
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.algorithms.supported_schemes()
-    }
+fn unreadable(path: impl AsRef<Path>, error: impl Display) -> Error {
+    let path = path.as_ref().display();
+    Error::definite(printable(&format!("cannot use {path}: {error}")))
+        .remedy("sslrootcert, sslcrl, sslcert and sslkey name readable PEM files")
 }

@@ -138,6 +138,9 @@ impl Shard {
                 &format!("{PRINT_SQL}, or make the role a member of {owner}"),
             );
         }
+        if findings.problems.is_empty() {
+            source.check_replication().await?;
+        }
         if !findings.has_slot && findings.free_slots <= 0 {
             findings.problems.push(self.no_free_slot());
         }

@@ -92,7 +92,7 @@ impl Shards {
 }
 
 fn link(address: &Secret) -> Result<Arc<Link>> {
-    Database::parse(address).map(|database| Arc::new(Link::new(database)))
+    Database::parse_source(address).map(|database| Arc::new(Link::new(database)))
 }
 
 fn connection(store: &toml::Table) -> Result<Secret> {

@@ -103,8 +103,8 @@ impl Decoder {
                 .iter()
                 .position(|known| *known == column)
                 .ok_or_else(|| {
-                    Error::definite(format!("{schema}.{name} has no column {column} in the log"))
-                        .remedy("this graph-node's layout is unknown to graphtap; upgrade graphtap")
+                    // A publication's column list does this, and the next set-up mends or names it.
+                    Error::transient(format!("{schema}.{name} has no column {column} in the log"))
                 })
         };
         let mut deployments = self

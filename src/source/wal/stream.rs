@@ -1,21 +1,22 @@
-//! The replication connection. This is the only file that knows pg_walstream.
+//! Reads whole transactions from the replication slot. This is the only file that knows
+//! pg_walstream, which parses pgoutput's messages.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Buf;
-use pg_walstream::{
-    CancellationToken, LogicalReplicationMessage as Message, LogicalReplicationParser,
-    PgReplicationConnection, ReplicationError, TupleData,
-};
+use bytes::{Buf, Bytes};
+use hashbrown::HashMap;
+use pg_walstream::{LogicalReplicationMessage as Message, LogicalReplicationParser, TupleData};
 
 use super::decode::{Cell, Decoder, Tuple};
-use crate::database::ident;
+use super::in_progress::{Committed, InProgress};
+use crate::database::{Replication, ReplicationMessage, ident};
 use crate::interpret::Transaction;
 use crate::model::{Error, Lsn, POSTGRES_EPOCH_MICROS, Result, Xid};
 use crate::source::Shard;
+use crate::spill::temp_file_error;
 
-const START_TIMEOUT: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 pub enum WalEvent {
     Transaction(Transaction),
@@ -27,24 +28,22 @@ pub enum WalEvent {
 }
 
 pub struct Wal {
-    connection: PgReplicationConnection,
+    connection: Replication,
     parser: LogicalReplicationParser,
     decoder: Decoder,
-    never: CancellationToken,
-    /// The transaction that is being sent.
-    open: Option<Xid>,
+    state: State,
+    in_progress: HashMap<u32, InProgress>,
     messages: u64,
 }
 
-fn failed(error: ReplicationError) -> Error {
-    let message = format!("the replication connection: {error}");
-    match error {
-        ReplicationError::Authentication(_) | ReplicationError::Config(_) => {
-            Error::definite(message)
-                .remedy("the role needs REPLICATION, and pg_hba.conf must let it connect")
-        }
-        _ => Error::transient(message),
-    }
+enum State {
+    Idle,
+    /// Between a transaction's Begin and its Commit.
+    Transaction(Xid),
+    /// Within a part of a transaction that is still in progress.
+    Part(u32, InProgress),
+    /// That transaction has committed. Its messages are decoded, and then this commit.
+    Replay(Xid, Committed, Box<Message>),
 }
 
 impl Tuple for TupleData {
@@ -60,85 +59,107 @@ impl Tuple for TupleData {
 impl Wal {
     /// Streams the transactions that commit at or after `from`, which the slot must still hold.
     pub async fn start(shard: &Arc<Shard>, from: Lsn, decoder: Decoder) -> Result<Self> {
-        let (conninfo, slot) = (
-            shard.link.database().replication_conninfo()?,
-            shard.slot_name().await?,
+        let slot = ident(&shard.slot_name().await?);
+        let mut connection = shard.link.database().connect_replication().await?;
+        let command = format!(
+            "START_REPLICATION SLOT {slot} LOGICAL {from}
+             (proto_version '2', streaming 'on', binary 'true', publication_names '{slot}')"
         );
-        // Setting up blocks the thread.
-        let connect = tokio::task::spawn_blocking(move || {
-            let mut connection = PgReplicationConnection::connect(conninfo.expose())?;
-            connection.exec(
-                "SET statement_timeout = 0; SET idle_in_transaction_session_timeout = 0; \
-                 SET client_encoding = 'UTF8'",
-            )?;
-            // With no timeout, a sender whose connection has gone silent would keep the slot for ever.
-            connection.exec(
-                "SELECT set_config('wal_sender_timeout', '60s', false) \
-                 WHERE current_setting('wal_sender_timeout') = '0'",
-            )?;
-            let publication = ident(&slot);
-            let options = [
-                ("proto_version", "1"),
-                ("binary", "true"),
-                ("publication_names", &publication),
-            ];
-            connection.start_replication(&slot, from.0, &options)?;
-            Ok(connection)
-        });
-        let Ok(Ok(connection)) = tokio::time::timeout(START_TIMEOUT, connect).await else {
-            return Err(Error::transient(
-                "the source did not start replication in time",
-            ));
-        };
+        let started = tokio::time::timeout(TIMEOUT, connection.execute(&command)).await;
+        let started = started.map_err(|_| Error::transient("the source did not start it in time"));
+        started.flatten().map_err(failed)?;
         Ok(Self {
-            connection: connection.map_err(failed)?,
-            parser: LogicalReplicationParser::with_protocol_version(1),
+            connection,
+            parser: LogicalReplicationParser::with_protocol_version(2),
             decoder,
-            never: CancellationToken::new(),
-            open: None,
+            state: State::Idle,
+            in_progress: HashMap::new(),
             messages: 0,
         })
     }
 
-    /// How many messages have arrived, which shows life during a long transaction.
+    /// Rises with every message and every byte, which shows life in a long transaction or row.
     pub fn messages(&self) -> u64 {
-        self.messages
+        self.messages + self.connection.received_bytes()
     }
 
     /// Loses nothing if it is dropped before it returns.
     pub async fn next(&mut self) -> Result<WalEvent> {
-        let short = || Error::transient("the source sent a truncated replication message");
         loop {
-            let mut frame = self
-                .connection
-                .get_copy_data_async(&self.never)
-                .await
-                .map_err(failed)?;
-            self.messages += 1;
-            match frame.try_get_u8().map_err(|_| short())? {
-                b'k' => {
-                    let sent = Lsn(frame.try_get_u64().map_err(|_| short())?);
-                    let reached = self.open.is_none().then_some(sent);
-                    return Ok(WalEvent::Keepalive {
-                        reached,
-                        wants_reply: frame.last() == Some(&1),
-                    });
-                }
-                b'w' if frame.len() > 24 => {
-                    frame.advance(24);
-                    let message = self.parser.parse_wal_message_bytes(frame).map_err(failed)?;
-                    if let Some(transaction) = self.decode(message.message)? {
-                        return Ok(WalEvent::Transaction(transaction));
+            let transaction = if matches!(self.state, State::Replay(..)) {
+                tokio::task::coop::consume_budget().await;
+                self.replay()?
+            } else {
+                match self.connection.next().await.map_err(failed)? {
+                    ReplicationMessage::Data(data) => self.receive(data)?,
+                    ReplicationMessage::Keepalive { sent, wants_reply } => {
+                        return Ok(WalEvent::Keepalive {
+                            reached: matches!(self.state, State::Idle).then_some(sent),
+                            wants_reply,
+                        });
                     }
                 }
-                _ => return Err(short()),
+            };
+            self.messages += 1;
+            if let Some(transaction) = transaction {
+                return Ok(WalEvent::Transaction(transaction));
             }
         }
     }
 
+    /// Sets the parts of transactions in progress aside, and decodes the rest.
+    fn receive(&mut self, mut data: Bytes) -> Result<Option<Transaction>> {
+        let xid = |mut rest: &[u8]| {
+            rest.try_get_u32()
+                .map_err(|_| unreadable("it is cut short"))
+        };
+        match (&data[..], &mut self.state) {
+            // Stream Start.
+            ([b'S', rest @ ..], _) => {
+                let xid = xid(rest)?;
+                self.state = State::Part(xid, self.in_progress.remove(&xid).unwrap_or_default());
+            }
+            // Stream Stop.
+            ([b'E'], state) => {
+                if let State::Part(xid, transaction) = std::mem::replace(state, State::Idle) {
+                    self.in_progress.insert(xid, transaction);
+                }
+            }
+            // Origin, the one message of a part that has no xid.
+            ([b'O', ..], _) => {}
+            (&[kind, ref rest @ ..], State::Part(_, transaction)) => {
+                let xid = xid(rest)?;
+                data.advance(5);
+                transaction
+                    .push(kind, xid, &data)
+                    .map_err(temp_file_error)?;
+            }
+            _ => return self.parse(data),
+        }
+        Ok(None)
+    }
+
+    fn replay(&mut self) -> Result<Option<Transaction>> {
+        if let State::Replay(_, messages, _) = &mut self.state
+            && let Some(data) = messages.next().map_err(temp_file_error)?
+        {
+            return self.parse(data);
+        }
+        let State::Replay(xid, _, commit) = std::mem::replace(&mut self.state, State::Idle) else {
+            return Ok(None);
+        };
+        self.state = State::Transaction(xid);
+        self.decode(*commit)
+    }
+
+    fn parse(&mut self, data: Bytes) -> Result<Option<Transaction>> {
+        let parsed = self.parser.parse_wal_message_bytes(data);
+        self.decode(parsed.map_err(unreadable)?.message)
+    }
+
     fn decode(&mut self, message: Message) -> Result<Option<Transaction>> {
         match message {
-            Message::Begin { xid, .. } => self.open = Some(Xid(xid)),
+            Message::Begin { xid, .. } => self.state = State::Transaction(Xid(xid)),
             Message::Relation {
                 relation_id,
                 namespace,
@@ -179,13 +200,47 @@ impl Wal {
                 timestamp,
                 ..
             } => {
+                let State::Transaction(xid) = std::mem::replace(&mut self.state, State::Idle)
+                else {
+                    return Err(unreadable("it commits a transaction that has not begun"));
+                };
                 return Ok(Some(Transaction {
                     commit: Lsn(commit_lsn),
                     end: Lsn(end_lsn),
-                    xid: self.open.take().unwrap_or_default(),
+                    xid,
                     unix_millis: (timestamp + POSTGRES_EPOCH_MICROS) / 1000,
                     deployments: self.decoder.commit()?,
                 }));
+            }
+            Message::StreamCommit {
+                xid,
+                flags,
+                commit_lsn,
+                end_lsn,
+                timestamp,
+            } => {
+                let transaction = self.in_progress.remove(&xid).unwrap_or_default();
+                let commit = Message::Commit {
+                    flags,
+                    commit_lsn,
+                    end_lsn,
+                    timestamp,
+                };
+                let messages = transaction.commit().map_err(temp_file_error)?;
+                self.state = State::Replay(Xid(xid), messages, commit.into());
+            }
+            Message::StreamAbort {
+                xid,
+                subtransaction_xid,
+                ..
+            } => {
+                if xid == subtransaction_xid {
+                    self.in_progress.remove(&xid);
+                } else if let Some(transaction) = self.in_progress.get_mut(&xid) {
+                    transaction
+                        .roll_back(subtransaction_xid)
+                        .map_err(temp_file_error)?;
+                }
             }
             _ => {}
         }
@@ -197,13 +252,19 @@ impl Wal {
     /// A server that is shutting down waits until its last message is confirmed or, if the reply
     /// confirms nothing, merely received. So a reply without `confirmed` never holds it up.
     pub async fn reply(&mut self, received: Lsn, confirmed: Option<Lsn>, ping: bool) -> Result<()> {
-        let confirmed = confirmed.unwrap_or_default().0;
         let send = self
             .connection
-            .send_standby_status_update(received.0, confirmed, confirmed, ping);
-        match tokio::time::timeout(START_TIMEOUT, send).await {
-            Ok(sent) => sent.map_err(failed),
-            Err(_) => Err(Error::transient("the source takes no replies")),
-        }
+            .reply(received, confirmed.unwrap_or_default(), ping);
+        let sent = tokio::time::timeout(TIMEOUT, send).await;
+        let sent = sent.map_err(|_| Error::transient("the source takes no replies"));
+        sent.flatten().map_err(failed)
     }
+}
+
+fn failed(error: Error) -> Error {
+    error.at("the replication connection")
+}
+
+fn unreadable(cause: impl std::fmt::Display) -> Error {
+    Error::transient(format!("a message of the log cannot be read: {cause}"))
 }

@@ -1,1 +1,0 @@
-//! Ways to reach Postgres, and its errors.
