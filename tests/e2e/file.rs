@@ -68,7 +68,7 @@ fn values_are_exact_and_stay_inert_in_cells_and_folder_names() {
     assert!(
         files
             .iter()
-            .any(|name| name.starts_with("text=%2E%2E%2F%2E%2E%2Fup/big_int="))
+            .any(|name| name.starts_with("by_text=%2E%2E%2F%2E%2E%2Fup/by_big_int="))
     );
     assert!(files.iter().all(|name| name.split('/').count() == 3));
     let text = fs::read_to_string(csv.join(&Lake(&csv).files()[0])).unwrap();
@@ -173,7 +173,7 @@ fn a_path_that_cannot_be_written_is_named() {
         ),
         (
             "path: s3://lake/out, secret_name: GARBLED",
-            "not an S3 login",
+            "the secret cannot be used",
         ),
     ] {
         tap.edit(&pipeline_to(

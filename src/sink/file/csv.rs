@@ -3,12 +3,12 @@
 use std::fs::File;
 use std::io::{BufWriter, Write};
 
-use super::log::Log;
-use super::store::io_error;
+use super::change_log::ChangeLog;
+use super::disk::io_error;
 use crate::model::{Result, Row, Scalar, Value};
 use crate::sink::json::{write_bare, write_value};
 
-pub fn write(log: &Log, rows: impl Iterator<Item = Result<Row>>, file: &File) -> Result<()> {
+pub fn write(log: &ChangeLog, rows: impl Iterator<Item = Result<Row>>, file: &File) -> Result<()> {
     let spelling = log.options.encoding().values;
     let mut file = BufWriter::with_capacity(256 << 10, file);
     let (mut line, mut cell) = (Vec::new(), Vec::new());

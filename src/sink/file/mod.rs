@@ -4,39 +4,37 @@
 //! only once all before it is published. A crash therefore repeats rows but loses none. Files are
 //! never changed, so a finished load leaves a record that voids the feed's rows of earlier epochs.
 
-mod bucket;
+mod change_log;
 mod csv;
-mod log;
+mod disk;
+mod folder;
 mod options;
 mod parquet;
-mod place;
-mod roll;
-mod store;
+mod root;
+mod s3;
+mod s3_errors;
+mod writer;
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
-use std::time::Duration;
 
 use async_trait::async_trait;
 use futures_util::future::try_join_all;
-use serde_json::json;
+use indexmap::IndexMap;
+use serde_json::Value;
 use tokio::time::Instant;
 
-use self::log::{Entry, Log};
+use self::change_log::{ChangeLog, Entry};
+use self::folder::{Folder, Inventory};
 use self::options::FileOptions;
-use self::place::Place;
-use self::roll::Roll;
-use super::{Capabilities, Context, Destination, Feed, Flush, Keep, Load, Sink, Stage};
-use super::{OptionsFormat, SecretKey, SinkType};
-use crate::checkpoint::{Checkpoint, Incarnation};
-use crate::model::{Change, Error, FeedId, Result, RowBuilder, digest, printable};
-
-const ROLL_SIZE: u64 = 128 << 20;
-const ROLL_INTERVAL: Duration = Duration::from_secs(60);
-/// Bounds the temporary file when many feeds each stay below their size.
-const MOST_WAITING_ROLLS: u64 = 4;
-/// Each costs a request, so probes take the folders in turn.
-const FOLDERS_PER_PROBE: usize = 4;
+use self::root::Root;
+use self::s3::Bucket;
+use self::writer::FileWriter;
+use super::json::add_member;
+use super::protocol::events::{CheckpointPlace, Checkpoints, EventLog, EventStream, LoadEnd};
+use super::{Capabilities, Context, Destination, Feed, Flush, OptionsFormat, SecretKey, SinkType};
+use crate::checkpoint::{self, Checkpoint, Incarnation};
+use crate::model::{Change, Error, Result, RowBuilder, printable};
 
 pub static TYPE: SinkType = SinkType {
     name: "file",
@@ -45,154 +43,204 @@ pub static TYPE: SinkType = SinkType {
     presets: &[options::PARQUET, options::CSV],
     capabilities: |_| Capabilities::default(),
     connect: |destination, context| {
-        Box::pin(async { Ok(Box::new(FileSink::new(context, destination)?) as _) })
+        Box::pin(async {
+            Ok(Box::new(EventStream::new(
+                context,
+                FileSink::new(context, destination)?,
+            )) as _)
+        })
     },
 };
 
+/// How many times `batch_size` may wait in all, when many feeds each stay below it.
+const MOST_WAITING_BATCHES: u64 = 4;
+const FOLDERS_PER_PROBE: usize = 4;
+/// The member of a checkpoint file that has the inventories.
+const INVENTORIES: &str = "files";
+
 /// All of a pipeline's file sinks with one secret, so that they share one bound on memory.
-pub struct FileSink {
+struct FileSink {
+    pipeline: String,
     /// By sink name. Each has a copy of the checkpoint, since any may be edited out of the file.
-    places: BTreeMap<String, Arc<Place>>,
-    logs: Vec<Arc<Log>>,
-    tokens: VecDeque<(Arc<Log>, i64)>,
+    roots: BTreeMap<String, Arc<Root>>,
+    /// By path, as the checkpoint had them.
+    inventories: BTreeMap<String, Inventory>,
+    /// By path, those that feeds have been prepared for.
+    folders: IndexMap<String, Folder>,
+    logs: Vec<Arc<ChangeLog>>,
     waiting: Waiting,
     /// Starts from the clock, so it also rises across restarts and makes file names unique.
     sequence: i64,
     builder: RowBuilder,
+    /// How many folders have been probed, and when the next is due.
+    probes: (usize, Instant),
 }
 
 #[derive(Default)]
 struct Waiting {
-    roll: Option<Roll>,
+    writer: Option<FileWriter>,
     /// By log.
     bytes: HashMap<usize, u64>,
     due: Option<Instant>,
 }
 
-fn roll_size(options: &FileOptions) -> u64 {
-    options.roll_size.unwrap_or(ROLL_SIZE)
-}
-
-fn join(folder: &str, name: &str) -> String {
-    format!("{}/{name}", folder.trim_end_matches('/'))
-}
-
-fn now_nanos() -> i64 {
-    chrono::Utc::now().timestamp_nanos_opt().unwrap_or_default()
-}
-
 impl FileSink {
-    pub fn new(context: &Context, destination: &Destination) -> Result<Self> {
-        let mut places = BTreeMap::new();
+    fn new(context: &Context, destination: &Destination) -> Result<Self> {
+        let (mut roots, mut buckets) = (BTreeMap::new(), BTreeMap::new());
         for sink in &destination.sinks {
-            if let Ok(FileOptions { path, .. }) = sink.options.get() {
-                let (secret, others) =
-                    (destination.secret.as_ref(), Vec::from_iter(places.values()));
-                let place = Place::new(&context.pipeline, path, secret, &others)?;
-                places.insert(sink.name.clone(), Arc::new(place));
+            let FileOptions { path, .. } = sink.options.get()?;
+            let name = s3::bucket_of(path);
+            if let Some(name) = name.filter(|name| !buckets.contains_key(name)) {
+                buckets.insert(
+                    name,
+                    Arc::new(Bucket::new(name, destination.secret.as_ref())?),
+                );
             }
+            let bucket = name.and_then(|name| buckets.get(name)).cloned();
+            roots.insert(
+                sink.name.clone(),
+                Arc::new(Root::new(&context.pipeline, path, bucket)),
+            );
         }
         Ok(Self {
-            places,
+            pipeline: context.pipeline.clone(),
+            roots,
+            inventories: BTreeMap::new(),
+            folders: IndexMap::new(),
             logs: Vec::new(),
-            tokens: VecDeque::new(),
             waiting: Waiting::default(),
-            sequence: now_nanos(),
+            sequence: chrono::Utc::now().timestamp_nanos_opt().unwrap_or_default(),
             builder: RowBuilder::default(),
+            probes: (0, Instant::now()),
         })
     }
 
-    fn new_log(&self, feed: &Arc<Feed>) -> Result<Log> {
-        let log = match (feed.options.get(), self.places.get(&feed.sink)) {
-            (Ok(options), Some(place)) => Log::new(feed, options, place),
-            _ => Err(Error::definite("not a file sink")),
-        };
-        log.map_err(|error| error.at(printable(&feed.target)))
+    fn root(&self, feed: &Feed) -> Result<Arc<Root>> {
+        let root = self.roots.get(&feed.sink).cloned();
+        root.ok_or_else(|| Error::definite("the feed is of another sink"))
     }
 
-    fn log(&mut self, feed: &Arc<Feed>) -> Result<(usize, Arc<Log>)> {
+    fn folder(&mut self, feed: &Feed) -> Result<&mut Folder> {
+        let folder = self.folders.get_mut(&feed.target);
+        folder.ok_or_else(|| Error::definite("the feed was not prepared"))
+    }
+
+    fn log(&mut self, feed: &Arc<Feed>) -> Result<(usize, Arc<ChangeLog>)> {
         let mut known = self.logs.iter().enumerate();
         if let Some((index, log)) = known.find(|(_, log)| log.feed == *feed) {
             return Ok((index, log.clone()));
         }
-        let log = Arc::new(self.new_log(feed)?);
+        let root = self.root(feed)?;
+        let log = Arc::new(ChangeLog::new(
+            feed,
+            &root,
+            &self.folder(feed)?.partition_keys,
+        )?);
         self.logs.push(log.clone());
         Ok((self.logs.len() - 1, log))
     }
 
-    async fn roll(&mut self) -> Result<()> {
-        match std::mem::take(&mut self.waiting).roll {
-            Some(roll) => roll.finish().await,
-            None => Ok(()),
-        }
+    async fn check_feed(&self, feed: &Arc<Feed>) -> Result<()> {
+        let root = self.root(feed)?;
+        ChangeLog::new(feed, &root, &BTreeSet::new())
+            .map_err(|error| error.at(printable(&feed.target)))?;
+        root.check(&feed.target).await?;
+        folder::check_owner(&self.pipeline, &root, feed).await
     }
 
-    async fn record_load(
-        &mut self,
-        feed: &Arc<Feed>,
-        rows_of: &FeedId,
-        load: &Load,
-        keep: Keep,
-    ) -> Result<()> {
-        self.roll().await?;
-        let (_, log) = self.log(feed)?;
-        log.place.record_load(feed, rows_of, load, keep).await
+    async fn publish(&mut self) -> Result<()> {
+        if let Some(writer) = std::mem::take(&mut self.waiting).writer {
+            for file in writer.finish().await? {
+                let feed = &file.log.feed;
+                self.folder(feed)?
+                    .add_file(&feed.id, file.sequence, file.size);
+            }
+        }
+        Ok(())
+    }
+
+    /// The newest copy of the checkpoint, and the file that it is in.
+    async fn newest(&self) -> Result<Option<(Checkpoint, Vec<u8>)>> {
+        let copies = self.roots.values().map(|root| async move {
+            let path = root.checkpoint_path();
+            let copy = root
+                .get(&path)
+                .await?
+                .map(|json| Ok((checkpoint::decode(&json)?, json)));
+            copy.transpose()
+                .map_err(|error: Error| error.at(printable(&path)))
+        });
+        let copies = try_join_all(copies).await?.into_iter().flatten();
+        Ok(copies.max_by_key(|(copy, _)| (copy.epoch, copy.sequence)))
     }
 }
 
 #[async_trait]
-impl Sink for FileSink {
-    fn capabilities(&self) -> Capabilities {
-        Capabilities::default()
+impl Checkpoints for FileSink {
+    async fn read(&mut self) -> Result<Option<Checkpoint>> {
+        let Some((checkpoint, json)) = self.newest().await? else {
+            return Ok(None);
+        };
+        let mut file: Value = serde_json::from_slice(&json).unwrap_or_default();
+        self.inventories = serde_json::from_value(file[INVENTORIES].take()).unwrap_or_default();
+        Ok(Some(checkpoint))
+    }
+
+    async fn claim(&mut self) -> Result<Option<Checkpoint>> {
+        try_join_all(self.roots.values().map(|root| root.clear_drafts())).await?;
+        self.read().await
+    }
+
+    async fn commit(&mut self, checkpoint: &Checkpoint, _flush: Flush) -> Result<bool> {
+        let current = self
+            .folders
+            .iter()
+            .map(|(path, folder)| (path, &folder.inventory));
+        let inventories = BTreeMap::from_iter(self.inventories.iter().chain(current));
+        let mut json = checkpoint::encode(checkpoint).into_bytes();
+        add_member(&mut json, INVENTORIES, &inventories);
+        let json = &json;
+        let copies = self
+            .roots
+            .values()
+            .map(|root| async move { root.put(&root.checkpoint_path(), json).await });
+        try_join_all(copies).await.map(|_| true)
+    }
+}
+
+#[async_trait]
+impl EventLog for FileSink {
+    fn checkpoints(&mut self) -> CheckpointPlace<'_> {
+        CheckpointPlace::Own(self)
     }
 
     async fn check(&mut self, feeds: &[Arc<Feed>]) -> Vec<Error> {
         let mut errors = Vec::new();
         for feed in feeds {
-            match self.new_log(feed) {
-                Err(error) => errors.push(error),
-                // The other paths are likely to fail alike, and perhaps as slowly.
-                Ok(log) => {
-                    if let Err(error) = log.place.store.check(&feed.target).await {
-                        errors.push(error);
-                        break;
-                    }
-                }
+            errors.extend(self.check_feed(feed).await.err());
+            // The other paths are likely to fail alike, and perhaps as slowly.
+            if errors.iter().any(Error::is_transient) {
+                break;
             }
         }
         errors.dedup();
         errors
     }
 
-    async fn checkpoint(&mut self) -> Result<Option<Checkpoint>> {
-        let copies = try_join_all(self.places.values().map(|place| place.checkpoint())).await?;
-        Ok(copies
-            .into_iter()
-            .flatten()
-            .max_by_key(|copy| (copy.epoch, copy.sequence)))
-    }
-
-    async fn claim(&mut self) -> Result<Option<Checkpoint>> {
-        for place in self.places.values() {
-            place.store.clear_drafts().await?;
-        }
-        self.checkpoint().await
-    }
-
     async fn prepare(&mut self, feed: &Arc<Feed>) -> Result<Incarnation> {
-        let (_, log) = self.log(feed)?;
-        let token = match log.place.token(feed).await? {
-            Some(token) => token,
-            None => log.place.new_token(feed).await?,
-        };
-        // Files in another format are no use to a reader of this one.
-        let incarnation = json!([token, log.options.format, log.options.encoding().values]);
-        self.tokens.retain(|(known, _)| known.feed.id != feed.id);
-        self.tokens.push_back((log, token));
-        Ok(Incarnation::of_rows(digest([incarnation.to_string()], 16)))
+        let (root, path) = (self.root(feed)?, &feed.target);
+        if !self.folders.contains_key(path) {
+            let inventory = self.inventories.remove(path).unwrap_or_default();
+            self.folders
+                .insert(path.clone(), Folder::open(&root, path, inventory).await?);
+        }
+        let (pipeline, sequence) = (self.pipeline.clone(), self.sequence);
+        self.folder(feed)?
+            .prepare(&pipeline, &root, feed, sequence)
+            .await
     }
 
-    async fn write(&mut self, feed: &Arc<Feed>, _stage: Stage, changes: Vec<Change>) -> Result<()> {
+    async fn append(&mut self, feed: &Arc<Feed>, changes: Vec<Change>) -> Result<()> {
         let (index, log) = self.log(feed)?;
         let mut event_id = String::new();
         let (mut entries, mut bytes) = (Vec::with_capacity(changes.len()), 0);
@@ -207,65 +255,47 @@ impl Sink for FileSink {
                 row,
             });
         }
-        let roll = self.waiting.roll.get_or_insert_with(Roll::start);
-        roll.push(log.clone(), entries).await?;
         let (now, waiting) = (Instant::now(), &mut self.waiting);
+        let writer = waiting.writer.get_or_insert_with(FileWriter::start);
+        writer.push(log.clone(), entries).await?;
         let own = waiting.bytes.entry(index).or_default();
         *own += bytes;
-        let size = roll_size(&log.options);
-        let full = *own >= size || waiting.bytes.values().sum::<u64>() / MOST_WAITING_ROLLS >= size;
-        let wait = log.options.roll_interval.unwrap_or(ROLL_INTERVAL);
+        let size = log.options.file_size;
+        let full =
+            *own >= size || waiting.bytes.values().sum::<u64>() / MOST_WAITING_BATCHES >= size;
         let due = if full {
             Some(now)
         } else {
-            now.checked_add(wait)
+            now.checked_add(log.options.flush_interval)
         };
         waiting.due = waiting.due.into_iter().chain(due).min();
         Ok(())
     }
 
-    async fn finish_load(
-        &mut self,
-        feed: &Arc<Feed>,
-        load: &Load,
-        keep: Keep,
-        _dropped: &[String],
-    ) -> Result<()> {
-        self.record_load(feed, &feed.id, load, keep).await
+    async fn mark(&mut self, feed: &Arc<Feed>, end: &LoadEnd) -> Result<()> {
+        self.publish().await?;
+        self.folder(feed)?.record_load(end).await
     }
 
-    async fn evict(&mut self, feed: &Arc<Feed>, gone: &FeedId, load: &Load) -> Result<()> {
-        self.record_load(feed, gone, load, Keep::Nothing).await
-    }
-
-    async fn commit(&mut self, checkpoint: &Checkpoint, flush: Flush) -> Result<bool> {
-        let due = self.waiting.due.is_some_and(|due| due <= Instant::now());
-        let cheap = flush == Flush::Durable && self.waiting.roll.is_none();
-        if !(flush == Flush::Final || due || cheap) {
+    async fn flush(&mut self, flush: Flush) -> Result<bool> {
+        let is_due = self.waiting.due.is_some_and(|due| due <= Instant::now());
+        let is_cheap = flush == Flush::Durable && self.waiting.writer.is_none();
+        if flush != Flush::Final && !is_due && !is_cheap {
             return Ok(false);
         }
-        self.roll().await?;
-        let json = crate::checkpoint::encode(checkpoint);
-        try_join_all(
-            self.places
-                .values()
-                .map(|place| place.store_checkpoint(&json)),
-        )
-        .await?;
-
-        Ok(true)
+        self.publish().await.map(|()| true)
     }
 
+    /// Takes the folders in turn.
     async fn probe(&mut self) -> Result<()> {
-        let count = self.tokens.len().min(FOLDERS_PER_PROBE);
-        self.tokens.rotate_right(count);
-        for (log, token) in self.tokens.iter().take(count) {
-            if log.place.token(&log.feed).await? != Some(*token) {
-                return Err(Error::transient(format!(
-                    "{} has vanished",
-                    printable(&log.feed.target)
-                )));
-            }
+        let (count, due) = &mut self.probes;
+        if *due > Instant::now() {
+            return Ok(());
+        }
+        *due = Instant::now();
+        for _ in 0..self.folders.len().min(FOLDERS_PER_PROBE) {
+            *count += 1;
+            *due += self.folders[*count % self.folders.len()].probe().await?;
         }
         Ok(())
     }

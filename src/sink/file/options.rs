@@ -31,7 +31,7 @@ pub struct FileOptions {
     /// A folder or `s3://bucket/prefix`. `{entity}` stands for the entity's table name.
     pub path: String,
     pub format: FileFormat,
-    /// Each adds a level of `column=value` folders.
+    /// Each adds a level of `by_COLUMN=value` folders.
     partition_columns: Option<Columns>,
     /// The size at which a file is published, such as `128MB`.
     #[schemars(extend("type" = ["string", "integer"]))]
@@ -39,16 +39,20 @@ pub struct FileOptions {
     /// The longest that a change waits to be published, such as `1min`.
     #[schemars(extend("type" = ["string", "integer"]))]
     batch_flush_interval: Option<String>,
+    /// Readers or a lifecycle rule delete files, and graphtap is not to reload because of it.
+    #[serde(default)]
+    #[schemars(with = "Option<bool>")]
+    pub allow_deleted_files: bool,
     /// Must be `row`.
     envelope: Option<Envelope>,
     /// How a CSV file spells values.
     json_values: Option<JsonValues>,
     /// `batch_size`, parsed.
     #[serde(skip)]
-    pub roll_size: Option<u64>,
+    pub file_size: u64,
     /// `batch_flush_interval`, parsed.
     #[serde(skip)]
-    pub roll_interval: Option<Duration>,
+    pub flush_interval: Duration,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -91,20 +95,22 @@ impl SinkOptions for FileOptions {
             }
         }
         self.path = plain_path(&self.path);
-        self.roll_size = match self.batch_size.as_deref().map(str::parse::<ByteSize>) {
-            None => None,
-            Some(Ok(size)) if size.0 > 0 => Some(size.0),
+        self.file_size = match self.batch_size.as_deref().map(str::parse::<ByteSize>) {
+            None => 128 << 20,
+            Some(Ok(size)) if size.0 > 0 => size.0,
             _ => return node.refuse("batch_size", "expected a file size", "write it as `128MB`"),
         };
-        if let Some(text) = &self.batch_flush_interval {
-            // As in Flink, a bare number is milliseconds.
-            let millis = text.parse().map(Duration::from_millis);
-            let Ok(interval) = millis.or_else(|_| humantime::parse_duration(text)) else {
-                let remedy = "write it as `30s`";
-                return node.refuse("batch_flush_interval", "expected a duration", remedy);
-            };
-            self.roll_interval = Some(interval);
-        }
+        let text = self.batch_flush_interval.as_deref().unwrap_or("1min");
+        // As in Flink, a bare number is milliseconds.
+        let millis = text.parse().map(Duration::from_millis);
+        let Ok(interval) = millis.or_else(|_| humantime::parse_duration(text)) else {
+            return node.refuse(
+                "batch_flush_interval",
+                "expected a duration",
+                "write it as `30s`",
+            );
+        };
+        self.flush_interval = interval;
         Ok(())
     }
 
@@ -159,7 +165,7 @@ mod tests {
         let mut file: FileOptions = node.decode().unwrap();
         file.check(&node).unwrap();
         assert_eq!(file.partition_columns(), ["a", "b"]);
-        assert_eq!(file.roll_size, Some(2_000_000));
-        assert_eq!(file.roll_interval, Some(Duration::from_secs(120)));
+        assert_eq!(file.file_size, 2_000_000);
+        assert_eq!(file.flush_interval, Duration::from_secs(120));
     }
 }

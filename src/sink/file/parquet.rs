@@ -13,15 +13,15 @@ use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use parquet::file::writer::SerializedFileWriter;
 use parquet::schema::types::Type as Field;
 
-use super::log::{CAUSE, Log, OP};
-use super::store::io_error;
+use super::change_log::{CAUSE, ChangeLog, OP};
+use super::disk::io_error;
 use crate::checkpoint::FORMAT;
 use crate::model::{CHAIN_COLUMN, Column, Error, Result, Row, Scalar, Value};
 
 /// A row group is built in memory.
 const GROUP_BYTES: usize = 8 << 20;
 
-pub fn write(log: &Log, rows: impl Iterator<Item = Result<Row>>, file: &File) -> Result<()> {
+pub fn write(log: &ChangeLog, rows: impl Iterator<Item = Result<Row>>, file: &File) -> Result<()> {
     let mut writer = open(&log.columns, file).map_err(failed)?;
     let mut chunks = Vec::from_iter(log.columns.iter().map(|_| Chunk::default()));
     let mut held = 0;

@@ -19,7 +19,7 @@ use self::reply::Mask;
 use super::encoding::Encoding;
 use super::protocol::events::{self, Event, Limits, SendError, Transport};
 use super::{Context, Destination, Feed, OptionsFormat, SecretKey, Sink, SinkType};
-use crate::config::Secret;
+use crate::config::{Credentials, Secret};
 use crate::model::{Error, Result, causes, digest};
 
 const TIMEOUT: Duration = Duration::from_secs(30);
@@ -133,20 +133,22 @@ fn array(events: &[Event<'_>]) -> Vec<u8> {
     body
 }
 
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct HttpAuth {
+    secret_key: String,
+    secret_value: String,
+}
+
+impl Credentials for HttpAuth {
+    const TYPE: &str = "httpauth";
+    const REMEDY: &str =
+        r#"write it as {"type": "httpauth", "secretKey": "Authorization", "secretValue": "…"}"#;
+}
+
 fn headers(options: &WebhookOptions, secret: Option<&Secret>) -> Result<HeaderMap> {
-    #[derive(Deserialize)]
-    #[serde(rename_all = "camelCase")]
-    struct HttpAuth {
-        secret_key: String,
-        secret_value: String,
-    }
-    let unusable = || {
-        Error::definite("the secret is not an HTTP header").remedy(
-            r#"write it as {"type": "httpauth", "secretKey": "Authorization", "secretValue": "…"}"#,
-        )
-    };
-    let auth = secret.map(|secret| serde_json::from_str::<HttpAuth>(secret.expose()));
-    let auth = auth.transpose().map_err(|_| unusable())?;
+    let unusable = || Error::definite("the secret is not an HTTP header").remedy(HttpAuth::REMEDY);
+    let auth = secret.map(HttpAuth::parse).transpose()?;
     let auth = auth
         .iter()
         .map(|auth| (&auth.secret_key, &auth.secret_value));

@@ -1,4 +1,4 @@
-//! Reads a file sink's output with DuckDB and the queries of `docs/file.md`; and an S3 server.
+//! Reads a file sink's output with DuckDB, pyarrow and the queries of `docs/file.md`; and an S3 server.
 
 use std::net::TcpStream;
 use std::path::Path;
@@ -10,6 +10,12 @@ use tempfile::TempDir;
 
 use super::process::stdout_of;
 use super::{Process, free_port, install, script, temp_dir};
+
+/// Prints `rows` in GraphQL's spelling.
+const PRINT_ROWS: &str = "
+import calendar, json
+micros = lambda time: calendar.timegm(time.utctimetuple()) * 10**6 + time.microsecond
+print(json.dumps(rows, default=lambda v: '0x' + v.hex() if isinstance(v, bytes) else str(micros(v))))";
 
 fn tool(path: &str) -> Command {
     Command::new(
@@ -62,16 +68,25 @@ impl Lake<'_> {
             .lines()
             .find(|line| line.contains("read_parquet"))
             .unwrap();
-        let mut rows = duckdb(&query.replace(parquet, &format!("FROM {}", self.documented(2))));
-        for value in rows
-            .iter_mut()
-            .flat_map(|row| row.as_object_mut().unwrap().values_mut())
-        {
-            if let Some(original) = value.as_str().and_then(|text| text.strip_prefix('\'')) {
-                *value = original.into();
-            }
-        }
-        rows
+        duckdb(&query.replace(parquet, &format!("FROM {}", self.documented(2))))
+    }
+
+    /// The `rows` that a Python program leaves, in which `lake/account` stands for this folder.
+    pub fn pyarrow(&self, program: &str) -> Vec<Value> {
+        static INSTALLED: LazyLock<()> = LazyLock::new(|| install("pyarrow"));
+        *INSTALLED;
+        let program = program.replace("lake/account", self.0.to_str().unwrap()) + PRINT_ROWS;
+        serde_json::from_str(&stdout_of(
+            tool("pyarrow/bin/python").args(["-c", &program]),
+        ))
+        .unwrap()
+    }
+
+    pub fn pyarrow_state(&self) -> Vec<Value> {
+        let (_, program) = include_str!("../../../docs/file.md")
+            .split_once("```python")
+            .unwrap();
+        self.pyarrow(program.split("```").next().unwrap())
     }
 
     pub fn has_loaded(&self) -> bool {
@@ -157,6 +172,13 @@ impl S3 {
         ]);
         command.arg(format!("--s3-endpoint=http://127.0.0.1:{}", self.port));
         command
+    }
+
+    pub fn delete(&self, prefix: &str) {
+        stdout_of(
+            self.rclone()
+                .args(["delete", &format!(":s3:lake/{prefix}")]),
+        );
     }
 
     /// A copy of everything under a prefix of the bucket.

@@ -1,13 +1,13 @@
 //! The change log's rows, and the folder that each belongs in.
 
-use std::fmt::Write;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use bytes::{Buf, Bytes};
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, PercentEncode, utf8_percent_encode};
 
 use super::options::FileOptions;
-use super::place::Place;
+use super::root::Root;
 use crate::model::{
     Cause, Change, Column, Error, Result, Row, RowBuilder, Scalar, Type, Value, digest,
 };
@@ -31,16 +31,20 @@ const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_');
 const LONGEST_FOLDER: usize = 160;
 
 /// How one feed is logged.
-pub struct Log {
+pub struct ChangeLog {
     pub feed: Arc<Feed>,
-    pub place: Arc<Place>,
+    pub root: Arc<Root>,
     pub options: FileOptions,
     pub columns: Vec<Column>,
-    partitions: Vec<usize>,
+    /// Each level of folders: its column, and what comes before `=` in their names.
+    partitions: Vec<(usize, String)>,
+    null_partition: &'static str,
 }
 
-impl Log {
-    pub fn new(feed: &Arc<Feed>, options: &FileOptions, place: &Arc<Place>) -> Result<Self> {
+impl ChangeLog {
+    /// `keys_in_use` are those of the first level of the partition folders that exist.
+    pub fn new(feed: &Arc<Feed>, root: &Arc<Root>, keys_in_use: &BTreeSet<String>) -> Result<Self> {
+        let options: &FileOptions = feed.options.get()?;
         let mut columns = feed.shape.columns.clone();
         for (name, scalar) in OWN_COLUMNS {
             if feed.shape.position(name).is_some() {
@@ -51,16 +55,34 @@ impl Log {
             }
             columns.push(Column::new(name, Type::of(scalar)));
         }
-        let partitions = options.partition_columns();
-        let partitions = partitions
-            .iter()
-            .map(|name| feed.column(name, "partition_columns"));
+        // pyarrow fails on a key that is also a column of the files, or that is always Hive's NULL,
+        // and skips one that starts with `_`. Release 0.1 wrote all three. Its folders keep their
+        // names, since readers have been told them.
+        let names = options.partition_columns();
+        let is_old = names
+            .first()
+            .is_some_and(|name| keys_in_use.contains(&escape(name).to_string()));
+        let partition = |name: &String| {
+            let mut key = name.clone();
+            while !is_old && feed.shape.position(&key).is_some() {
+                key = format!("by_{}", key.strip_prefix('_').unwrap_or(&key));
+            }
+            Ok((
+                feed.column(name, "partition_columns")?,
+                escape(&key).to_string(),
+            ))
+        };
         Ok(Self {
             feed: feed.clone(),
-            place: place.clone(),
+            root: root.clone(),
             options: options.clone(),
             columns,
-            partitions: partitions.collect::<Result<_>>()?,
+            partitions: names.iter().map(partition).collect::<Result<_>>()?,
+            null_partition: if is_old {
+                "__HIVE_DEFAULT_PARTITION__"
+            } else {
+                "NULL"
+            },
         })
     }
 
@@ -89,32 +111,30 @@ impl Log {
         out.finish()
     }
 
-    /// Hive's `column=value/` for each partition column.
+    /// Hive's `key=value/` for each partition column.
     pub fn partition(&self, row: &Row) -> Result<String> {
         let mut path = String::new();
-        for &index in &self.partitions {
-            let Some(column) = self.columns.get(index) else {
-                continue;
-            };
+        for (index, key) in &self.partitions {
             let mut text = String::new();
-            match Value::decode(column.ty, row.field(index))? {
-                Value::Null => text.push_str("__HIVE_DEFAULT_PARTITION__"),
+            match Value::decode(self.columns[*index].ty, row.field(*index))? {
+                Value::Null => text.push_str(self.null_partition),
                 value => value.write_text(&mut text)?,
             }
-            // Writing to a String cannot fail.
-            let _ = write!(path, "{}/", folder(&column.name, &text));
+            path.extend([&folder(key, &text), "/"]);
         }
         Ok(path)
     }
 }
 
-fn folder(column: &str, value: &str) -> String {
-    let escape = |text| utf8_percent_encode(text, ESCAPED);
-    let name = format!("{}={}", escape(column), escape(value));
-    if name.len() <= LONGEST_FOLDER {
-        return name;
-    }
-    format!("{}={}", escape(column), digest([value], 32))
+fn escape(text: &str) -> PercentEncode<'_> {
+    utf8_percent_encode(text, ESCAPED)
+}
+
+fn folder(key: &str, value: &str) -> String {
+    // Escaping only makes a value longer, and it may have megabytes.
+    let name = (value.len() <= LONGEST_FOLDER).then(|| format!("{key}={}", escape(value)));
+    name.filter(|name| name.len() <= LONGEST_FOLDER)
+        .unwrap_or_else(|| format!("{key}={}", digest([value], 32)))
 }
 
 /// A row that waits to be published. Sorting brings the rows of each file together, in order.
@@ -128,8 +148,8 @@ pub struct Entry {
 }
 
 impl Entry {
-    pub fn shares_file_with(&self, other: &Self) -> bool {
-        self.log == other.log && self.partition == other.partition
+    pub fn is_in(&self, log: u32, partition: &str) -> bool {
+        self.log == log && self.partition == partition
     }
 }
 

@@ -5,19 +5,19 @@ use std::io::Seek;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::StreamExt;
+use futures_util::{StreamExt, TryStreamExt};
 use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey as Key};
 use object_store::buffered::BufWriter;
 use object_store::path::Path;
 use object_store::{ObjectStore, ObjectStoreExt, RetryConfig};
-use percent_encoding::percent_decode_str;
 use serde::Deserialize;
 use tokio::io::{AsyncWriteExt, BufReader};
 use tokio::sync::Mutex;
 use url::Url;
 
-use super::store::io_error;
-use crate::config::Secret;
+use super::disk::io_error;
+use super::s3_errors::{failed, field, is_name};
+use crate::config::{Credentials, Secret, SecretUrl};
 use crate::model::{Error, Result, causes, printable};
 
 /// The smallest that S3 takes.
@@ -25,7 +25,6 @@ const PART_BYTES: usize = 5 << 20;
 const SMALL_BYTES: u64 = 1 << 20;
 
 pub struct Bucket {
-    name: String,
     store: Arc<dyn ObjectStore>,
     /// Held by the upload of a large file, whose parts take memory.
     large_upload: Mutex<()>,
@@ -41,31 +40,51 @@ struct Login {
     endpoint: Option<String>,
 }
 
+impl Credentials for Login {
+    const TYPE: &str = "s3";
+    const REMEDY: &str = "write it as https://KEY:SECRET@ENDPOINT?region=REGION, or as JSON with \
+        `accessKeyId`, `secretAccessKey`, `region` and, for a store other than AWS, `endpoint`";
+
+    fn url_fields(url: &SecretUrl) -> Option<Vec<(&'static str, String)>> {
+        let endpoint = format!("{}://{}/{}", url.scheme, url.hosts, url.path);
+        matches!(&*url.scheme, "http" | "https").then(|| {
+            vec![
+                ("accessKeyId", url.user.clone()),
+                ("secretAccessKey", url.password.clone()),
+                ("endpoint", endpoint.trim_end_matches('/').into()),
+            ]
+        })
+    }
+}
+
+/// The bucket of an `s3://` path.
+pub fn bucket_of(path: &str) -> Option<&str> {
+    path.split_once("://")?.1.split('/').next()
+}
+
 impl Bucket {
-    pub fn new(path: &str, secret: Option<&Secret>) -> Result<Self> {
+    pub fn new(name: &str, secret: Option<&Secret>) -> Result<Self> {
         let builder = match secret {
-            Some(secret) => from_secret(secret)?,
+            Some(secret) => from_secret(secret, name)?,
             None => from_environment()?,
         };
-        // S3 fails a request now and then by design, and one failure would repeat a whole roll.
+        // S3 fails a request now and then by design, and one failure would repeat many files.
         let retry = RetryConfig {
             max_retries: 3,
             retry_timeout: Duration::from_secs(10),
             ..RetryConfig::default()
         };
-        let store = builder
-            .with_bucket_name(split(path).0)
-            .with_retry(retry)
-            .build();
+        // Only an endpoint that says http:// is ever reached without TLS.
+        let endpoint = builder.get_config_value(&Key::Endpoint);
+        let builder = match endpoint.is_some_and(|url| url.starts_with("http://")) {
+            true => builder.with_allow_http(true),
+            false => builder,
+        };
+        let store = builder.with_bucket_name(name).with_retry(retry).build();
         Ok(Self {
-            name: split(path).0.into(),
             store: Arc::new(store.map_err(|error| Error::definite(causes(&error)))?),
             large_upload: Mutex::new(()),
         })
-    }
-
-    pub fn holds(&self, path: &str) -> bool {
-        split(path).0 == self.name
     }
 
     pub async fn check(&self, path: &str) -> Result<()> {
@@ -80,9 +99,24 @@ impl Bucket {
         let key = key(path)?;
         match async { self.store.get(&key).await?.bytes().await }.await {
             Ok(bytes) => Ok(Some(bytes.into())),
-            Err(object_store::Error::NotFound { .. }) => Ok(None),
+            // Any other 404 is no proof that the file is missing.
+            Err(error) if field(&error, "Code") == Some("NoSuchKey") => Ok(None),
             Err(error) => Err(failed(path, &error)),
         }
+    }
+
+    /// Adds each object's key from `folder` on, and its size.
+    pub async fn list<T: Extend<(String, u64)>>(&self, folder: &str, mut files: T) -> Result<T> {
+        let prefix = key(folder)?;
+        let mut objects = self
+            .store
+            .list(Some(&prefix))
+            .map_err(|error| failed(folder, &error));
+        while let Some(object) = objects.try_next().await? {
+            let path = object.location.as_ref().strip_prefix(prefix.as_ref());
+            files.extend(path.map(|path| (path.trim_start_matches('/').into(), object.size)));
+        }
+        Ok(files)
     }
 
     pub async fn upload(&self, path: &str, mut file: File) -> Result<()> {
@@ -108,41 +142,24 @@ impl Bucket {
     }
 }
 
-/// The bucket and the key.
-fn split(path: &str) -> (&str, &str) {
-    let rest = path.split_once("://").map_or(path, |(_, rest)| rest);
-    rest.split_once('/').unwrap_or((rest, ""))
-}
-
 fn key(path: &str) -> Result<Path> {
-    Path::parse(split(path).1).map_err(|error| Error::definite(printable(&error.to_string())))
+    let key = path.splitn(4, '/').nth(3).unwrap_or_default();
+    Path::parse(key).map_err(|error| Error::definite(printable(&error.to_string())))
 }
 
 /// Its keys are the only credentials used: with them the client asks no metadata service.
-fn from_secret(secret: &Secret) -> Result<AmazonS3Builder> {
-    let from_url = || {
-        let url = Url::parse(secret.expose()).ok()?;
-        let decode = |part| Some(percent_decode_str(part).decode_utf8().ok()?.into_owned());
-        let region = url.query_pairs().find(|(name, _)| name == "region");
-        Some(Login {
-            access_key_id: decode(url.username())?,
-            secret_access_key: decode(url.password()?)?,
-            session_token: None,
-            region: region.map(|(_, region)| region.into_owned()),
-            endpoint: Some(url.origin().ascii_serialization()),
-        })
-    };
-    let login = serde_json::from_str(secret.expose()).ok().or_else(from_url);
-    let login = login.filter(Login::is_usable).ok_or_else(|| {
-        Error::definite("the secret is not an S3 login").remedy(
-            "write it as https://KEY:SECRET@ENDPOINT?region=REGION, or as JSON with `accessKeyId`, \
-             `secretAccessKey`, `region` and, for a store other than AWS, `endpoint`",
-        )
-    })?;
-    let plain = login
-        .endpoint
-        .as_ref()
-        .is_some_and(|endpoint| endpoint.starts_with("http://"));
+fn from_secret(secret: &Secret, bucket: &str) -> Result<AmazonS3Builder> {
+    let mut login = Login::parse(secret)?;
+    if let Some(name) = login.unusable_field() {
+        let cause = format!("the secret cannot be used: its `{name}` is not valid");
+        return Err(Error::definite(cause).remedy(Login::REMEDY));
+    }
+    // Some stores show their URL with the bucket, which the client adds.
+    if let Some(endpoint) = login.endpoint.as_mut().filter(|_| !secret.is_json())
+        && Url::parse(endpoint).is_ok_and(|url| url.path() == format!("/{bucket}"))
+    {
+        endpoint.truncate(endpoint.len().saturating_sub(bucket.len() + 1));
+    }
     let settings = [
         (Key::AccessKeyId, Some(login.access_key_id)),
         (Key::SecretAccessKey, Some(login.secret_access_key)),
@@ -153,27 +170,28 @@ fn from_secret(secret: &Secret) -> Result<AmazonS3Builder> {
     let given = settings
         .into_iter()
         .filter_map(|(key, value)| Some((key, value?)));
-    let builder = AmazonS3Builder::new().with_allow_http(plain);
-    Ok(given.fold(builder, |builder, (key, value)| {
+    Ok(given.fold(AmazonS3Builder::new(), |builder, (key, value)| {
         builder.with_config(key, value)
     }))
 }
 
 impl Login {
     /// The client panics on what cannot go in a URL or a header.
-    fn is_usable(&self) -> bool {
+    fn unusable_field(&self) -> Option<&'static str> {
+        let is_token = |text: &String| text.chars().all(|c| c.is_ascii_graphic());
         let is_endpoint = |text: &String| {
             let web = Url::parse(text).is_ok_and(|url| matches!(url.scheme(), "http" | "https"));
-            web && !text.contains(['@', '?', '#'])
+            web && is_token(text) && !text.contains(['@', '?', '#'])
         };
-        let is_region = |text: &String| text.chars().all(|c| c.is_ascii_alphanumeric() || c == '-');
-        let mut sent = [&self.access_key_id]
+        let usable = [
+            ("accessKeyId", is_token(&self.access_key_id)),
+            ("sessionToken", self.session_token.iter().all(is_token)),
+            ("endpoint", self.endpoint.iter().all(is_endpoint)),
+            ("region", self.region.as_deref().is_none_or(is_name)),
+        ];
+        usable
             .into_iter()
-            .chain(&self.session_token)
-            .chain(&self.endpoint);
-        sent.all(|text| text.chars().all(|c| c.is_ascii_graphic()))
-            && self.endpoint.iter().all(is_endpoint)
-            && self.region.iter().all(is_region)
+            .find_map(|(name, usable)| (!usable).then_some(name))
     }
 }
 
@@ -199,37 +217,4 @@ fn from_environment() -> Result<AmazonS3Builder> {
     Err(Error::definite("there are no credentials for S3").remedy(
         "give the sink a `secret_name`, or set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY",
     ))
-}
-
-/// Keeps only the code of S3's reply, whose body may echo credentials.
-fn failed(path: &str, error: &(dyn std::error::Error + 'static)) -> Error {
-    let text = causes(error);
-    let code = text
-        .split_once("<Code>")
-        .and_then(|(_, rest)| rest.split('<').next());
-    let error = match code.map(printable) {
-        None => Error::transient(text),
-        Some(code) => {
-            let message = format!("S3 answered {code}");
-            match code.as_str() {
-                "NoSuchBucket" | "InvalidBucketName" => {
-                    Error::definite(message).remedy("create the bucket, or correct `path`")
-                }
-                "AccessDenied"
-                | "InvalidAccessKeyId"
-                | "SignatureDoesNotMatch"
-                | "InvalidToken" => Error::definite(message).remedy(
-                    "the secret's key must be allowed to list, get and put objects under `path`",
-                ),
-                "PermanentRedirect" | "AuthorizationHeaderMalformed" => {
-                    Error::definite(message).remedy("give the bucket's `region` in the secret")
-                }
-                "KeyTooLongError" => {
-                    Error::definite(message).remedy("use fewer `partition_columns`")
-                }
-                _ => Error::transient(message),
-            }
-        }
-    };
-    error.at(printable(path))
 }
