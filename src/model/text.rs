@@ -17,17 +17,25 @@ pub fn digest<S: AsRef<[u8]>>(parts: impl IntoIterator<Item = S>, length: usize)
 
 /// A remedy that offers the known names closest to an unknown one.
 pub fn nearest<S: AsRef<str>>(unknown: &str, known: impl IntoIterator<Item = S>) -> String {
-    let unknown = unknown.to_lowercase();
-    let mut ranked: Vec<(f64, String)> = known
-        .into_iter()
-        .map(|name| {
-            let score = strsim::jaro_winkler(&unknown, &name.as_ref().to_lowercase());
-            (score, format!("`{}`", printable(name.as_ref())))
-        })
-        .collect();
-    ranked.sort_by(|a, b| b.0.total_cmp(&a.0).then_with(|| a.1.cmp(&b.1)));
-    ranked.dedup_by(|a, b| a.1 == b.1);
-    let names: Vec<String> = ranked.into_iter().take(3).map(|(_, name)| name).collect();
+    // Comparing takes time in proportion to both lengths, and no real name is longer.
+    let start = |name: &str| Vec::from_iter(name.chars().take(100).flat_map(char::to_lowercase));
+    let unknown = start(unknown);
+    let mut best: Vec<(f64, S)> = Vec::new();
+    for name in known {
+        if best
+            .iter()
+            .all(|(_, other)| other.as_ref() != name.as_ref())
+        {
+            best.push((
+                strsim::generic_jaro_winkler(&unknown, &start(name.as_ref())),
+                name,
+            ));
+            best.sort_by(|a, b| b.0.total_cmp(&a.0).then(a.1.as_ref().cmp(b.1.as_ref())));
+            best.truncate(3);
+        }
+    }
+    let quoted = |(_, name): &(f64, S)| format!("`{}`", printable(name.as_ref()));
+    let names = Vec::from_iter(best.iter().map(quoted));
     if names.is_empty() {
         "there are none to choose from".into()
     } else {

@@ -3,19 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::FeedMapping;
-use crate::checkpoint::{Spell, StreamRecord};
-use crate::model::{
-    CHAIN_COLUMN, Column, Deployment, DeploymentKey, Error, FeedId, GID_COLUMN, Result, Scalar,
-    StreamKey, Table, Type, digest,
-};
-use crate::pipeline::{Plan, SourcePlan};
+use super::feed_mapping::FeedMapping;
+use super::inputs::{Deployments, SourceTable, input_columns, source_tables};
+use crate::checkpoint::Spell;
+use crate::model::{Column, Deployment, Error, FeedId, Result, StreamKey, digest};
+use crate::pipeline::Plan;
 use crate::sink::{Feed, SinkPlan};
-use crate::source::catalog::find_table;
-use crate::transform;
-
-/// A deployment for each subgraph, by the label that the plan gives it.
-pub type Deployments = BTreeMap<String, Arc<Deployment>>;
+use crate::transform::Compiler;
 
 /// A stream's feeds when it follows one deployment.
 #[derive(Clone)]
@@ -26,85 +20,11 @@ pub struct Binding {
     pub mappings: Vec<Arc<FeedMapping>>,
 }
 
-#[derive(Clone)]
-pub struct StreamPlan {
-    pub current: Binding,
-    /// The version that will probably become current.
-    pub pending: Option<Binding>,
-    /// The version that goes on serving until the current one has caught up.
-    pub former: Option<Binding>,
-}
-
-/// What a destination should hold.
-#[derive(Clone, Default)]
-pub struct BoundPlan {
-    pub streams: Vec<StreamPlan>,
-}
-
-impl BoundPlan {
-    /// A pending or former version that the plan does not fit is left out.
-    pub fn new(
-        plan: &Plan,
-        sinks: &[SinkPlan],
-        current: &Deployments,
-        pending: &Deployments,
-        former: &Deployments,
-    ) -> Result<Self> {
-        let with = |key: &StreamKey, others: &Deployments| {
-            let mut deployments = current.clone();
-            deployments.insert(key.subgraph.clone(), others.get(&key.subgraph)?.clone());
-            bind(plan, sinks, &deployments)
-                .ok()?
-                .into_iter()
-                .find(|binding| binding.key == *key)
-        };
-        let streams = bind(plan, sinks, current)?
-            .into_iter()
-            .map(|current| StreamPlan {
-                pending: with(&current.key, pending),
-                former: with(&current.key, former),
-                current,
-            });
-        Ok(Self {
-            streams: streams.collect(),
-        })
-    }
-
-    pub fn stream(&self, key: &StreamKey) -> Option<&StreamPlan> {
-        self.streams.iter().find(|plan| plan.current.key == *key)
-    }
-
-    pub fn binding(&self, key: &StreamKey, deployment: &DeploymentKey) -> Option<&Binding> {
-        let plan = self.stream(key)?;
-        let mut bindings = [&plan.current]
-            .into_iter()
-            .chain(&plan.pending)
-            .chain(&plan.former);
-        bindings.find(|binding| binding.deployment.key == *deployment)
-    }
-
-    /// Whether the stream loads a version ahead of its becoming current.
-    pub fn is_pending(&self, stream: &StreamRecord) -> bool {
-        let current = self
-            .stream(&stream.key)
-            .map(|plan| &plan.current.deployment.key);
-        !stream.serves() && current != Some(&stream.deployment)
-    }
-}
-
-/// One subgraph's table for a source.
-struct Member<'a> {
-    subgraph: &'a str,
-    deployment: &'a Arc<Deployment>,
-    index: usize,
-    table: &'a Table,
-}
-
 /// The streams of a destination's sinks.
 pub fn bind(plan: &Plan, sinks: &[SinkPlan], deployments: &Deployments) -> Result<Vec<Binding>> {
-    let mut mappings = Vec::new();
+    let (mut compiler, mut mappings) = (Compiler::new(plan), Vec::new());
     for sink in sinks {
-        let sources = transform::sources_of(plan, &sink.from)?;
+        let sources = compiler.sources_of(&sink.from)?;
         let wild = sources
             .iter()
             .filter_map(|index| plan.sources.get(*index))
@@ -119,10 +39,16 @@ pub fn bind(plan: &Plan, sinks: &[SinkPlan], deployments: &Deployments) -> Resul
             .flat_map(|deployment| deployment.tables.iter().map(|table| table.name.as_str()))
             .collect();
         if entities.is_empty() {
-            mappings.extend(sink_mappings(plan, sink, deployments, None)?);
+            mappings.extend(sink_mappings(plan, &mut compiler, sink, deployments, None)?);
         }
         for entity in entities {
-            mappings.extend(sink_mappings(plan, sink, deployments, Some(entity))?);
+            mappings.extend(sink_mappings(
+                plan,
+                &mut compiler,
+                sink,
+                deployments,
+                Some(entity),
+            )?);
         }
     }
 
@@ -173,6 +99,7 @@ pub fn bind(plan: &Plan, sinks: &[SinkPlan], deployments: &Deployments) -> Resul
 /// The mappings into one sink, without their ids yet. `wildcard` is the entity that `*` stands for.
 fn sink_mappings(
     plan: &Plan,
+    compiler: &mut Compiler<'_>,
     sink: &SinkPlan,
     deployments: &Deployments,
     wildcard: Option<&str>,
@@ -184,42 +111,30 @@ fn sink_mappings(
     };
     let inputs = |index: usize| {
         let source = source(index)?;
-        input_columns(&members(source, deployments, wildcard)?)
+        input_columns(&source_tables(source, deployments, wildcard)?)
             .map_err(|error| error.at(format!("source `{}`", source.name)))
     };
-    let stream = transform::compile(plan, &sink.from, &inputs)?;
+    let stream = compiler.compile(&sink.from, &inputs)?;
     let networks = stream.branches.iter().map(|branch| {
-        let members = members(source(branch.source)?, deployments, wildcard)?;
-        Ok(members
+        let tables = source_tables(source(branch.source)?, deployments, wildcard)?;
+        Ok(tables
             .iter()
-            .map(|member| member.deployment.key.network.as_str())
+            .map(|table| table.deployment.key.network.as_str())
             .collect())
     });
     stream
         .check_networks(&networks.collect::<Result<Vec<_>>>()?)
         .map_err(|error| error.at(format!("transform `{}`", sink.from)))?;
-    let widened = |index: usize| {
-        let mut columns = inputs(index)?;
-        columns.insert(
-            columns.len() - 2,
-            Column::new("$probe", Type::of(Scalar::Text)),
-        );
-        Ok(columns)
-    };
-    // A further column in the input shows whether the SQL names its columns or takes them all.
-    let takes_every_field = transform::compile(plan, &sink.from, &widened).map_or(true, |wider| {
-        wider.shape.columns.len() > stream.shape.columns.len()
-    });
     let mut mappings = Vec::new();
     for branch in &stream.branches {
         let (source, columns) = (source(branch.source)?, inputs(branch.source)?);
         let fields = columns.get(2..columns.len() - 2).unwrap_or_default();
-        for Member {
+        for SourceTable {
             subgraph,
             deployment,
             index,
             table,
-        } in members(source, deployments, wildcard)?
+        } in source_tables(source, deployments, wildcard)?
         {
             let options = sink.options.for_entity(&table.name);
             let feed = Feed {
@@ -234,24 +149,26 @@ fn sink_mappings(
                 deployment: deployment.key.clone(),
                 entity: table.name.clone(),
             };
-            let place =
+            let index_of =
                 |field: &Column| table.columns.iter().position(|own| own.name == field.name);
-            let places: Vec<Option<usize>> = fields.iter().map(place).collect();
+            let field_indexes: Vec<Option<usize>> = fields.iter().map(index_of).collect();
             let names = table.columns.iter().map(|column| column.name.clone());
             let mapping = FeedMapping {
                 feed: Arc::new(feed),
                 table: index,
                 immutable: table.immutable,
-                in_order: places
+                in_order: field_indexes
                     .iter()
                     .copied()
                     .eq((0..table.columns.len()).map(Some)),
-                places,
-                sql: branch.mapping.clone(),
+                field_indexes,
+                sql: branch.transform.clone(),
+                key: branch.key.clone(),
                 range_column: stream.range_column,
+                vid_column: stream.vid_column,
                 volatile: stream.volatile.clone(),
                 start_at_latest: source.start_at_latest,
-                takes_every_field,
+                takes_every_field: stream.takes_every_field,
                 fields: names
                     .filter(|name| stream.shape.position(name).is_some())
                     .collect(),
@@ -265,87 +182,6 @@ fn sink_mappings(
         }
     }
     Ok(mappings)
-}
-
-fn members<'a>(
-    source: &'a SourcePlan,
-    deployments: &'a Deployments,
-    wildcard: Option<&str>,
-) -> Result<Vec<Member<'a>>> {
-    let mut members = Vec::new();
-    for subgraph in source.subgraphs.iter().map(|subgraph| subgraph.label()) {
-        let place = || format!("source `{}`, subgraph {subgraph}", source.name);
-        let deployment = deployments.get(subgraph);
-        let deployment =
-            deployment.ok_or_else(|| Error::definite("it is not resolved").at(place()))?;
-        let index = match &source.entity {
-            Some(entity) => {
-                Some(find_table(deployment, entity).map_err(|error| error.at(place()))?)
-            }
-            None => deployment
-                .tables
-                .iter()
-                .position(|table| Some(table.name.as_str()) == wildcard),
-        };
-        let found = index.and_then(|index| Some((index, deployment.tables.get(index)?)));
-        members.extend(found.map(|(index, table)| Member {
-            subgraph,
-            deployment,
-            index,
-            table,
-        }));
-    }
-    Ok(members)
-}
-
-/// A source's columns: every field that any of its subgraphs has, between graphtap's own.
-fn input_columns(members: &[Member<'_>]) -> Result<Vec<Column>> {
-    let conflict = |message: String| {
-        Error::definite(message).remedy("give these subgraphs a source and a table each")
-    };
-    let mut fields: Vec<(Column, &str)> = Vec::new();
-    let immutable = members.first().is_some_and(|first| first.table.immutable);
-    for member in members {
-        if member.table.immutable != immutable {
-            return Err(conflict(format!(
-                "`{}` is immutable in only some of its subgraphs",
-                member.table.name
-            )));
-        }
-        for column in &member.table.columns {
-            match fields.iter().find(|(known, _)| known.name == column.name) {
-                None => fields.push((column.clone(), member.subgraph)),
-                Some((known, _)) if known.ty == column.ty => {}
-                Some((known, subgraph)) => {
-                    return Err(conflict(format!(
-                        "`{}.{}` is {} in {subgraph} but {} in {}",
-                        member.table.name, column.name, known.ty, column.ty, member.subgraph
-                    )));
-                }
-            }
-        }
-    }
-    let (name, ty) = if immutable {
-        ("block", Scalar::Int)
-    } else {
-        ("block_range", Scalar::Text)
-    };
-    let taken = fields.iter().any(|(field, _)| field.name == name);
-    let blocks = Column::new(
-        if taken {
-            format!("_gs_{name}")
-        } else {
-            name.into()
-        },
-        Type::of(ty),
-    );
-    let ours = [CHAIN_COLUMN, GID_COLUMN].map(|name| Column::new(name, Type::of(Scalar::Text)));
-    let fields = fields.into_iter().map(|(field, _)| field);
-    Ok([Column::new("vid", Type::of(Scalar::Int8)), blocks]
-        .into_iter()
-        .chain(fields)
-        .chain(ours)
-        .collect())
 }
 
 /// Digests whatever decides the rows that the sink holds, so that only such edits cause a reload.

@@ -9,7 +9,7 @@ use crate::checkpoint::FeedRecord;
 use crate::interpret::{EntityChange, Version};
 use crate::model::{Error, Op, Result, Row, RowBuilder, Table, Value, printable};
 use crate::sink::Feed;
-use crate::transform::Mapping;
+use crate::transform::{KeyPattern, RowTransform};
 
 /// The hex digits that end every `_gs_gid`, and so every row.
 const KEY_DIGITS: usize = 32;
@@ -20,11 +20,15 @@ pub struct FeedMapping {
     pub table: usize,
     pub immutable: bool,
     /// For each of the source's fields, where this deployment's table has it.
-    pub places: Vec<Option<usize>>,
+    pub field_indexes: Vec<Option<usize>>,
     /// Whether the table has exactly the source's fields.
     pub in_order: bool,
-    pub sql: Mapping,
+    pub sql: RowTransform,
+    pub key: KeyPattern,
+    /// The column that is the version's `block_range`, unchanged.
     pub range_column: Option<usize>,
+    /// The same for `vid`.
+    pub vid_column: Option<usize>,
     /// The columns that cannot be computed again.
     pub volatile: Vec<usize>,
     pub start_at_latest: bool,
@@ -70,6 +74,11 @@ impl FeedMapping {
         feed.id == self.feed.id && feed.fingerprint == self.fingerprint
     }
 
+    /// Whether the sink can hold versions that the source has pruned.
+    pub fn keeps_pruned_versions(&self) -> bool {
+        self.feed.history && !self.immutable
+    }
+
     /// The version's row in the sink, unless a filter leaves it out.
     pub fn row(&self, version: &Version, builders: &mut Builders) -> Result<Option<Row>> {
         let Builders { scratch, kept } = builders;
@@ -108,8 +117,8 @@ impl FeedMapping {
             out.extend(version.fields.encoded());
         } else {
             let fields: Vec<Option<&[u8]>> = version.fields.fields().collect();
-            for place in &self.places {
-                out.push(place.and_then(|place| *fields.get(place)?));
+            for index in &self.field_indexes {
+                out.push(index.and_then(|index| *fields.get(index)?));
             }
         }
         out.push(Some(self.feed.deployment.network.as_bytes()));

@@ -1,7 +1,11 @@
 //! A pipeline file bound to deployments: which feeds it has, and how each makes its rows.
 
 mod bind;
+mod bound_plan;
 mod feed_mapping;
+mod inputs;
 
-pub use bind::{Binding, BoundPlan, Deployments, StreamPlan, bind};
+pub use bind::{Binding, bind};
+pub use bound_plan::{BoundPlan, StreamPlan};
 pub use feed_mapping::{Before, Builders, FeedMapping, RowChange, describe_id, key_digest};
+pub use inputs::Deployments;

@@ -3,19 +3,18 @@
 use sqlparser::tokenizer::Location;
 
 use super::datum::Datum;
-use super::decimal;
 use super::expr::Expr;
 use super::facts::VOLATILE;
-use super::functions::{self, Call, Param};
+use super::functions::{self, Call, Param, number};
 use super::limits::{FRACTION_DIGITS, WHOLE_DIGITS};
 use super::relation::Arm;
 use super::sql::Sql;
-use super::syntax::{Node, Term};
+use super::syntax::{SyntaxNode, Term};
 use super::types::Kind;
 use crate::model::{GID_COLUMN, Result, nearest};
 
 /// The columns that a select can name.
-pub struct Scope<'a> {
+pub struct Binder<'a> {
     sql: &'a Sql,
     qualifiers: &'a [String],
     names: &'a [String],
@@ -23,7 +22,7 @@ pub struct Scope<'a> {
     pub slots: usize,
 }
 
-impl<'a> Scope<'a> {
+impl<'a> Binder<'a> {
     pub fn new(
         sql: &'a Sql,
         qualifiers: &'a [String],
@@ -40,11 +39,9 @@ impl<'a> Scope<'a> {
     }
 
     /// A WHERE clause or a source's filter.
-    pub fn condition(&mut self, node: &Node) -> Result<Expr> {
+    pub fn condition(&mut self, node: &SyntaxNode) -> Result<Expr> {
         let condition = self.bind(node)?;
-        let condition = self
-            .call("a filter", node.at)
-            .expect(condition, Param::Boolean)?;
+        let condition = Param::Boolean.check(&self.call("a filter", node.at), condition)?;
         let volatile = |expr: &&Expr| expr.facts.reads & VOLATILE != 0;
         let culprits = std::iter::successors(Some(&condition).filter(volatile), |expr| {
             expr.args.iter().find(volatile)
@@ -59,7 +56,7 @@ impl<'a> Scope<'a> {
         Ok(condition.shared(&mut self.slots))
     }
 
-    pub fn bind(&mut self, node: &Node) -> Result<Expr> {
+    pub fn bind(&mut self, node: &SyntaxNode) -> Result<Expr> {
         let at = node.at;
         let args: Vec<Expr> = node
             .args
@@ -119,14 +116,4 @@ impl<'a> Scope<'a> {
             ..column.clone()
         })
     }
-}
-
-/// A literal has the narrowest type that holds it.
-pub fn number(text: &str) -> Option<(Datum<'static>, Kind)> {
-    Some(match text.parse::<i64>() {
-        Ok(value) if i32::try_from(value).is_ok() => (value.into(), Kind::Int),
-        Ok(value) => (value.into(), Kind::Int8),
-        Err(_) if text.contains(['.', 'e', 'E']) => (decimal::parse(text)?.into(), Kind::Decimal),
-        Err(_) => (decimal::parse(text)?.into(), Kind::BigInt),
-    })
 }

@@ -119,6 +119,20 @@ impl<'a> Datum<'a> {
         }
     }
 
+    /// About the memory that it has allocated, which is none for what it borrows.
+    #[inline]
+    pub fn allocated(&self) -> usize {
+        match self {
+            Self::Text(Cow::Owned(_))
+            | Self::Bytes(Cow::Owned(_))
+            | Self::Number(Number::Big(_)) => self.size(),
+            Self::List(items) => {
+                size_of_val(&items[..]) + items.iter().map(Self::allocated).sum::<usize>()
+            }
+            _ => 0,
+        }
+    }
+
     pub fn owned(&self) -> Datum<'static> {
         match self {
             Self::Null => Datum::Null,

@@ -8,24 +8,25 @@ use sqlparser::tokenizer::Location;
 
 use super::datum::{Args, Datum, Outcome, mistyped};
 use super::facts::Facts;
-use super::types::Ty;
-use crate::model::{Fields, Result, Type};
+use super::frame::Frame;
+use super::types::SqlType;
+use crate::model::{Result, Type};
 
 pub type Kernel = Arc<dyn Fn(Args<'_>) -> Outcome + Send + Sync>;
 
 #[derive(Clone)]
 pub struct Expr {
-    pub op: Op,
+    pub op: Operation,
     pub args: Vec<Expr>,
     /// May be wider than what `op` reads, since all numbers and all times evaluate alike.
-    pub ty: Ty,
+    pub ty: SqlType,
     pub facts: Facts,
     pub depth: usize,
     pub at: Location,
 }
 
 #[derive(Clone)]
-pub enum Op {
+pub enum Operation {
     /// A column of the source's row.
     Field(usize, Type),
     /// Encoded like a field.
@@ -50,57 +51,12 @@ pub enum Op {
     },
 }
 
-/// One row's evaluation.
-pub struct Frame<'a> {
-    row: &'a [u8],
-    /// The fields from number `next` on, so that reading from left to right is one pass.
-    ahead: Fields<'a>,
-    next: usize,
-    shared: Vec<Option<Datum<'a>>>,
-}
-
-impl<'a> Frame<'a> {
-    pub fn new(row: &'a [u8]) -> Self {
-        Self {
-            row,
-            ahead: Fields::over(row),
-            next: 0,
-            shared: Vec::new(),
-        }
-    }
-
-    /// The encoded fields from `index` on.
-    #[inline]
-    fn seek(&mut self, index: usize) -> &'a [u8] {
-        if index < self.next {
-            (self.ahead, self.next) = (Fields::over(self.row), 0);
-        }
-        while self.next < index {
-            self.ahead.next();
-            self.next += 1;
-        }
-        self.ahead.rest()
-    }
-
-    #[inline]
-    pub fn field(&mut self, index: usize) -> Option<&'a [u8]> {
-        Fields::over(self.seek(index)).next().flatten()
-    }
-
-    /// The fields from `start` up to `end`, still encoded.
-    #[inline]
-    pub fn run(&mut self, start: usize, end: usize) -> &'a [u8] {
-        let from_start = self.seek(start);
-        &from_start[..from_start.len() - self.seek(end).len()]
-    }
-}
-
 impl Expr {
-    pub fn constant(value: &Datum<'_>, ty: Ty, at: Location) -> Result<Self> {
+    pub fn constant(value: &Datum<'_>, ty: SqlType, at: Location) -> Result<Self> {
         let mut field = BytesMut::new();
         value.encode(ty.stored().scalar, &mut field)?;
         Ok(Self {
-            op: Op::Constant((!value.is_null()).then(|| field.freeze()), ty.stored()),
+            op: Operation::Constant((!value.is_null()).then(|| field.freeze()), ty.stored()),
             args: Vec::new(),
             ty,
             facts: Facts::of_constant(value),
@@ -112,7 +68,7 @@ impl Expr {
     /// The value, if it is the same for every row.
     pub fn value(&self) -> Option<Datum<'_>> {
         match &self.op {
-            Op::Constant(field, ty) => Datum::decode(*ty, field.as_deref()).ok(),
+            Operation::Constant(field, ty) => Datum::decode(*ty, field.as_deref()).ok(),
             _ => None,
         }
     }
@@ -120,7 +76,7 @@ impl Expr {
     /// The source's column, if the expression is one with its bytes unchanged.
     pub fn field(&self) -> Option<usize> {
         match self.op {
-            Op::Field(index, ty) if ty.postgres_oid() == self.ty.stored().postgres_oid() => {
+            Operation::Field(index, ty) if ty.postgres_oid() == self.ty.stored().postgres_oid() => {
                 Some(index)
             }
             _ => None,
@@ -129,7 +85,10 @@ impl Expr {
 
     /// A form that is cheap to clone and to evaluate again. `slots` counts the slots in use.
     pub fn shared(self, slots: &mut usize) -> Self {
-        if matches!(self.op, Op::Field(..) | Op::Constant(..) | Op::Shared(..)) {
+        if matches!(
+            self.op,
+            Operation::Field(..) | Operation::Constant(..) | Operation::Shared(..)
+        ) {
             return self;
         }
         *slots += 1;
@@ -139,29 +98,29 @@ impl Expr {
             facts: self.facts.clone(),
             depth: self.depth,
             at: self.at,
-            op: Op::Shared(*slots - 1, Arc::new(self)),
+            op: Operation::Shared(*slots - 1, Arc::new(self)),
         }
     }
 
     #[inline]
     pub fn eval<'a>(&'a self, frame: &mut Frame<'a>) -> Result<Datum<'a>> {
         match &self.op {
-            Op::Field(index, ty) => Datum::decode(*ty, frame.field(*index)),
-            Op::Constant(field, ty) => Datum::decode(*ty, field.as_deref()),
+            Operation::Field(index, ty) => Datum::decode(*ty, frame.field(*index)),
+            Operation::Constant(field, ty) => Datum::decode(*ty, field.as_deref()),
             _ => self.operate(frame),
         }
     }
 
     fn operate<'a>(&'a self, frame: &mut Frame<'a>) -> Result<Datum<'a>> {
         match (&self.op, &self.args[..]) {
-            (Op::Shared(slot, expr), _) => remembered(*slot, expr, frame),
-            (Op::Decided(decisive), args) => decided(*decisive, args, frame),
-            (Op::Case, args) => case(args, frame),
-            (Op::Coalesce, args) => coalesce(args, frame),
-            (Op::Compare(holds), [a, b]) => compare(*holds, a, b, frame),
-            (Op::Among, [value, sorted @ ..]) => among(value, sorted, frame),
+            (Operation::Shared(slot, expr), _) => remembered(*slot, expr, frame),
+            (Operation::Decided(decisive), args) => decided(*decisive, args, frame),
+            (Operation::Case, args) => case(args, frame),
+            (Operation::Coalesce, args) => coalesce(args, frame),
+            (Operation::Compare(holds), [a, b]) => compare(*holds, a, b, frame),
+            (Operation::Among, [value, sorted @ ..]) => among(value, sorted, frame),
             (
-                Op::Call {
+                Operation::Call {
                     kernel,
                     strict,
                     place,
@@ -174,14 +133,11 @@ impl Expr {
 }
 
 fn remembered<'a>(slot: usize, expr: &'a Expr, frame: &mut Frame<'a>) -> Result<Datum<'a>> {
-    if let Some(Some(value)) = frame.shared.get(slot) {
+    if let Some(value) = frame.shared(slot) {
         return Ok(value.clone());
     }
     let value = expr.eval(frame)?;
-    if frame.shared.len() <= slot {
-        frame.shared.resize(slot + 1, None);
-    }
-    frame.shared[slot] = Some(value.clone());
+    frame.share(slot, &value)?;
     Ok(value)
 }
 
@@ -226,7 +182,10 @@ fn compare<'a>(
     b: &'a Expr,
     frame: &mut Frame<'a>,
 ) -> Result<Datum<'a>> {
-    let (a, b) = (a.eval(frame)?, b.eval(frame)?);
+    let a = a.eval(frame)?;
+    frame.hold(a.allocated())?;
+    let b = b.eval(frame)?;
+    frame.release(a.allocated());
     if a.is_null() || b.is_null() {
         return Ok(Datum::Null);
     }
@@ -256,9 +215,14 @@ fn call<'a>(
         many.resize(args.len(), Datum::Null);
         &mut many
     });
+    let mut held = 0;
     for (value, arg) in values.iter_mut().zip(args) {
         *value = arg.eval(frame)?;
+        let bytes = value.allocated();
+        frame.hold(bytes).map_err(|error| error.at(place))?;
+        held += bytes;
     }
+    frame.release(held);
     if strict && values.iter().any(Datum::is_null) {
         return Ok(Datum::Null);
     }

@@ -1,20 +1,20 @@
 //! Digests of SQL. Checkpoints store them, so any change here reloads users' sinks. Nothing here
 //! borrows the wording of a message, which is free to change.
 
-use super::syntax::{Item, Node, Select, Term};
-use super::types::{Bound, Kind, Target};
+use super::syntax::{OutputItem, Select, SyntaxNode, Term};
+use super::types::{CastBound, CastTarget, Kind};
 use crate::model::digest;
 
 const LENGTH: usize = 32;
 
-pub fn of_source(filter: Option<&Node>) -> String {
+pub fn of_source(filter: Option<&SyntaxNode>) -> String {
     digest(filter.map(spell), LENGTH)
 }
 
 pub fn of_select(input: &str, select: &Select) -> String {
     let items = select.items.iter().map(|item| match item {
-        Item::Star { .. } => "*,".into(),
-        Item::Value { node, alias } => {
+        OutputItem::Star { .. } => "*,".into(),
+        OutputItem::Value { node, alias } => {
             let alias = alias.as_deref().unwrap_or_default();
             format!("{}{},", spell(node), name(alias))
         }
@@ -35,7 +35,7 @@ fn name(name: &str) -> String {
     format!("`{}`", name.replace('`', "``"))
 }
 
-fn spell(node: &Node) -> String {
+fn spell(node: &SyntaxNode) -> String {
     let term = match &node.term {
         Term::Column { name: column, .. } => name(column),
         Term::Null => "NULL".into(),
@@ -48,7 +48,7 @@ fn spell(node: &Node) -> String {
     format!("{term}({})", String::from_iter(node.args.iter().map(spell)))
 }
 
-fn cast_target(Target { ty, bound }: Target) -> String {
+fn cast_target(CastTarget { ty, bound }: CastTarget) -> String {
     let item = match ty.kind {
         Kind::Null => "NULL",
         Kind::Boolean => "BOOLEAN",
@@ -61,10 +61,10 @@ fn cast_target(Target { ty, bound }: Target) -> String {
         Kind::Timestamp(_) => "TIMESTAMP",
     };
     let size = match (bound, ty.kind) {
-        (Bound::Bits(bits @ ..32), _) => format!(" of {bits} bits"),
-        (Bound::Digits { whole, scale }, _) => format!("({}, {scale})", whole + scale),
-        (Bound::Length { length, padded }, _) if padded => format!(" of exactly {length}"),
-        (Bound::Length { length, .. }, _) => format!(" of at most {length}"),
+        (CastBound::Bits(bits @ ..32), _) => format!(" of {bits} bits"),
+        (CastBound::Digits { whole, scale }, _) => format!("({}, {scale})", whole + scale),
+        (CastBound::Length { length, padded }, _) if padded => format!(" of exactly {length}"),
+        (CastBound::Length { length, .. }, _) => format!(" of at most {length}"),
         (_, Kind::Timestamp(digits)) => format!("({digits})"),
         _ => String::new(),
     };

@@ -3,13 +3,14 @@
 //! With a shared key, a removal would have to bring back the row that it had replaced, and finding
 //! that row takes an index over the whole table. A key that is distinct needs no state at all.
 
-use super::expr::{Expr, Op};
-use super::facts::{CHAIN, GID, ID, Inputs, VID, VOLATILE};
+use super::datum::Datum;
+use super::expr::{Expr, Operation};
+use super::facts::{CHAIN, Facts, GID, ID, Inputs, VID, VOLATILE};
 use super::relation::{Arm, ID_INDEX, Relation, VID_INDEX};
 use crate::model::{Error, GID_COLUMN, Result, nearest, printable};
 use crate::pipeline::Plan;
 
-pub struct Key {
+pub struct PrimaryKey {
     /// Indexes into the output's columns; the one past them is `_gs_gid`.
     pub columns: Vec<usize>,
     pub history: bool,
@@ -18,7 +19,7 @@ pub struct Key {
     pub by_chain: Vec<(usize, usize)>,
 }
 
-impl Key {
+impl PrimaryKey {
     pub fn of(plan: &Plan, relation: &Relation, names: &[String]) -> Result<Self> {
         let known = || {
             relation
@@ -45,7 +46,7 @@ impl Key {
         }
         let arms = &relation.arms;
         key.history = arms.iter().any(|arm| key.determines(arm) & VID != 0);
-        let bare = |part: &Expr| matches!(part.op, Op::Field(ID_INDEX | VID_INDEX, _));
+        let bare = |part: &Expr| matches!(part.op, Operation::Field(ID_INDEX | VID_INDEX, _));
         key.widens = key.columns.len() == 1 && arms.iter().all(|arm| key.parts(arm).all(bare));
         for (index, arm) in arms.iter().enumerate() {
             key.check_within(arm)?;
@@ -53,7 +54,7 @@ impl Key {
                 key.check_across_subgraphs(plan, arm)?;
                 key.by_chain.push((index, index));
                 for (earlier, other) in arms[..index].iter().enumerate() {
-                    if !key.has_different_constants(arm, other) {
+                    if !key.pattern(arm).differs_from(&key.pattern(other)) {
                         key.check_across_arms(plan, arm, other)?;
                         key.by_chain.push((earlier, index));
                     }
@@ -66,6 +67,15 @@ impl Key {
     /// Whether a row keeps its key for as long as it exists.
     pub fn is_stable(&self, arm: &Arm) -> bool {
         self.reads(arm) & !(self.identity() | CHAIN | GID) == 0
+    }
+
+    pub fn pattern(&self, arm: &Arm) -> KeyPattern {
+        let part = |part: &Expr| (part.value().as_ref().map(Datum::owned), part.facts.clone());
+        KeyPattern {
+            parts: self.parts(arm).map(part).collect(),
+            has_gid: self.widens || self.determines(arm) & GID != 0,
+            reads_chain: self.reads(arm) & CHAIN != 0,
+        }
     }
 
     fn identity(&self) -> Inputs {
@@ -129,15 +139,6 @@ impl Key {
         Ok(())
     }
 
-    fn has_different_constants(&self, a: &Arm, b: &Arm) -> bool {
-        self.parts(a)
-            .zip(self.parts(b))
-            .any(|(a, b)| match (a.value(), b.value()) {
-                (Some(a), Some(b)) => a.compare(&b).is_ne(),
-                _ => a.facts.excludes(&b.facts),
-            })
-    }
-
     fn check_across_arms(&self, plan: &Plan, a: &Arm, b: &Arm) -> Result<()> {
         let subgraphs = |arm: &Arm| &plan.sources[arm.source].subgraphs;
         let by_chain = self.reads(a) & self.reads(b) & CHAIN != 0
@@ -152,5 +153,25 @@ impl Key {
                 "add `_gs_gid` to the key, or a column that is a different constant in each arm",
             ),
         )
+    }
+}
+
+/// What is known of a feed's keys before any row is seen.
+#[derive(Debug, Clone)]
+pub struct KeyPattern {
+    /// For each column, its value if that is constant.
+    parts: Vec<(Option<Datum<'static>>, Facts)>,
+    /// In a shared target the key contains `_gs_gid`, which no other feed's can equal.
+    pub has_gid: bool,
+    pub reads_chain: bool,
+}
+
+impl KeyPattern {
+    /// Whether a constant keeps every key of one apart from every key of the other.
+    pub fn differs_from(&self, other: &Self) -> bool {
+        self.parts.iter().zip(&other.parts).any(|pair| match pair {
+            ((Some(a), _), (Some(b), _)) => a.compare(b).is_ne(),
+            ((_, a), (_, b)) => a.excludes(b),
+        })
     }
 }

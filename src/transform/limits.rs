@@ -1,4 +1,4 @@
-//! The bounds that keep compiling and evaluating quick. `docs/sql.md` states each.
+//! The bounds that keep compiling and evaluating quick. `docs/sql.md` states those that refuse.
 
 /// Words, literals and symbols in one piece of SQL.
 pub const TOKENS: usize = 100_000;
@@ -12,12 +12,18 @@ pub const ARMS: usize = 256;
 pub const COLUMNS: usize = 1600;
 /// The size of a text, a byte string or an array that SQL builds.
 pub const VALUE_BYTES: usize = 16 << 20;
+/// All that SQL holds at once for one row, its output included, beyond the size of its input.
+pub const ROW_BYTES: usize = 64 << 20;
+/// A larger constant is worked out for each row, unless it is written out in the SQL.
+pub const FOLDED_BYTES: usize = 4096;
+/// How many problems one check reports.
+pub const PROBLEMS: usize = 20;
 /// Postgres's limits for a `numeric`.
 pub const WHOLE_DIGITS: i64 = 131_072;
 pub const FRACTION_DIGITS: i64 = 16_383;
 
 /// Runs `work` on a stack that holds the deepest tree within these limits. The parser's tree is as
 /// deep as its longest chain of operators, and dropping it recurses.
-pub fn with_room<T>(work: impl FnOnce() -> T) -> T {
+pub fn with_large_stack<T>(work: impl FnOnce() -> T) -> T {
     stacker::grow(64 << 20, work)
 }

@@ -40,7 +40,7 @@ impl Sql {
         Error {
             remedy: error.remedy,
             ..Error::invalid(format!(
-                "{place}: {message}\n    {before}{after}\n    {indent}^"
+                "{place:.500}: {message:.2000}\n    {before}{after}\n    {indent}^"
             ))
         }
     }

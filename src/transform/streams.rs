@@ -3,49 +3,63 @@
 use std::collections::HashMap;
 use std::rc::Rc;
 
-use super::limits::NESTING;
+use indexmap::{IndexMap, IndexSet};
+
+use super::limits::{ARMS, NESTING};
 use super::parse;
 use super::sql::Sql;
-use super::syntax::{Node, Query};
+use super::syntax::{Query, SyntaxNode};
 use crate::model::{Error, Result, nearest, printable};
-use crate::pipeline::Plan;
+use crate::pipeline::{Plan, SourcePlan, TransformPlan};
 
-pub struct Parsed {
+pub struct ParsedStream {
     pub sql: Sql,
     pub body: Body,
     /// The sources that it reads, through any transforms, in the order that they are named.
-    pub sources: Vec<usize>,
+    pub sources: IndexSet<usize>,
     height: usize,
 }
 
 pub enum Body {
-    Source { index: usize, filter: Option<Node> },
+    Source {
+        index: usize,
+        filter: Option<SyntaxNode>,
+    },
     Transform(Rc<Query>),
 }
 
+#[derive(Clone, Copy)]
+pub enum Definition<'a> {
+    /// An index into the plan's sources.
+    Source(usize),
+    Transform(&'a TransformPlan),
+}
+
 /// Parses each stream once, when it is first asked for.
-pub struct Streams<'a> {
-    plan: &'a Plan,
-    parsed: HashMap<String, Result<Rc<Parsed>>>,
+pub struct StreamGraph<'a> {
+    pub plan: &'a Plan,
+    pub definitions: IndexMap<&'a str, Definition<'a>>,
+    parsed: HashMap<String, Result<Rc<ParsedStream>>>,
     /// The transforms being parsed, each reading the next.
     path: Vec<String>,
 }
 
-impl<'a> Streams<'a> {
+impl<'a> StreamGraph<'a> {
     pub fn new(plan: &'a Plan) -> Self {
+        let sources = plan.sources.iter().enumerate();
+        let sources = sources.map(|(index, source)| (&*source.name, Definition::Source(index)));
+        let transforms = plan.transforms.iter();
+        let transforms =
+            transforms.map(|transform| (&*transform.name, Definition::Transform(transform)));
         Self {
             plan,
+            definitions: sources.chain(transforms).collect(),
             parsed: HashMap::new(),
             path: Vec::new(),
         }
     }
 
-    pub fn names(&self) -> impl Iterator<Item = &'a String> + use<'a> {
-        let sources = self.plan.sources.iter().map(|source| &source.name);
-        sources.chain(self.plan.transforms.iter().map(|transform| &transform.name))
-    }
-
-    pub fn get(&mut self, name: &str) -> Result<Rc<Parsed>> {
+    pub fn get(&mut self, name: &str) -> Result<Rc<ParsedStream>> {
         if let Some(known) = self.parsed.get(name) {
             return known.clone();
         }
@@ -58,38 +72,28 @@ impl<'a> Streams<'a> {
 
     fn unknown(&self, name: &str) -> Error {
         Error::invalid(format!(
-            "there is no source or transform `{}`",
+            "there is no source or transform `{:.200}`",
             printable(name)
         ))
-        .remedy(nearest(name, self.names()))
+        .remedy(nearest(name, self.definitions.keys()))
     }
 
-    fn parse(&mut self, name: &str) -> Result<Parsed> {
-        let plan = self.plan;
-        if let Some(index) = plan.sources.iter().position(|source| source.name == name) {
-            let sql = Sql {
-                owner: format!("the filter of source `{}`", printable(name)),
-                text: plan.sources[index].filter.clone().unwrap_or_default(),
-            };
-            let filter = parse::predicate(&sql)?;
-            return Ok(Parsed {
-                sql,
-                body: Body::Source { index, filter },
-                sources: vec![index],
-                height: 0,
-            });
+    fn parse(&mut self, name: &str) -> Result<ParsedStream> {
+        match self.definitions.get(name).copied() {
+            Some(Definition::Source(index)) => parse_source(&self.plan.sources[index], index),
+            Some(Definition::Transform(transform)) => self.parse_transform(transform),
+            None => Err(self.unknown(name)),
         }
-        let transform = plan
-            .transforms
-            .iter()
-            .find(|transform| transform.name == name);
+    }
+
+    fn parse_transform(&mut self, transform: &TransformPlan) -> Result<ParsedStream> {
         let sql = Sql {
-            owner: format!("the SQL of transform `{}`", printable(name)),
-            text: transform.ok_or_else(|| self.unknown(name))?.sql.clone(),
+            owner: format!("the SQL of transform `{}`", printable(&transform.name)),
+            text: transform.sql.clone(),
         };
         let query = parse::query(&sql)?;
-        let (mut sources, mut height) = (Vec::new(), 0);
-        for read in &query.reads {
+        let (mut sources, mut height) = (IndexSet::new(), 0);
+        for read in query.reads() {
             let too_deep = || {
                 sql.error(
                     read.at,
@@ -106,7 +110,7 @@ impl<'a> Streams<'a> {
                     .error(read.at, message)
                     .remedy("let one of them read a source"));
             }
-            if !self.names().any(|name| *name == read.text) {
+            if !self.definitions.contains_key(&*read.text) {
                 return Err(sql.point(read.at, self.unknown(&read.text)));
             }
             if self.path.len() > NESTING {
@@ -117,17 +121,30 @@ impl<'a> Streams<'a> {
             if height > NESTING {
                 return Err(too_deep());
             }
-            for source in &input.sources {
-                if !sources.contains(source) {
-                    sources.push(*source);
-                }
+            sources.extend(&input.sources);
+            if sources.len() > ARMS {
+                return Err(sql.error(read.at, format!("a stream unites more than {ARMS} selects")));
             }
         }
-        Ok(Parsed {
+        Ok(ParsedStream {
             sql,
             body: Body::Transform(query),
             sources,
             height,
         })
     }
+}
+
+fn parse_source(source: &SourcePlan, index: usize) -> Result<ParsedStream> {
+    let sql = Sql {
+        owner: format!("the filter of source `{}`", printable(&source.name)),
+        text: source.filter.clone().unwrap_or_default(),
+    };
+    let filter = parse::predicate(&sql)?;
+    Ok(ParsedStream {
+        sql,
+        body: Body::Source { index, filter },
+        sources: [index].into(),
+        height: 0,
+    })
 }

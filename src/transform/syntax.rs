@@ -1,29 +1,49 @@
 //! The SQL that graphtap runs, before any column is known. Every operator is a call.
 
+use std::collections::HashSet;
 use std::rc::Rc;
 
 use sqlparser::tokenizer::Location;
 
-use super::types::Target;
+use super::types::CastTarget;
 
 #[derive(Debug)]
 pub struct Query {
     /// One, or the arms of a `UNION ALL`.
     pub selects: Vec<Select>,
-    /// Each stream that it reads, once.
-    pub reads: Vec<Name>,
     /// The longest chain of queries from this one down.
     pub height: usize,
+}
+
+impl Query {
+    /// The streams that it reads, through any subqueries, in the order that they are named.
+    pub fn reads(&self) -> Vec<&Name> {
+        let mut names = Vec::new();
+        self.add_reads(&mut names, &mut HashSet::new());
+        names
+    }
+
+    fn add_reads<'a>(&'a self, names: &mut Vec<&'a Name>, visited: &mut HashSet<*const Self>) {
+        for select in &self.selects {
+            match &select.from {
+                Input::Stream(name) => names.push(name),
+                Input::Query(query) if visited.insert(Rc::as_ptr(query)) => {
+                    query.add_reads(names, visited)
+                }
+                Input::Query(_) => {}
+            }
+        }
+    }
 }
 
 #[derive(Debug)]
 pub struct Select {
     pub at: Location,
-    pub items: Vec<Item>,
+    pub items: Vec<OutputItem>,
     pub from: Input,
     /// What a column may be qualified with.
     pub qualifiers: Vec<String>,
-    pub filter: Option<Node>,
+    pub filter: Option<SyntaxNode>,
 }
 
 /// What follows FROM. Joins and aggregations would be further kinds of input.
@@ -41,15 +61,20 @@ pub struct Name {
 }
 
 #[derive(Debug)]
-pub enum Item {
-    Star { qualifier: Option<Name> },
-    Value { node: Node, alias: Option<String> },
+pub enum OutputItem {
+    Star {
+        qualifier: Option<Name>,
+    },
+    Value {
+        node: SyntaxNode,
+        alias: Option<String>,
+    },
 }
 
 #[derive(Debug)]
-pub struct Node {
+pub struct SyntaxNode {
     pub term: Term,
-    pub args: Vec<Node>,
+    pub args: Vec<SyntaxNode>,
     pub at: Location,
 }
 
@@ -65,7 +90,7 @@ pub enum Term {
     Text(String),
     Bytes(Vec<u8>),
     Cast {
-        target: Target,
+        target: CastTarget,
         or_null: bool,
     },
     /// A function or an operator, in upper case.

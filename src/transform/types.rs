@@ -34,15 +34,15 @@ impl Kind {
         self >= Self::Date
     }
 
-    pub const fn one(self) -> Ty {
-        Ty {
+    pub const fn one(self) -> SqlType {
+        SqlType {
             kind: self,
             list: false,
         }
     }
 
-    pub const fn list(self) -> Ty {
-        Ty {
+    pub const fn list(self) -> SqlType {
+        SqlType {
             kind: self,
             list: true,
         }
@@ -50,12 +50,12 @@ impl Kind {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Ty {
+pub struct SqlType {
     pub kind: Kind,
     pub list: bool,
 }
 
-impl Ty {
+impl SqlType {
     pub fn is_null(self) -> bool {
         self == Kind::Null.one()
     }
@@ -89,7 +89,7 @@ impl Ty {
     }
 }
 
-impl From<Type> for Ty {
+impl From<Type> for SqlType {
     fn from(Type { scalar, list }: Type) -> Self {
         let kind = match scalar {
             Scalar::Boolean => Kind::Boolean,
@@ -105,7 +105,7 @@ impl From<Type> for Ty {
     }
 }
 
-impl fmt::Display for Ty {
+impl fmt::Display for SqlType {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let name = match self.kind {
             Kind::Null => "NULL",
@@ -128,13 +128,13 @@ impl fmt::Display for Ty {
 
 /// What a CAST asks for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Target {
-    pub ty: Ty,
-    pub bound: Bound,
+pub struct CastTarget {
+    pub ty: SqlType,
+    pub bound: CastBound,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Bound {
+pub enum CastBound {
     None,
     /// A signed integer of so many bits.
     Bits(u32),
@@ -150,14 +150,14 @@ pub enum Bound {
     },
 }
 
-impl Target {
+impl CastTarget {
     pub const NAMES: &str = "STRING, VARCHAR(n), CHAR(n), BYTES, BOOLEAN, TINYINT, SMALLINT, INT, \
         BIGINT, DECIMAL(p, s), DOUBLE, DATE, TIMESTAMP(p), TIMESTAMP_LTZ(p) or ARRAY<type>";
 
     pub const fn plain(kind: Kind) -> Self {
         Self {
             ty: kind.one(),
-            bound: Bound::None,
+            bound: CastBound::None,
         }
     }
 
@@ -174,24 +174,26 @@ impl Target {
         let mut parts = spelling.trim_end_matches(')').split(['(', ',']);
         let name = parts.next()?;
         let numbers: Option<Vec<u32>> = parts.map(|part| part.trim().parse().ok()).collect();
-        let length = |length: u32, padded| Bound::Length {
+        let length = |length: u32, padded| CastBound::Length {
             length: length as usize,
             padded,
         };
         let (kind, bound) = match (name, &numbers?[..]) {
-            ("STRING" | "VARCHAR" | "TEXT", []) => (Kind::Text, Bound::None),
+            ("STRING" | "VARCHAR" | "TEXT", []) => (Kind::Text, CastBound::None),
             ("VARCHAR", &[n]) => (Kind::Text, length(n, false)),
             ("CHAR", []) => (Kind::Text, length(1, true)),
             ("CHAR", &[n]) => (Kind::Text, length(n, true)),
-            ("BYTES" | "VARBINARY" | "BYTEA", []) => (Kind::Bytes, Bound::None),
+            ("BYTES" | "VARBINARY" | "BYTEA", []) => (Kind::Bytes, CastBound::None),
             ("VARBINARY", &[n]) => (Kind::Bytes, length(n, false)),
             ("BINARY", &[n]) => (Kind::Bytes, length(n, true)),
-            ("BOOLEAN", []) => (Kind::Boolean, Bound::None),
-            ("TINYINT", []) => (Kind::Int, Bound::Bits(8)),
-            ("SMALLINT", []) => (Kind::Int, Bound::Bits(16)),
-            ("INT" | "INTEGER", []) => (Kind::Int, Bound::Bits(32)),
-            ("BIGINT", []) => (Kind::Int8, Bound::Bits(64)),
-            ("DOUBLE" | "DOUBLE PRECISION" | "FLOAT" | "REAL", []) => (Kind::Decimal, Bound::None),
+            ("BOOLEAN", []) => (Kind::Boolean, CastBound::None),
+            ("TINYINT", []) => (Kind::Int, CastBound::Bits(8)),
+            ("SMALLINT", []) => (Kind::Int, CastBound::Bits(16)),
+            ("INT" | "INTEGER", []) => (Kind::Int, CastBound::Bits(32)),
+            ("BIGINT", []) => (Kind::Int8, CastBound::Bits(64)),
+            ("DOUBLE" | "DOUBLE PRECISION" | "FLOAT" | "REAL", []) => {
+                (Kind::Decimal, CastBound::None)
+            }
             ("DECIMAL" | "DEC" | "NUMERIC", numbers @ ([] | [_] | [_, _])) => {
                 let scale = numbers.get(1).map_or(0, |scale| i64::from(*scale));
                 let whole = numbers
@@ -205,12 +207,12 @@ impl Target {
                 } else {
                     Kind::Decimal
                 };
-                (kind, Bound::Digits { whole, scale })
+                (kind, CastBound::Digits { whole, scale })
             }
-            ("DATE", []) => (Kind::Date, Bound::None),
-            ("TIMESTAMP" | "TIMESTAMP_LTZ", []) => (Kind::Timestamp(6), Bound::None),
+            ("DATE", []) => (Kind::Date, CastBound::None),
+            ("TIMESTAMP" | "TIMESTAMP_LTZ", []) => (Kind::Timestamp(6), CastBound::None),
             ("TIMESTAMP" | "TIMESTAMP_LTZ", &[digits @ 0..=9]) => {
-                (Kind::Timestamp(digits as u8), Bound::None)
+                (Kind::Timestamp(digits as u8), CastBound::None)
             }
             _ => return None,
         };
@@ -219,20 +221,22 @@ impl Target {
     }
 }
 
-impl fmt::Display for Target {
+impl fmt::Display for CastTarget {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let ty = self.ty;
         match (self.bound, ty.kind) {
-            (Bound::Bits(bits @ ..32), _) => write!(f, "{ty} of {bits} bits"),
-            (Bound::Digits { whole, scale }, _) => write!(f, "{ty}({}, {scale})", whole + scale),
+            (CastBound::Bits(bits @ ..32), _) => write!(f, "{ty} of {bits} bits"),
+            (CastBound::Digits { whole, scale }, _) => {
+                write!(f, "{ty}({}, {scale})", whole + scale)
+            }
             (
-                Bound::Length {
+                CastBound::Length {
                     length,
                     padded: true,
                 },
                 _,
             ) => write!(f, "{ty} of exactly {length}"),
-            (Bound::Length { length, .. }, _) => write!(f, "{ty} of at most {length}"),
+            (CastBound::Length { length, .. }, _) => write!(f, "{ty} of at most {length}"),
             (_, Kind::Timestamp(digits)) => write!(f, "{ty}({digits})"),
             _ => write!(f, "{ty}"),
         }

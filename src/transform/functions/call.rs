@@ -4,27 +4,18 @@ use std::sync::Arc;
 
 use sqlparser::tokenizer::Location;
 
-use super::cast::{cast, literal_as};
+use super::convert::literal_as;
 use crate::model::{Error, Result};
 use crate::transform::datum::{Args, Datum, Outcome, mistyped};
-use crate::transform::expr::{Expr, Frame, Kernel, Op};
+use crate::transform::expr::{Expr, Kernel, Operation};
 use crate::transform::facts::{Facts, VOLATILE};
-use crate::transform::limits::DEPTH;
+use crate::transform::frame::Frame;
+use crate::transform::infer;
+use crate::transform::limits::{DEPTH, FOLDED_BYTES};
 use crate::transform::sql::Sql;
-use crate::transform::types::{Kind, Target, Ty};
+use crate::transform::types::{Kind, SqlType};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Param {
-    Any,
-    Boolean,
-    Number,
-    Text,
-    /// Bytes or text.
-    Binary,
-    /// A timestamp, a date, or text that spells one.
-    Time,
-    List,
-}
+pub type Run = fn(Args<'_>) -> Outcome;
 
 pub struct Call<'a> {
     pub name: &'a str,
@@ -36,16 +27,13 @@ pub struct Call<'a> {
 
 impl Call<'_> {
     /// Another call in the same place, for a function that is made of others.
-    pub fn apply(&mut self, name: &str, args: Vec<Expr>) -> Result<Expr> {
-        super::bind(
-            &mut Call {
-                name,
-                at: self.at,
-                sql: self.sql,
-                slots: self.slots,
-            },
-            args,
-        )
+    pub fn named<'b>(&'b mut self, name: &'b str) -> Call<'b> {
+        Call {
+            name,
+            at: self.at,
+            sql: self.sql,
+            slots: self.slots,
+        }
     }
 
     pub fn exactly<const N: usize>(&self, args: Vec<Expr>) -> Result<[Expr; N]> {
@@ -65,36 +53,13 @@ impl Call<'_> {
         })
     }
 
-    pub fn expect(&self, arg: Expr, param: Param) -> Result<Expr> {
-        let Ty { kind, list } = arg.ty;
-        let (fits, wanted) = match param {
-            Param::Any => return Ok(arg),
-            Param::Time if arg.ty == super::TEXT => {
-                return cast(self, arg, Target::plain(Kind::Timestamp(6)), false);
-            }
-            Param::Boolean => (kind == Kind::Boolean, "a BOOLEAN"),
-            Param::Number => (kind.is_number(), "a number"),
-            Param::Text => (kind == Kind::Text, "a STRING"),
-            Param::Binary => (
-                matches!(kind, Kind::Text | Kind::Bytes),
-                "a STRING or BYTES",
-            ),
-            Param::Time => (kind.is_time(), "a TIMESTAMP or a DATE"),
-            Param::List => (true, "an ARRAY"),
-        };
-        if arg.ty.is_null() || fits && list == (param == Param::List) {
-            return Ok(arg);
-        }
-        Err(self.mismatch(&arg, wanted))
-    }
-
     /// Brings values that are compared or chosen between to one type, at least `ty`. A constant
     /// text among values of another type is read as one of them.
     pub fn unify<'e>(
         &self,
-        mut ty: Ty,
+        mut ty: SqlType,
         args: impl IntoIterator<Item = &'e mut Expr>,
-    ) -> Result<Ty> {
+    ) -> Result<SqlType> {
         let (texts, others): (Vec<_>, Vec<_>) = args
             .into_iter()
             .partition(|arg| matches!(arg.value(), Some(Datum::Text(_))));
@@ -114,7 +79,7 @@ impl Call<'_> {
         Ok(ty)
     }
 
-    pub fn common(&self, args: &mut [Expr]) -> Result<Ty> {
+    pub fn common(&self, args: &mut [Expr]) -> Result<SqlType> {
         self.unify(Kind::Null.one(), args)
     }
 
@@ -129,14 +94,20 @@ impl Call<'_> {
         }
     }
 
-    pub fn build(&self, op: Op, args: Vec<Expr>, ty: Ty) -> Result<Expr> {
-        let facts = Facts::of_call(self.name, &args);
+    pub fn build(&self, op: Operation, args: Vec<Expr>, ty: SqlType) -> Result<Expr> {
+        let facts = infer::of_call(self.name, &args);
         self.finish(op, args, ty, facts)
     }
 
     /// Works the expression out now if it is constant. If that fails, it is left for the rows that
     /// reach it, which may be none.
-    pub fn finish(&self, op: Op, args: Vec<Expr>, ty: Ty, facts: Facts) -> Result<Expr> {
+    pub fn finish(
+        &self,
+        op: Operation,
+        args: Vec<Expr>,
+        ty: SqlType,
+        facts: Facts,
+    ) -> Result<Expr> {
         let depth = 1 + args.iter().map(|arg| arg.depth).max().unwrap_or(0);
         if depth > DEPTH {
             let message = format!(
@@ -144,8 +115,10 @@ impl Call<'_> {
             );
             return Err(self.sql.error(self.at, message));
         }
-        let constant =
-            facts.reads == 0 && args.iter().all(|arg| matches!(arg.op, Op::Constant(..)));
+        let constant = facts.reads == 0
+            && args
+                .iter()
+                .all(|arg| matches!(arg.op, Operation::Constant(..)));
         let expr = Expr {
             op,
             args,
@@ -154,7 +127,17 @@ impl Call<'_> {
             depth,
             at: self.at,
         };
-        if constant && let Ok(value) = expr.eval(&mut Frame::new(&[])) {
+        // Constants stay in memory, so a short SQL text must not make many large ones.
+        let size = |arg: &Expr| arg.value().map_or(0, |value| value.size() + 8);
+        let small_parts = expr
+            .args
+            .iter()
+            .map(size)
+            .filter(|size| *size <= FOLDED_BYTES);
+        if constant
+            && let Ok(value) = expr.eval(&mut Frame::new(&[]))
+            && value.size() <= FOLDED_BYTES + small_parts.sum::<usize>()
+        {
             return Expr::constant(&value, ty, self.at);
         }
         Ok(expr)
@@ -164,9 +147,9 @@ impl Call<'_> {
         &self,
         strict: bool,
         run: impl Fn(Args<'_>) -> Outcome + Send + Sync + 'static,
-    ) -> Op {
+    ) -> Operation {
         let kernel: Kernel = Arc::new(run);
-        Op::Call {
+        Operation::Call {
             kernel,
             strict,
             place: self.sql.place(self.at).into(),
@@ -177,7 +160,7 @@ impl Call<'_> {
     pub fn strict(
         &self,
         args: Vec<Expr>,
-        ty: Ty,
+        ty: SqlType,
         run: impl Fn(Args<'_>) -> Outcome + Send + Sync + 'static,
     ) -> Result<Expr> {
         self.build(self.kernel(true, run), args, ty)
@@ -187,13 +170,13 @@ impl Call<'_> {
     pub fn lenient(
         &self,
         args: Vec<Expr>,
-        ty: Ty,
+        ty: SqlType,
         run: impl Fn(Args<'_>) -> Outcome + Send + Sync + 'static,
     ) -> Result<Expr> {
         self.build(self.kernel(false, run), args, ty)
     }
 
-    pub fn volatile(&self, args: Vec<Expr>, ty: Ty, run: super::Run) -> Result<Expr> {
+    pub fn volatile(&self, args: Vec<Expr>, ty: SqlType, run: Run) -> Result<Expr> {
         self.finish(self.kernel(true, run), args, ty, Facts::reading(VOLATILE))
     }
 }

@@ -6,13 +6,14 @@ use bigdecimal::Signed;
 use md5::Md5;
 use sha2::{Digest, Sha224, Sha256, Sha384, Sha512};
 
-use super::Param::{Any, Binary, Number, Text};
-use super::cast::utf8;
-use super::{BYTES, Call, Function, Run, TEXT, custom, plain, volatile};
+use super::call::{Call, Run};
+use super::convert::utf8;
+use super::signature::Param::{Any, Binary, Number, Text};
+use super::signature::{BYTES, Function, TEXT, custom, plain, volatile};
 use crate::model::{Error, Result};
 use crate::transform::datum::{Args, Outcome, check_size};
 use crate::transform::expr::Expr;
-use crate::transform::types::{Kind, Ty};
+use crate::transform::types::{Kind, SqlType};
 
 pub const TABLE: &[Function] = &[
     custom("HEX", &[Any], |call, args| match args[0].ty {
@@ -90,7 +91,7 @@ fn hex_of_number(args: Args<'_>) -> Outcome {
     Ok(format!("{whole:X}").into())
 }
 
-fn in_utf8(call: &Call<'_>, args: Vec<Expr>, ty: Ty, run: Run) -> Result<Expr> {
+fn in_utf8(call: &Call<'_>, args: Vec<Expr>, ty: SqlType, run: Run) -> Result<Expr> {
     if !matches!(
         call.constant_text(&args[1])?.to_uppercase().as_str(),
         "UTF-8" | "UTF8"

@@ -1,13 +1,13 @@
 //! Arrays: flat, and counted from 1.
 
-use super::Param::{Any, List, Number, Text};
-use super::cast::to_text;
-use super::text::join;
-use super::{BOOLEAN, Call, Function, INT, Run, TEXT, custom, plain};
+use super::call::{Call, Run};
+use super::convert::{join, to_text};
+use super::signature::Param::{Any, List, Number, Text};
+use super::signature::{BOOLEAN, Function, INT, TEXT, custom, plain};
 use crate::model::{Error, Result};
 use crate::transform::datum::{Args, Datum, Outcome, check_size};
 use crate::transform::expr::Expr;
-use crate::transform::types::Ty;
+use crate::transform::types::SqlType;
 
 pub const TABLE: &[Function] = &[
     custom("ARRAY", &[Any], |call, mut args| {
@@ -129,7 +129,7 @@ fn giving_list(call: &Call<'_>, args: Vec<Expr>, run: Run) -> Result<Expr> {
 }
 
 /// A function of an array and a value that may be NULL. Without `ty`, it gives an array.
-fn with_item(call: &Call<'_>, mut args: Vec<Expr>, ty: Option<Ty>, run: Run) -> Result<Expr> {
+fn with_item(call: &Call<'_>, mut args: Vec<Expr>, ty: Option<SqlType>, run: Run) -> Result<Expr> {
     let item = call.unify(args[0].ty.kind.one(), &mut args[1..])?;
     if item.list {
         return Err(call.mismatch(&args[1], "a single value"));

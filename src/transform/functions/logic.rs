@@ -2,20 +2,21 @@
 
 use std::cmp::Ordering;
 
-use super::Param::{Any, Boolean};
-use super::{BOOLEAN, Call, Function, custom, plain};
+use super::call::Call;
+use super::signature::Param::{Any, Boolean};
+use super::signature::{BOOLEAN, Function, custom, plain};
 use crate::model::Result;
 use crate::transform::datum::Datum;
-use crate::transform::expr::{Expr, Op};
+use crate::transform::expr::{Expr, Operation};
 use crate::transform::types::Kind;
 
 pub const TABLE: &[Function] = &[
     custom("AND", &[Boolean], |call, args| {
-        call.build(Op::Decided(false), args, BOOLEAN)
+        call.build(Operation::Decided(false), args, BOOLEAN)
     })
     .variadic(),
     custom("OR", &[Boolean], |call, args| {
-        call.build(Op::Decided(true), args, BOOLEAN)
+        call.build(Operation::Decided(true), args, BOOLEAN)
     })
     .variadic(),
     plain("NOT", &[Boolean], BOOLEAN, |args| {
@@ -89,7 +90,11 @@ pub const TABLE: &[Function] = &[
 
 fn compare(call: &mut Call<'_>, mut args: Vec<Expr>, holds: fn(Ordering) -> bool) -> Result<Expr> {
     call.common(&mut args)?;
-    call.build(Op::Compare(holds), args, BOOLEAN)
+    call.build(Operation::Compare(holds), args, BOOLEAN)
+}
+
+fn equals(call: &mut Call<'_>, a: &Expr, b: Expr) -> Result<Expr> {
+    compare(&mut call.named("="), vec![a.clone(), b], Ordering::is_eq)
 }
 
 fn between(call: &mut Call<'_>, mut args: Vec<Expr>) -> Result<Expr> {
@@ -97,10 +102,15 @@ fn between(call: &mut Call<'_>, mut args: Vec<Expr>) -> Result<Expr> {
     let [value, low, high] = call.exactly(args)?;
     let value = value.shared(call.slots);
     let bounds = vec![
-        call.apply(">=", vec![value.clone(), low])?,
-        call.apply("<=", vec![value, high])?,
+        compare(
+            &mut call.named(">="),
+            vec![value.clone(), low],
+            Ordering::is_ge,
+        )?,
+        compare(&mut call.named("<="), vec![value, high], Ordering::is_le)?,
     ];
-    call.apply("AND", bounds)
+    call.named("AND")
+        .build(Operation::Decided(false), bounds, BOOLEAN)
 }
 
 /// Constants are searched by halving, since lists of thousands of addresses are common.
@@ -117,15 +127,16 @@ fn among(call: &mut Call<'_>, mut items: Vec<Expr>) -> Result<Expr> {
     });
     if others.is_empty() {
         sorted.insert(0, value);
-        return call.build(Op::Among, sorted, BOOLEAN);
+        return call.build(Operation::Among, sorted, BOOLEAN);
     }
     let value = value.shared(call.slots);
     sorted.insert(0, value.clone());
-    let mut tests = vec![call.build(Op::Among, sorted, BOOLEAN)?];
+    let mut tests = vec![call.build(Operation::Among, sorted, BOOLEAN)?];
     for item in others {
-        tests.push(call.apply("=", vec![value.clone(), item])?);
+        tests.push(equals(call, &value, item)?);
     }
-    call.apply("OR", tests)
+    call.named("OR")
+        .build(Operation::Decided(true), tests, BOOLEAN)
 }
 
 fn case(call: &mut Call<'_>, mut args: Vec<Expr>) -> Result<Expr> {
@@ -138,20 +149,20 @@ fn case(call: &mut Call<'_>, mut args: Vec<Expr>) -> Result<Expr> {
     }
     let results = pairs.iter_mut().map(|[_, result]| result).chain(otherwise);
     let ty = call.unify(Kind::Null.one(), results)?;
-    call.build(Op::Case, args, ty)
+    call.build(Operation::Case, args, ty)
 }
 
 fn case_of(call: &mut Call<'_>, mut args: Vec<Expr>) -> Result<Expr> {
     let value = args.remove(0).shared(call.slots);
     for [candidate, _] in args.as_chunks_mut().0 {
-        *candidate = call.apply("=", vec![value.clone(), candidate.clone()])?;
+        *candidate = equals(call, &value, candidate.clone())?;
     }
-    call.apply("CASE", args)
+    case(&mut call.named("CASE"), args)
 }
 
 fn coalesce(call: &mut Call<'_>, mut args: Vec<Expr>) -> Result<Expr> {
     let ty = call.common(&mut args)?;
-    call.build(Op::Coalesce, args, ty)
+    call.build(Operation::Coalesce, args, ty)
 }
 
 fn extreme(call: &mut Call<'_>, mut args: Vec<Expr>, better: Ordering) -> Result<Expr> {

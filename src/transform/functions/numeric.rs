@@ -3,14 +3,15 @@
 use bigdecimal::num_bigint::BigInt;
 use bigdecimal::{BigDecimal, RoundingMode};
 
-use super::Param::Number;
-use super::{Call, DECIMAL, Function, INT, INT8, custom, plain, volatile};
+use super::call::{Call, Run};
+use super::signature::Param::Number;
+use super::signature::{DECIMAL, Function, INT, INT8, custom, plain, volatile};
 use crate::model::{Error, Result};
 use crate::transform::datum::{Args, Outcome};
 use crate::transform::decimal;
 use crate::transform::expr::Expr;
 use crate::transform::number::Number::Small;
-use crate::transform::types::{Kind, Ty};
+use crate::transform::types::{Kind, SqlType};
 
 pub const TABLE: &[Function] = &[
     custom("+", &[Number, Number], |call, args| {
@@ -106,7 +107,7 @@ fn widest(args: &[Expr]) -> Kind {
 }
 
 /// The type that holds any sum, product or quotient of these numbers.
-fn widened(args: &[Expr]) -> Ty {
+fn widened(args: &[Expr]) -> SqlType {
     match widest(args) {
         Kind::Int => Kind::Int8,
         Kind::Int8 => Kind::Integer,
@@ -115,7 +116,7 @@ fn widened(args: &[Expr]) -> Ty {
     .one()
 }
 
-fn widening(call: &Call<'_>, args: Vec<Expr>, run: super::Run) -> Result<Expr> {
+fn widening(call: &Call<'_>, args: Vec<Expr>, run: Run) -> Result<Expr> {
     let ty = widened(&args);
     call.strict(args, ty, run)
 }

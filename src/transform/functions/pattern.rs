@@ -2,13 +2,14 @@
 
 use regex::Regex;
 
-use super::Param::{Number, Text};
-use super::text::join;
-use super::{BOOLEAN, Call, Function, TEXT, custom};
+use super::call::Call;
+use super::convert::join;
+use super::signature::Param::{Number, Text};
+use super::signature::{BOOLEAN, Function, TEXT, custom};
 use crate::model::{Error, Result, printable};
 use crate::transform::datum::{Args, Datum, Outcome};
 use crate::transform::expr::Expr;
-use crate::transform::types::Ty;
+use crate::transform::types::SqlType;
 
 pub const TABLE: &[Function] = &[
     custom("LIKE", &[Text, Text, Text], |call, args| {
@@ -46,7 +47,7 @@ pub const TABLE: &[Function] = &[
 fn matching(
     call: &Call<'_>,
     args: Vec<Expr>,
-    ty: Ty,
+    ty: SqlType,
     compile: fn(Args<'_>) -> Result<Regex>,
     run: fn(&Regex, Args<'_>) -> Outcome,
 ) -> Result<Expr> {

@@ -1,14 +1,16 @@
 //! Functions of text. Positions and lengths count characters, from 1.
 
-use super::Param::{Any, Binary, Number, Text};
-use super::cast::{cast, utf8};
-use super::{BOOLEAN, BYTES, Call, Function, INT, TEXT, custom, plain};
+use super::call::Call;
+use super::cast::cast;
+use super::convert::{join, utf8};
+use super::signature::Param::{Any, Binary, Number, Text};
+use super::signature::{BOOLEAN, BYTES, Function, INT, TEXT, custom, plain};
 use crate::model::Result;
 use crate::transform::datum::{Args, Datum, Outcome, check_size};
 use crate::transform::decimal;
 use crate::transform::expr::Expr;
-use crate::transform::facts::Facts;
-use crate::transform::types::{Kind, Target};
+use crate::transform::infer;
+use crate::transform::types::{CastTarget, Kind};
 
 pub const TABLE: &[Function] = &[
     custom("||, CONCAT", &[Any], concat).variadic(),
@@ -129,22 +131,6 @@ pub const TABLE: &[Function] = &[
     }),
 ];
 
-/// Stops as soon as the result passes the size limit.
-pub fn join<S: AsRef<str>>(
-    parts: impl Iterator<Item = Result<S>>,
-    separator: &str,
-) -> Result<String> {
-    let mut joined = String::new();
-    for (index, part) in parts.enumerate() {
-        if index > 0 {
-            joined.push_str(separator);
-        }
-        joined.push_str(part?.as_ref());
-        check_size(joined.len())?;
-    }
-    Ok(joined)
-}
-
 fn concat(call: &mut Call<'_>, args: Vec<Expr>) -> Result<Expr> {
     let bytes = |arg: &Expr| arg.ty == BYTES;
     if args.iter().any(bytes) && args.iter().all(|arg| bytes(arg) || arg.ty.is_null()) {
@@ -167,10 +153,10 @@ fn as_texts(call: &Call<'_>, args: Vec<Expr>) -> Result<Vec<Expr>> {
             let op = call.kernel(true, |args| {
                 Ok(format!("0x{}", hex::encode(args.bytes(0)?)).into())
             });
-            let facts = Facts::of_hex_spelling(&arg);
+            let facts = infer::of_hex_spelling(&arg);
             call.finish(op, vec![arg], TEXT, facts)
         }
-        _ => cast(call, arg, Target::plain(Kind::Text), false),
+        _ => cast(call, arg, CastTarget::plain(Kind::Text), false),
     };
     args.into_iter().map(as_text).collect()
 }

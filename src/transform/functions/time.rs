@@ -3,17 +3,18 @@
 use bigdecimal::{BigDecimal, RoundingMode, ToPrimitive};
 use chrono::{DateTime, Datelike, Months, Timelike, Utc};
 
-use super::Param::{Number, Text, Time};
-use super::cast::fit_time;
+use super::call::Call;
+use super::convert::fit_time;
+use super::signature::Param::{Number, Text, Time};
+use super::signature::{Function, INT8, TEXT, custom, volatile};
 use super::time_format::{DAY, Pattern, SECOND, bounded, calendar, out_of_range, parse_plain};
-use super::{Call, Function, INT8, TEXT, custom, volatile};
 use crate::model::{Error, Result};
 use crate::transform::datum::{Args, Datum};
 use crate::transform::expr::Expr;
-use crate::transform::types::{Kind, Ty};
+use crate::transform::types::{Kind, SqlType};
 
-const DATE: Ty = Kind::Date.one();
-const MILLIS: Ty = Kind::Timestamp(3).one();
+const DATE: SqlType = Kind::Date.one();
+const MILLIS: SqlType = Kind::Timestamp(3).one();
 const DATE_AND_TIME: &str = "yyyy-MM-dd HH:mm:ss";
 
 pub const TABLE: &[Function] = &[
@@ -110,7 +111,7 @@ fn pattern(call: &Call<'_>, args: &[Expr]) -> Result<Option<Pattern>> {
 fn read(
     call: &Call<'_>,
     args: Vec<Expr>,
-    ty: Ty,
+    ty: SqlType,
     result: fn(Option<i64>) -> Datum<'static>,
 ) -> Result<Expr> {
     let pattern = pattern(call, &args)?;

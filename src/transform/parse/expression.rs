@@ -2,18 +2,16 @@
 
 use sqlparser::ast::{
     self, AccessExpr, BinaryOperator, CastKind, CeilFloorKind, Expr, FunctionArg, FunctionArgExpr,
-    FunctionArguments, InTarget, Subscript, TrimWhereField, UnaryOperator, Value,
+    FunctionArguments, InTarget, Subscript, TrimWhereField, UnaryOperator,
 };
 use sqlparser::keywords::Keyword;
-use sqlparser::tokenizer::Location;
 
-use super::query::dotted;
-use super::{IN_THE_SINK, Reader};
+use super::node::{call, cast, column, leaf, literal, negate, typed_literal, unit};
+use super::tokens::{IN_THE_SINK, Tokens, dotted};
 use crate::model::{Error, Result};
 use crate::transform::functions;
 use crate::transform::limits::DEPTH;
-use crate::transform::syntax::{Node, Term};
-use crate::transform::types::{Kind, Target};
+use crate::transform::syntax::{SyntaxNode, Term};
 
 const AGGREGATES: [&str; 14] = [
     "COUNT",
@@ -32,53 +30,18 @@ const AGGREGATES: [&str; 14] = [
     "VAR_SAMP",
 ];
 
-fn leaf(term: Term, at: Location) -> Node {
-    Node {
-        term,
-        args: Vec::new(),
-        at,
+pub struct ExpressionReader<'a> {
+    pub tokens: &'a Tokens<'a>,
+}
+
+impl ExpressionReader<'_> {
+    pub fn read(&self, expr: &Expr) -> Result<SyntaxNode> {
+        self.node(expr, 1)
     }
-}
 
-/// A call that is pointed at by its first argument.
-fn call(name: &str, args: Vec<Node>) -> Node {
-    let at = args.first().map_or(Location::new(1, 1), |arg| arg.at);
-    Node {
-        term: Term::Call(name.into()),
-        args,
-        at,
-    }
-}
-
-fn negate(negated: bool, node: Node) -> Node {
-    if negated {
-        call("NOT", vec![node])
-    } else {
-        node
-    }
-}
-
-/// A unit of time, passed as text.
-fn unit(name: impl ToString, at: Location) -> Node {
-    leaf(Term::Text(name.to_string().to_uppercase()), at)
-}
-
-fn column(parts: &[&ast::Ident]) -> Node {
-    let mut names: Vec<&str> = parts.iter().map(|part| part.value.as_str()).collect();
-    let name = names.pop().unwrap_or_default().to_owned();
-    let qualifier = (!names.is_empty()).then(|| names.join("."));
-    leaf(
-        Term::Column { qualifier, name },
-        parts
-            .first()
-            .map_or(Location::empty(), |part| part.span.start),
-    )
-}
-
-impl Reader<'_> {
-    pub(super) fn node(&self, expr: &Expr, depth: usize) -> Result<Node> {
+    fn node(&self, expr: &Expr, depth: usize) -> Result<SyntaxNode> {
         if depth > DEPTH {
-            return Err(self.too_deep(self.start(expr)));
+            return Err(self.tokens.too_deep(self.tokens.start(expr)));
         }
         let depth = depth + 1;
         let of = |name: &str, args: &[&Expr]| self.call(name, args.iter().copied(), depth);
@@ -90,8 +53,8 @@ impl Reader<'_> {
                 self.element(expr, root, access_chain, depth)
             }
             Expr::Nested(inner) => self.node(inner, depth - 1),
-            Expr::Value(value) => self.literal(value),
-            Expr::TypedString(typed) => self.typed_literal(typed),
+            Expr::Value(value) => literal(self.tokens, value),
+            Expr::TypedString(typed) => typed_literal(self.tokens, typed),
             Expr::Function(function) => self.function(function, depth),
             Expr::BinaryOp { left, op, right } => self.binary(left, op, right, depth),
             Expr::UnaryOp {
@@ -106,7 +69,7 @@ impl Reader<'_> {
                 op: UnaryOperator::Minus,
                 expr,
             } => Ok(match self.node(expr, depth)? {
-                Node {
+                SyntaxNode {
                     term: Term::Number(digits),
                     at,
                     ..
@@ -174,7 +137,7 @@ impl Reader<'_> {
                     .into_iter()
                     .chain(pairs)
                     .chain(else_result.as_deref());
-                Ok(Node {
+                Ok(SyntaxNode {
                     at: case_token.0.span.start,
                     ..self.call(name, args, depth)?
                 })
@@ -186,7 +149,7 @@ impl Reader<'_> {
                 format: None,
             } => {
                 let or_null = matches!(kind, CastKind::TryCast | CastKind::SafeCast);
-                self.cast(self.node(expr, depth)?, data_type, or_null)
+                cast(self.tokens, self.node(expr, depth)?, data_type, or_null)
             }
             Expr::Array(array) => self.call("ARRAY", &array.elem, depth),
             Expr::Extract { field, expr, .. } => self.with_unit("EXTRACT", field, expr, depth),
@@ -234,23 +197,27 @@ impl Reader<'_> {
     }
 
     fn unsupported(&self, expr: &Expr) -> Error {
-        let at = self.start(expr);
+        let at = self.tokens.start(expr);
         let subquery = |at| {
-            self.refuse(at, "a subquery outside FROM")
+            self.tokens
+                .refuse(at, "a subquery outside FROM")
                 .remedy(IN_THE_SINK)
         };
         match expr {
             Expr::Subquery(_) | Expr::Exists { .. } => subquery(at),
             Expr::In { .. } | Expr::AnyOp { .. } | Expr::AllOp { .. } => {
-                subquery(self.find(Keyword::SELECT, at))
+                subquery(self.tokens.find(Keyword::SELECT, at))
             }
             Expr::SimilarTo { .. } => self
-                .refuse(self.find(Keyword::SIMILAR, at), "SIMILAR TO")
+                .tokens
+                .refuse(self.tokens.find(Keyword::SIMILAR, at), "SIMILAR TO")
                 .remedy("use LIKE or REGEXP(text, pattern)"),
             Expr::Interval(_) => self
+                .tokens
                 .refuse(at, "an INTERVAL by itself")
                 .remedy("add it to a time, or subtract it from one"),
             _ => self
+                .tokens
                 .refuse(at, "this kind of expression")
                 .remedy("docs/sql.md lists those that are"),
         }
@@ -261,7 +228,7 @@ impl Reader<'_> {
         name: &str,
         args: impl IntoIterator<Item = &'e Expr>,
         depth: usize,
-    ) -> Result<Node> {
+    ) -> Result<SyntaxNode> {
         let args = args.into_iter().map(|arg| self.node(arg, depth));
         Ok(call(name, args.collect::<Result<_>>()?))
     }
@@ -272,7 +239,7 @@ impl Reader<'_> {
         field: impl ToString,
         time: &Expr,
         depth: usize,
-    ) -> Result<Node> {
+    ) -> Result<SyntaxNode> {
         let time = self.node(time, depth)?;
         Ok(call(name, vec![unit(field, time.at), time]))
     }
@@ -283,7 +250,7 @@ impl Reader<'_> {
         arg: &Expr,
         field: &CeilFloorKind,
         depth: usize,
-    ) -> Result<Node> {
+    ) -> Result<SyntaxNode> {
         match field {
             CeilFloorKind::DateTimeField(ast::DateTimeField::NoDateTime) => {
                 self.call(name, [arg], depth)
@@ -292,59 +259,10 @@ impl Reader<'_> {
                 self.with_unit(&format!("{name} TO"), field, arg, depth)
             }
             CeilFloorKind::Scale(scale) => Err(self
+                .tokens
                 .sql
                 .error(scale.span.start, format!("{name} takes 1 argument"))),
         }
-    }
-
-    fn literal(&self, value: &ast::ValueWithSpan) -> Result<Node> {
-        let at = value.span.start;
-        let term = match &value.value {
-            Value::Null => Term::Null,
-            Value::Boolean(value) => Term::Boolean(*value),
-            Value::Number(digits, _) => Term::Number(digits.clone()),
-            Value::SingleQuotedString(text) | Value::UnicodeStringLiteral(text)
-                if !text.contains('\0') =>
-            {
-                Term::Text(text.clone())
-            }
-            Value::HexStringLiteral(digits) => Term::Bytes(hex::decode(digits).map_err(|_| {
-                self.sql
-                    .error(at, "bytes are written as pairs of hex digits")
-            })?),
-            _ => return Err(self.refuse(at, "this kind of literal")),
-        };
-        Ok(leaf(term, at))
-    }
-
-    fn typed_literal(&self, typed: &ast::TypedString) -> Result<Node> {
-        let mut node = self.cast(self.literal(&typed.value)?, &typed.data_type, false)?;
-        // The literal shows as many digits after the seconds as it is written with.
-        if let (
-            Term::Cast { target, .. },
-            ast::DataType::Timestamp(None, _),
-            Value::SingleQuotedString(text),
-        ) = (&mut node.term, &typed.data_type, &typed.value.value)
-        {
-            let digits = text
-                .split_once('.')
-                .map_or(0, |(_, fraction)| fraction.len().min(9));
-            *target = Target::plain(Kind::Timestamp(digits as u8));
-        }
-        Ok(node)
-    }
-
-    fn cast(&self, arg: Node, data_type: &ast::DataType, or_null: bool) -> Result<Node> {
-        let (at, name) = (arg.at, data_type.to_string().to_uppercase());
-        let target = Target::named(&name).ok_or_else(|| {
-            self.refuse(self.find(Keyword::AS, at), &format!("the type {name}"))
-                .remedy(format!("use {}", Target::NAMES))
-        })?;
-        Ok(Node {
-            term: Term::Cast { target, or_null },
-            args: vec![arg],
-            at,
-        })
     }
 
     /// `list[1]` or `stream.list[1]`.
@@ -354,7 +272,7 @@ impl Reader<'_> {
         root: &Expr,
         chain: &[AccessExpr],
         depth: usize,
-    ) -> Result<Node> {
+    ) -> Result<SyntaxNode> {
         let [path @ .., AccessExpr::Subscript(Subscript::Index { index })] = chain else {
             return Err(self.unsupported(whole));
         };
@@ -380,7 +298,7 @@ impl Reader<'_> {
         op: &BinaryOperator,
         right: &'e Expr,
         depth: usize,
-    ) -> Result<Node> {
+    ) -> Result<SyntaxNode> {
         use BinaryOperator::{And, Minus, Or, Plus, StringConcat};
         if matches!(op, Plus | Minus) {
             if let Some(sum) = self.plus_interval(left, *op == Minus, right, depth)? {
@@ -407,7 +325,9 @@ impl Reader<'_> {
         operands.push(left);
         let name = op.to_string();
         if functions::check_name(&name).is_err() {
-            return Err(self.refuse(self.start(left), &format!("the operator {name}")));
+            return Err(self
+                .tokens
+                .refuse(self.tokens.start(left), &format!("the operator {name}")));
         }
         self.call(&name, operands.into_iter().rev(), depth)
     }
@@ -419,7 +339,7 @@ impl Reader<'_> {
         minus: bool,
         term: &Expr,
         depth: usize,
-    ) -> Result<Option<Node>> {
+    ) -> Result<Option<SyntaxNode>> {
         let (interval, factor) = match term {
             Expr::Nested(inner) => return self.plus_interval(time, minus, inner, depth),
             Expr::Interval(interval) => (interval, None),
@@ -443,6 +363,7 @@ impl Reader<'_> {
             }
             _ => {
                 return Err(self
+                    .tokens
                     .refuse(at, "this kind of INTERVAL")
                     .remedy("write a whole number of one unit, such as INTERVAL '36' HOUR"));
             }
@@ -464,16 +385,20 @@ impl Reader<'_> {
         )))
     }
 
-    fn function(&self, function: &ast::Function, depth: usize) -> Result<Node> {
+    fn function(&self, function: &ast::Function, depth: usize) -> Result<SyntaxNode> {
         let written = dotted(&function.name);
         let (name, at) = (written.text.to_uppercase(), written.at);
         if AGGREGATES.contains(&name.as_str()) {
             return Err(self
+                .tokens
                 .refuse(at, &format!("the aggregate {name}"))
                 .remedy(IN_THE_SINK));
         }
-        functions::check_name(&name).map_err(|error| self.sql.point(at, error))?;
-        let unusual = || self.refuse(at, &format!("this way of calling {name}"));
+        functions::check_name(&name).map_err(|error| self.tokens.sql.point(at, error))?;
+        let unusual = || {
+            self.tokens
+                .refuse(at, &format!("this way of calling {name}"))
+        };
         let plain = function.within_group.is_empty() && function.null_treatment.is_none();
         let args = match &function.args {
             FunctionArguments::None => &[][..],
@@ -490,7 +415,7 @@ impl Reader<'_> {
             FunctionArg::Unnamed(FunctionArgExpr::Expr(arg)) => self.node(arg, depth),
             _ => Err(unusual()),
         });
-        Ok(Node {
+        Ok(SyntaxNode {
             at,
             ..call(&name, args.collect::<Result<_>>()?)
         })

@@ -1,83 +1,79 @@
 //! Selects, subqueries, WITH and UNION ALL.
 
+use std::collections::HashMap;
 use std::rc::Rc;
 
 use sqlparser::ast::{
     self, SelectItem, SelectItemQualifiedWildcardKind, SetExpr, SetOperator, SetQuantifier,
-    Spanned, TableFactor,
+    TableFactor,
 };
 use sqlparser::keywords::Keyword;
 use sqlparser::tokenizer::Location;
 
-use super::{IN_THE_SINK, Reader};
+use super::expression::ExpressionReader;
+use super::tokens::{IN_THE_SINK, Tokens, dotted};
 use crate::model::Result;
 use crate::transform::limits::{ARMS, NESTING};
-use crate::transform::syntax::{Input, Item, Name, Query, Select};
+use crate::transform::syntax::{Input, OutputItem, Query, Select, SyntaxNode};
 
-/// The WITH queries in sight, the innermost last.
-type Named = Vec<(String, Rc<Query>)>;
-
-pub(super) fn dotted(name: &ast::ObjectName) -> Name {
-    let parts = name.0.iter().filter_map(ast::ObjectNamePart::as_ident);
-    Name {
-        text: parts
-            .map(|part| part.value.as_str())
-            .collect::<Vec<_>>()
-            .join("."),
-        at: name.span().start,
-    }
+pub struct QueryReader<'a> {
+    tokens: &'a Tokens<'a>,
+    /// The WITH queries in sight, by name, the innermost last.
+    named: HashMap<String, Vec<Rc<Query>>>,
 }
 
-impl Reader<'_> {
-    pub(super) fn query(&self, query: &ast::Query, named: &mut Named) -> Result<Rc<Query>> {
+impl<'a> QueryReader<'a> {
+    pub fn new(tokens: &'a Tokens<'a>) -> Self {
+        Self {
+            tokens,
+            named: HashMap::new(),
+        }
+    }
+
+    pub fn query(&mut self, query: &ast::Query) -> Result<Rc<Query>> {
         let mut selects = Vec::new();
-        self.arms_of_query(query, named, &mut selects)?;
-        let (mut reads, mut height) = (Vec::<Name>::new(), 1);
+        self.arms_of_query(query, &mut selects)?;
+        let mut height = 1;
         for select in &selects {
-            let names = match &select.from {
-                Input::Stream(name) => std::slice::from_ref(name),
-                Input::Query(query) => {
-                    height = height.max(query.height + 1);
-                    &query.reads
-                }
-            };
+            if let Input::Query(query) = &select.from {
+                height = height.max(query.height + 1);
+            }
             if height > NESTING {
-                return Err(self.sql.error(
+                return Err(self.tokens.sql.error(
                     select.at,
                     format!("more than {NESTING} selects read one another in a chain"),
                 ));
             }
-            for name in names {
-                if !reads.iter().any(|read| read.text == name.text) {
-                    reads.push(name.clone());
-                }
-            }
         }
-        Ok(Rc::new(Query {
-            selects,
-            reads,
-            height,
-        }))
+        Ok(Rc::new(Query { selects, height }))
     }
 
-    fn arms_of_query(
-        &self,
-        query: &ast::Query,
-        named: &mut Named,
-        arms: &mut Vec<Select>,
-    ) -> Result<()> {
-        let outer = named.len();
+    fn expression(&self, expr: &ast::Expr) -> Result<SyntaxNode> {
+        ExpressionReader {
+            tokens: self.tokens,
+        }
+        .read(expr)
+    }
+
+    fn arms_of_query(&mut self, query: &ast::Query, arms: &mut Vec<Select>) -> Result<()> {
+        let mut declared = Vec::new();
         if let Some(with) = &query.with {
             if with.recursive {
-                return Err(self.refuse(with.with_token.0.span.start, "WITH RECURSIVE"));
+                return Err(self
+                    .tokens
+                    .refuse(with.with_token.0.span.start, "WITH RECURSIVE"));
             }
             for table in &with.cte_tables {
-                let query = self.query(&table.query, named)?;
-                named.push((self.alias(&table.alias)?, query));
+                let query = self.query(&table.query)?;
+                let name = self.alias(&table.alias)?;
+                self.named.entry(name.clone()).or_default().push(query);
+                declared.push(name);
             }
         }
-        self.arms(&query.body, named, arms)?;
-        named.truncate(outer);
+        self.arms(&query.body, arms)?;
+        for name in declared {
+            self.named.entry(name).or_default().pop();
+        }
         let limit = query.limit_clause.as_ref().map(|clause| match clause {
             ast::LimitClause::LimitOffset {
                 limit: None,
@@ -104,31 +100,34 @@ impl Reader<'_> {
     ) -> Result<()> {
         match found.into_iter().flatten().next() {
             Some(keyword) => Err(self
-                .refuse(self.find(keyword, from), &format!("{keyword:?}"))
+                .tokens
+                .refuse(self.tokens.find(keyword, from), &format!("{keyword:?}"))
                 .remedy(IN_THE_SINK)),
             None => Ok(()),
         }
     }
 
-    fn arms(&self, body: &SetExpr, named: &mut Named, arms: &mut Vec<Select>) -> Result<()> {
+    fn arms(&mut self, body: &SetExpr, arms: &mut Vec<Select>) -> Result<()> {
         let last = |arms: &[Select]| arms.last().map_or(Location::new(1, 1), |select| select.at);
         match body {
-            SetExpr::Select(select) => arms.push(self.select(select, named)?),
-            SetExpr::Query(query) => self.arms_of_query(query, named, arms)?,
+            SetExpr::Select(select) => arms.push(self.select(select)?),
+            SetExpr::Query(query) => self.arms_of_query(query, arms)?,
             SetExpr::SetOperation {
                 left,
                 op,
                 set_quantifier,
                 right,
             } => {
-                self.arms(left, named, arms)?;
+                self.arms(left, arms)?;
                 let keyword = match op {
                     SetOperator::Union if *set_quantifier == SetQuantifier::All => {
-                        return self.arms(right, named, arms);
+                        return self.arms(right, arms);
                     }
                     SetOperator::Union => {
-                        let error =
-                            self.refuse(self.find(Keyword::UNION, last(arms)), "UNION without ALL");
+                        let error = self.tokens.refuse(
+                            self.tokens.find(Keyword::UNION, last(arms)),
+                            "UNION without ALL",
+                        );
                         return Err(
                             error.remedy("write UNION ALL, which keeps rows that are alike")
                         );
@@ -142,14 +141,15 @@ impl Reader<'_> {
             other => {
                 let text = other.to_string();
                 let word = text.split_whitespace().next().unwrap_or_default();
-                let at = self.start(other);
+                let at = self.tokens.start(other);
                 return Err(self
+                    .tokens
                     .refuse(at, word)
                     .remedy("write a SELECT from a source or a transform"));
             }
         }
         if arms.len() > ARMS {
-            return Err(self.sql.error(
+            return Err(self.tokens.sql.error(
                 last(arms),
                 format!("a stream unites more than {ARMS} selects"),
             ));
@@ -157,9 +157,9 @@ impl Reader<'_> {
         Ok(())
     }
 
-    fn select(&self, select: &ast::Select, named: &mut Named) -> Result<Select> {
+    fn select(&mut self, select: &ast::Select) -> Result<Select> {
         let at = select.select_token.0.span.start;
-        self.select.set(at);
+        self.tokens.select.set(at);
         self.refuse_any(
             at,
             [
@@ -175,10 +175,15 @@ impl Reader<'_> {
                 select.sort_by.first().map(|_| Keyword::SORT),
             ],
         )?;
-        let join = |other: &TableFactor| self.refuse(self.start(other), "JOIN").remedy(IN_THE_SINK);
+        let join = |other: &TableFactor| {
+            self.tokens
+                .refuse(self.tokens.start(other), "JOIN")
+                .remedy(IN_THE_SINK)
+        };
         let table = match &select.from[..] {
             [] => {
                 return Err(self
+                    .tokens
                     .sql
                     .error(at, "this SELECT has no FROM")
                     .remedy("name the source or transform that it reads"));
@@ -189,7 +194,7 @@ impl Reader<'_> {
                 .map_or(Ok(&table.relation), |other| Err(join(&other.relation)))?,
             [_, other, ..] => return Err(join(&other.relation)),
         };
-        let (from, qualifiers) = self.input(table, at, named)?;
+        let (from, qualifiers) = self.input(table, at)?;
         Ok(Select {
             at,
             items: select
@@ -202,17 +207,12 @@ impl Reader<'_> {
             filter: select
                 .selection
                 .as_ref()
-                .map(|filter| self.node(filter, 1))
+                .map(|filter| self.expression(filter))
                 .transpose()?,
         })
     }
 
-    fn input(
-        &self,
-        table: &TableFactor,
-        at: Location,
-        named: &mut Named,
-    ) -> Result<(Input, Vec<String>)> {
+    fn input(&mut self, table: &TableFactor, at: Location) -> Result<(Input, Vec<String>)> {
         let (input, alias, own_names) = match table {
             TableFactor::Table {
                 name,
@@ -227,10 +227,11 @@ impl Reader<'_> {
                 let name = dotted(name);
                 let last_part = name.text.rsplit('.').next().unwrap_or_default();
                 let own_names = vec![name.text.clone(), last_part.to_owned()];
-                let query = named.iter().rev().find(|(known, _)| *known == name.text);
-                let input = query.map_or(Input::Stream(name), |(_, query)| {
-                    Input::Query(query.clone())
-                });
+                let query = self
+                    .named
+                    .get(&name.text)
+                    .and_then(|queries| queries.last());
+                let input = query.map_or(Input::Stream(name), |query| Input::Query(query.clone()));
                 (input, alias, own_names)
             }
             TableFactor::Derived {
@@ -238,13 +239,11 @@ impl Reader<'_> {
                 subquery,
                 alias,
                 sample: None,
-            } => (
-                Input::Query(self.query(subquery, named)?),
-                alias,
-                Vec::new(),
-            ),
+            } => (Input::Query(self.query(subquery)?), alias, Vec::new()),
             _ => {
-                let error = self.refuse(self.find(Keyword::FROM, at), "this kind of FROM");
+                let error = self
+                    .tokens
+                    .refuse(self.tokens.find(Keyword::FROM, at), "this kind of FROM");
                 return Err(
                     error.remedy("name a source, a transform or a WITH query, or write a subquery")
                 );
@@ -256,7 +255,7 @@ impl Reader<'_> {
 
     fn alias(&self, alias: &ast::TableAlias) -> Result<String> {
         if let Some(column) = alias.columns.first() {
-            let error = self.refuse(
+            let error = self.tokens.refuse(
                 column.name.span.start,
                 "a list of column names after an alias",
             );
@@ -265,31 +264,31 @@ impl Reader<'_> {
         Ok(alias.name.value.clone())
     }
 
-    fn item(&self, item: &SelectItem, at: Location) -> Result<Item> {
+    fn item(&self, item: &SelectItem, at: Location) -> Result<OutputItem> {
         Ok(match item {
-            SelectItem::UnnamedExpr(expr) => Item::Value {
-                node: self.node(expr, 1)?,
+            SelectItem::UnnamedExpr(expr) => OutputItem::Value {
+                node: self.expression(expr)?,
                 alias: None,
             },
             SelectItem::ExprWithAlias { alias, .. }
                 if alias.value.is_empty() || alias.value.contains(char::is_control) =>
             {
-                return Err(self.sql.error(
+                return Err(self.tokens.sql.error(
                     alias.span.start,
                     "a column's name is empty or has a control character",
                 ));
             }
-            SelectItem::ExprWithAlias { expr, alias } => Item::Value {
-                node: self.node(expr, 1)?,
+            SelectItem::ExprWithAlias { expr, alias } => OutputItem::Value {
+                node: self.expression(expr)?,
                 alias: Some(alias.value.clone()),
             },
-            SelectItem::Wildcard(_) => Item::Star { qualifier: None },
+            SelectItem::Wildcard(_) => OutputItem::Star { qualifier: None },
             SelectItem::QualifiedWildcard(SelectItemQualifiedWildcardKind::ObjectName(name), _) => {
-                Item::Star {
+                OutputItem::Star {
                     qualifier: Some(dotted(name)),
                 }
             }
-            _ => return Err(self.refuse(at, "this kind of select list")),
+            _ => return Err(self.tokens.refuse(at, "this kind of select list")),
         })
     }
 }

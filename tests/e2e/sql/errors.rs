@@ -198,7 +198,7 @@ fn what_is_within_the_limits_takes_no_exponential_time_and_fits_the_stack() {
         62,
     );
     let stream = transform(&doubled, "id").unwrap();
-    assert_eq!(stream.branches[0].mapping.matches(&sample()), Ok(true));
+    assert_eq!(stream.branches[0].transform.matches(&sample()), Ok(true));
     assert_eq!(
         output(&stream, &sample()).unwrap()[1],
         (3u128 << 62).to_string()

@@ -1,17 +1,17 @@
 //! Which primary keys are accepted, and what they mean.
 
 use graphtap::model::{Result, RowBuilder, Scalar};
-use graphtap::transform::{Stream, compile};
+use graphtap::transform::{CompiledStream, Compiler};
 
 use super::{assert_fails, columns, output, plan, sample, transform};
 
-fn keyed_by(id: Scalar, expression: &str) -> Result<Stream> {
+fn keyed_by(id: Scalar, expression: &str) -> Result<CompiledStream> {
     let plan = plan(&[(
         "out",
         &format!("SELECT {expression} AS k, name FROM t"),
         "k",
     )]);
-    compile(&plan, "out", &|_| Ok(columns(id)))
+    Compiler::new(&plan).compile("out", &|_| Ok(columns(id)))
 }
 
 #[test]
@@ -107,7 +107,7 @@ fn a_key_says_whether_it_is_history_widens_and_is_stable() {
         ),
     ] {
         let stream = transform(sql, key).unwrap();
-        let stable = stream.branches[0].mapping.key_is_stable();
+        let stable = stream.branches[0].transform.key_is_stable();
         assert_eq!(
             (stream.history, stream.shape.widens, stable),
             expected,
@@ -201,7 +201,7 @@ fn a_null_key_is_an_error_and_a_key_needs_no_other_column() {
     .unwrap();
     let mut out = RowBuilder::default();
     stream.branches[0]
-        .mapping
+        .transform
         .project_key(&sample(), &mut out)
         .unwrap();
     assert_eq!(

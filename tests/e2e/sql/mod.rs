@@ -9,7 +9,7 @@ mod values;
 
 use graphtap::model::{Column, Result, Row, RowBuilder, Scalar, Type, Value};
 use graphtap::pipeline::{Plan, SourcePlan, SubgraphRef, TransformPlan};
-use graphtap::transform::{Stream, compile};
+use graphtap::transform::{CompiledStream, Compiler};
 
 use crate::support::{Db, Deployment, ENTITIES, MUTABLE, assert_same_rows};
 
@@ -69,11 +69,11 @@ fn columns(id: Scalar) -> Vec<Column> {
 }
 
 /// Compiles the transform named `out`.
-fn compiled(plan: &Plan) -> Result<Stream> {
-    compile(plan, "out", &|_| Ok(columns(Scalar::Text)))
+fn compiled(plan: &Plan) -> Result<CompiledStream> {
+    Compiler::new(plan).compile("out", &|_| Ok(columns(Scalar::Text)))
 }
 
-fn transform(sql: &str, key: &str) -> Result<Stream> {
+fn transform(sql: &str, key: &str) -> Result<CompiledStream> {
     compiled(&plan(&[("out", sql, key)]))
 }
 
@@ -109,9 +109,9 @@ fn spelled(ty: Type, field: Option<&[u8]>) -> String {
 }
 
 /// What the stream's first branch makes of a row.
-fn output(stream: &Stream, input: &Row) -> Result<Vec<String>> {
+fn output(stream: &CompiledStream, input: &Row) -> Result<Vec<String>> {
     let mut out = RowBuilder::default();
-    stream.branches[0].mapping.project(input, &mut out)?;
+    stream.branches[0].transform.project(input, &mut out)?;
     assert_eq!(out.fields().count(), stream.shape.gid());
     let fields = stream.shape.columns.iter().zip(out.fields());
     Ok(fields

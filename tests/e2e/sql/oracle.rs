@@ -387,7 +387,7 @@ fn random_expressions_agree_with_postgres() {
                 input()
             );
             assert_eq!(
-                stream.branches[0].mapping.matches(row),
+                stream.branches[0].transform.matches(row),
                 Ok(ty != 'B' || expected == "true")
             );
             not_null += u64::from(expected != "NULL");

@@ -1,7 +1,7 @@
 //! Single values and whole selects with known answers.
 
 use graphtap::model::{RowBuilder, Scalar};
-use graphtap::transform::{compile, sources_of};
+use graphtap::transform::{Compiler, sources_of};
 
 use super::{columns, compiled, evaluate, output, plan, sample, transform};
 use crate::support::*;
@@ -176,7 +176,7 @@ fn selects_read_subqueries_with_queries_and_transforms() {
     ]);
     let stream = compiled(&plan).unwrap();
     assert_eq!(sources_of(&plan, "out"), Ok(vec![0]));
-    assert_eq!(stream.branches[0].mapping.matches(&sample()), Ok(true));
+    assert_eq!(stream.branches[0].transform.matches(&sample()), Ok(true));
     assert_eq!(output(&stream, &sample()).unwrap(), ["7", "a"]);
 }
 
@@ -205,13 +205,13 @@ fn untouched_columns_are_never_read() {
     let stream = transform("SELECT 1 AS one, * FROM t", "id").unwrap();
     let mut out = RowBuilder::default();
     stream.branches[0]
-        .mapping
+        .transform
         .project(&junk.finish(), &mut out)
         .unwrap();
     assert!(out.fields().skip(1).all(|field| field == Some(b"\xff")));
 
     let filtered = transform("SELECT * FROM (SELECT * FROM t) WHERE small > 1", "vid").unwrap();
-    assert!(!filtered.branches[0].mapping.projects());
+    assert!(!filtered.branches[0].transform.projects());
     assert_eq!((filtered.history, filtered.range_column), (true, Some(1)));
 }
 
@@ -229,7 +229,7 @@ fn volatile_columns_are_listed_and_have_one_value_for_a_row() {
 fn a_fingerprint_changes_only_with_the_meaning() {
     let print = |sql, key| {
         transform(sql, key).unwrap().branches[0]
-            .mapping
+            .transform
             .fingerprint()
     };
     let base = print("SELECT *, small + 1 AS n FROM t WHERE flag", "id");
@@ -257,11 +257,13 @@ fn a_fingerprint_changes_only_with_the_meaning() {
     let mut plan = plan(&[("out", "SELECT *, small + 1 AS n FROM t WHERE flag", "id")]);
     let mut wider = columns(Scalar::Text);
     wider.insert(3, graphtap::model::Column::new("new", wider[0].ty));
-    let widened = compile(&plan, "out", &|_| Ok(wider.clone())).unwrap();
-    assert_eq!(base, widened.branches[0].mapping.fingerprint());
+    let widened = Compiler::new(&plan)
+        .compile("out", &|_| Ok(wider.clone()))
+        .unwrap();
+    assert_eq!(base, widened.branches[0].transform.fingerprint());
     plan.sources[0].filter = Some("small > 0".into());
     assert_ne!(
         base,
-        compiled(&plan).unwrap().branches[0].mapping.fingerprint()
+        compiled(&plan).unwrap().branches[0].transform.fingerprint()
     );
 }

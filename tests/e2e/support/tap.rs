@@ -186,12 +186,16 @@ impl Running {
 
     /// The most memory that it has held so far, in bytes.
     pub fn peak_memory(&self) -> usize {
-        let status = fs::read_to_string(format!("/proc/{}/status", self.process.pid())).unwrap();
+        self.try_peak_memory().expect("graphtap has ended")
+    }
+
+    /// The same, or `None` once it has ended.
+    pub fn try_peak_memory(&self) -> Option<usize> {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.process.pid())).ok()?;
         let line = status
             .lines()
-            .find_map(|line| line.strip_prefix("VmHWM:"))
-            .unwrap();
-        line.trim_end_matches("kB").trim().parse::<usize>().unwrap() * 1024
+            .find_map(|line| line.strip_prefix("VmHWM:"))?;
+        Some(line.trim_end_matches("kB").trim().parse::<usize>().unwrap() * 1024)
     }
 
     /// SIGTERM, and its end.

@@ -3,26 +3,27 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::expr::{Expr, Frame, Op};
+use super::expr::{Expr, Operation};
 use super::facts::{FIELD, VOLATILE};
-use super::key::Key;
+use super::frame::Frame;
+use super::key::PrimaryKey;
 use super::relation::Arm;
 use crate::model::{Error, Result, Row, RowBuilder, Scalar, printable};
 
 #[derive(Clone)]
-pub struct Mapping(Arc<Program>);
+pub struct RowTransform(Arc<Program>);
 
 struct Program {
     fingerprint: String,
     /// In the order of the selects, so that an inner one guards those that read it.
     filters: Vec<Expr>,
-    row: Vec<Step>,
-    key: Vec<Step>,
+    row: Vec<OutputStep>,
+    key: Vec<OutputStep>,
     projects: bool,
     key_is_stable: bool,
 }
 
-enum Step {
+enum OutputStep {
     /// Adjacent columns of the input.
     Copy {
         start: usize,
@@ -37,11 +38,11 @@ enum Step {
     Null,
 }
 
-impl Mapping {
-    pub(super) fn new(arm: &Arm, names: &[String], key: &Key, fingerprint: String) -> Self {
+impl RowTransform {
+    pub(super) fn new(arm: &Arm, names: &[String], key: &PrimaryKey, fingerprint: String) -> Self {
         let row = steps(arm, names, key, false);
         let whole_input =
-            matches!(row[..], [Step::Copy { start: 0, end }] if Some(end) == arm.gid.field());
+            matches!(row[..], [OutputStep::Copy { start: 0, end }] if Some(end) == arm.gid.field());
         Self(Arc::new(Program {
             fingerprint,
             filters: arm.filters.iter().map(unshared).collect(),
@@ -94,7 +95,7 @@ impl Mapping {
     }
 }
 
-impl fmt::Debug for Mapping {
+impl fmt::Debug for RowTransform {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Mapping({})", self.0.fingerprint)
     }
@@ -103,24 +104,24 @@ impl fmt::Debug for Mapping {
 /// Spares an outermost value the copy that sharing makes, unless its uses must agree.
 fn unshared(expr: &Expr) -> Expr {
     match &expr.op {
-        Op::Shared(_, inner) if expr.facts.reads & VOLATILE == 0 => Expr::clone(inner),
+        Operation::Shared(_, inner) if expr.facts.reads & VOLATILE == 0 => Expr::clone(inner),
         _ => expr.clone(),
     }
 }
 
-fn steps(arm: &Arm, names: &[String], key: &Key, key_only: bool) -> Vec<Step> {
+fn steps(arm: &Arm, names: &[String], key: &PrimaryKey, key_only: bool) -> Vec<OutputStep> {
     let mut steps = Vec::new();
     for (index, (expr, name)) in arm.columns.iter().zip(names).enumerate() {
         let in_key = key.columns.contains(&index);
         let unchecked = !in_key || expr.facts.reads & FIELD == 0;
         match (expr.field().filter(|_| unchecked), steps.last_mut()) {
-            _ if key_only && !in_key => steps.push(Step::Null),
-            (Some(field), Some(Step::Copy { end, .. })) if *end == field => *end += 1,
-            (Some(start), _) => steps.push(Step::Copy {
+            _ if key_only && !in_key => steps.push(OutputStep::Null),
+            (Some(field), Some(OutputStep::Copy { end, .. })) if *end == field => *end += 1,
+            (Some(start), _) => steps.push(OutputStep::Copy {
                 start,
                 end: start + 1,
             }),
-            (None, _) => steps.push(Step::Compute {
+            (None, _) => steps.push(OutputStep::Compute {
                 expr: Box::new(unshared(expr)),
                 scalar: expr.ty.stored().scalar,
                 required: in_key.then(|| printable(name)),
@@ -130,13 +131,17 @@ fn steps(arm: &Arm, names: &[String], key: &Key, key_only: bool) -> Vec<Step> {
     steps
 }
 
-fn run(steps: &[Step], input: &Row, out: &mut RowBuilder) -> Result<()> {
+fn run(steps: &[OutputStep], input: &Row, out: &mut RowBuilder) -> Result<()> {
     let mut frame = Frame::new(input.encoded());
     for step in steps {
         match step {
-            Step::Copy { start, end } => out.extend(frame.run(*start, *end)),
-            Step::Null => out.push(None),
-            Step::Compute {
+            OutputStep::Copy { start, end } => {
+                let fields = frame.run(*start, *end);
+                frame.hold(fields.len())?;
+                out.extend(fields);
+            }
+            OutputStep::Null => out.push(None),
+            OutputStep::Compute {
                 expr,
                 scalar,
                 required,
@@ -148,6 +153,7 @@ fn run(steps: &[Step], input: &Row, out: &mut RowBuilder) -> Result<()> {
                             "give it a value with COALESCE, or leave such rows out with WHERE",
                         ));
                 }
+                frame.hold(value.size())?;
                 value.push(*scalar, out)?;
             }
         }

@@ -1,0 +1,74 @@
+//! A destination's streams, each bound to the versions of its subgraph that matter now.
+
+use super::bind::{Binding, bind};
+use super::inputs::Deployments;
+use crate::checkpoint::StreamRecord;
+use crate::model::{DeploymentKey, Result, StreamKey};
+use crate::pipeline::Plan;
+use crate::sink::SinkPlan;
+
+#[derive(Clone)]
+pub struct StreamPlan {
+    pub current: Binding,
+    /// The version that will probably become current.
+    pub pending: Option<Binding>,
+    /// The version that goes on serving until the current one has caught up.
+    pub former: Option<Binding>,
+}
+
+/// What a destination should hold.
+#[derive(Clone, Default)]
+pub struct BoundPlan {
+    pub streams: Vec<StreamPlan>,
+}
+
+impl BoundPlan {
+    /// A pending or former version that the plan does not fit is left out.
+    pub fn new(
+        plan: &Plan,
+        sinks: &[SinkPlan],
+        current: &Deployments,
+        pending: &Deployments,
+        former: &Deployments,
+    ) -> Result<Self> {
+        let with = |key: &StreamKey, others: &Deployments| {
+            let mut deployments = current.clone();
+            deployments.insert(key.subgraph.clone(), others.get(&key.subgraph)?.clone());
+            bind(plan, sinks, &deployments)
+                .ok()?
+                .into_iter()
+                .find(|binding| binding.key == *key)
+        };
+        let streams = bind(plan, sinks, current)?
+            .into_iter()
+            .map(|current| StreamPlan {
+                pending: with(&current.key, pending),
+                former: with(&current.key, former),
+                current,
+            });
+        Ok(Self {
+            streams: streams.collect(),
+        })
+    }
+
+    pub fn stream(&self, key: &StreamKey) -> Option<&StreamPlan> {
+        self.streams.iter().find(|plan| plan.current.key == *key)
+    }
+
+    pub fn binding(&self, key: &StreamKey, deployment: &DeploymentKey) -> Option<&Binding> {
+        let plan = self.stream(key)?;
+        let mut bindings = [&plan.current]
+            .into_iter()
+            .chain(&plan.pending)
+            .chain(&plan.former);
+        bindings.find(|binding| binding.deployment.key == *deployment)
+    }
+
+    /// Whether the stream loads a version ahead of its becoming current.
+    pub fn is_pending(&self, stream: &StreamRecord) -> bool {
+        let current = self
+            .stream(&stream.key)
+            .map(|plan| &plan.current.deployment.key);
+        !stream.serves() && current != Some(&stream.deployment)
+    }
+}

@@ -1,0 +1,103 @@
+//! The entity tables that a source reads, and the columns that SQL sees of them.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use crate::model::{
+    CHAIN_COLUMN, Column, Deployment, Error, GID_COLUMN, Result, Scalar, Table, Type,
+};
+use crate::pipeline::SourcePlan;
+use crate::source::catalog::find_table;
+
+/// A deployment for each subgraph, by the label that the plan gives it.
+pub type Deployments = BTreeMap<String, Arc<Deployment>>;
+
+/// One subgraph's table for a source.
+pub struct SourceTable<'a> {
+    pub subgraph: &'a str,
+    pub deployment: &'a Arc<Deployment>,
+    pub index: usize,
+    pub table: &'a Table,
+}
+
+/// `wildcard` is the entity that `*` stands for.
+pub fn source_tables<'a>(
+    source: &'a SourcePlan,
+    deployments: &'a Deployments,
+    wildcard: Option<&str>,
+) -> Result<Vec<SourceTable<'a>>> {
+    let mut tables = Vec::new();
+    for subgraph in source.subgraphs.iter().map(|subgraph| subgraph.label()) {
+        let place = || format!("source `{}`, subgraph {subgraph}", source.name);
+        let deployment = deployments.get(subgraph);
+        let deployment =
+            deployment.ok_or_else(|| Error::definite("it is not resolved").at(place()))?;
+        let index = match &source.entity {
+            Some(entity) => {
+                Some(find_table(deployment, entity).map_err(|error| error.at(place()))?)
+            }
+            None => deployment
+                .tables
+                .iter()
+                .position(|table| Some(table.name.as_str()) == wildcard),
+        };
+        let found = index.and_then(|index| Some((index, deployment.tables.get(index)?)));
+        tables.extend(found.map(|(index, table)| SourceTable {
+            subgraph,
+            deployment,
+            index,
+            table,
+        }));
+    }
+    Ok(tables)
+}
+
+/// A source's columns: every field that any of its subgraphs has, between graphtap's own.
+pub fn input_columns(tables: &[SourceTable<'_>]) -> Result<Vec<Column>> {
+    let conflict = |message: String| {
+        Error::definite(message).remedy("give these subgraphs a source and a table each")
+    };
+    let mut fields: Vec<(Column, &str)> = Vec::new();
+    let immutable = tables.first().is_some_and(|first| first.table.immutable);
+    for input in tables {
+        if input.table.immutable != immutable {
+            return Err(conflict(format!(
+                "`{}` is immutable in only some of its subgraphs",
+                input.table.name
+            )));
+        }
+        for column in &input.table.columns {
+            match fields.iter().find(|(known, _)| known.name == column.name) {
+                None => fields.push((column.clone(), input.subgraph)),
+                Some((known, _)) if known.ty == column.ty => {}
+                Some((known, subgraph)) => {
+                    return Err(conflict(format!(
+                        "`{}.{}` is {} in {subgraph} but {} in {}",
+                        input.table.name, column.name, known.ty, column.ty, input.subgraph
+                    )));
+                }
+            }
+        }
+    }
+    let (name, ty) = if immutable {
+        ("block", Scalar::Int)
+    } else {
+        ("block_range", Scalar::Text)
+    };
+    let taken = fields.iter().any(|(field, _)| field.name == name);
+    let blocks = Column::new(
+        if taken {
+            format!("_gs_{name}")
+        } else {
+            name.into()
+        },
+        Type::of(ty),
+    );
+    let ours = [CHAIN_COLUMN, GID_COLUMN].map(|name| Column::new(name, Type::of(Scalar::Text)));
+    let fields = fields.into_iter().map(|(field, _)| field);
+    Ok([Column::new("vid", Type::of(Scalar::Int8)), blocks]
+        .into_iter()
+        .chain(fields)
+        .chain(ours)
+        .collect())
+}
