@@ -12,4 +12,4 @@ mod store;
 pub use format::{FORMAT, decode, encode};
 pub use spelling::Spell;
 pub use state::{Checkpoint, FeedRecord, Incarnation, Phase, RetiredFeed, SourceId, StreamRecord};
-pub use store::CheckpointStore;
+pub use store::{CheckpointStore, Claim};

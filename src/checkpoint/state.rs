@@ -15,10 +15,18 @@ pub struct Checkpoint {
 /// Tells one graph-node's database from another's.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct SourceId {
-    /// Stays the same through a failover, a restore and a rename.
+    /// Tokens, with spaces between. Some of them last through a failover, a restore, a rename or an
+    /// upgrade.
     pub id: String,
     /// Its host and database, for messages.
     pub name: String,
+}
+
+impl SourceId {
+    pub fn is_same_source(&self, other: &Self) -> bool {
+        let mut tokens = self.id.split(' ');
+        tokens.any(|token| other.id.split(' ').any(|other| other == token))
+    }
 }
 
 /// Feeds that follow one deployment from one position. A key has at most one stream that serves

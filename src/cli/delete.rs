@@ -7,8 +7,10 @@ use super::ask::Question;
 use super::output;
 use crate::model::{Error, Result, nearest, printable};
 use crate::runtime::Report;
-use crate::source::catalog::{Catalog, PRIMARY};
-use crate::source::{Registration, Remains, Shard, UNINSTALL, registrations};
+use crate::source::catalog::Catalog;
+use crate::source::{
+    PostgresSource, Registration, Remains, Shard, SourceOptions, UNINSTALL, registrations,
+};
 
 /// How long to keep asking for the lock on a table that graph-node is using.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -27,19 +29,18 @@ pub struct Args {
 pub async fn delete(args: Args, catalog: &Catalog) -> Result<()> {
     let (name, plan) = super::pipeline_named(&args.pipeline)?;
     let shown = printable(&name);
+    let source = PostgresSource::new(&name, catalog.shards(), SourceOptions::default());
     let mut shards = Vec::new();
     let mut known = BTreeSet::new();
     for (shard, link) in catalog.shards().all() {
-        let shard = Shard::new(&name, shard, link);
-        let mut present = shard.has_slot().await?;
         for registration in registrations(link).await? {
             if registration.name == name {
-                present = true;
                 check_reach(&registration, catalog)?;
             }
             known.insert(registration.name);
         }
-        shards.extend(present.then_some(shard));
+        let shard = source.shard(shard)?;
+        shards.extend(shard.is_used().await?.then_some(shard));
     }
     match (shards.is_empty(), plan) {
         (false, _) => {}
@@ -51,8 +52,7 @@ pub async fn delete(args: Args, catalog: &Catalog) -> Result<()> {
         }
     }
 
-    let primary = Shard::new(&name, PRIMARY, catalog.shards().primary());
-    let Some(_lock) = primary.try_lock().await? else {
+    let Some(_lock) = source.primary().try_lock().await? else {
         return Err(Error::definite(format!("the pipeline {shown} is running"))
             .remedy("stop `graphtap run`, and any standby of it, first"));
     };
@@ -68,13 +68,19 @@ pub async fn delete(args: Args, catalog: &Catalog) -> Result<()> {
     // The primary comes last, so that an interrupted delete still shows in `list`.
     for shard in shards.iter().rev() {
         let database = shard.link().database();
-        let more = match remove(shard).await? {
+        let remains = remove(shard).await?;
+        if shard.reset_wal_bound().await? {
+            output::print(&format!(
+                "Reset max_slot_wal_keep_size in {database}, which graphtap had set.\n"
+            ))?;
+        }
+        let more = match remains {
             Remains::Nothing => {
                 " It was the last, so graphtap's schema and guard are gone too.".into()
             }
             Remains::OtherPipelines => String::new(),
             Remains::Schema => format!(
-                " It was the last. To remove graphtap's schema and guard too, have a superuser run:\n\n{UNINSTALL}"
+                " It was the last. To remove graphtap's schema and guard too, have whoever installed them run:\n\n{UNINSTALL}"
             ),
         };
         output::print(&format!("Deleted {shown} from {database}.{more}\n"))?;
@@ -94,17 +100,10 @@ fn check_reach(registration: &Registration, catalog: &Catalog) -> Result<()> {
 }
 
 async fn remove(shard: &Shard) -> Result<Remains> {
-    let attempt = async || {
-        if shard.registration().await?.is_none() {
-            return shard.drop_slot().await.map(|()| Remains::OtherPipelines);
-        }
-        shard.withdraw().await?;
-        shard.forget().await
-    };
     let start = Instant::now();
     let mut said = None;
     loop {
-        match attempt().await {
+        match shard.remove().await {
             Err(error) if error.is_transient() && start.elapsed() < PATIENCE => {
                 if said.as_ref() != Some(&error) {
                     tracing::warn!("{}", error.message);

@@ -35,6 +35,9 @@ pub struct Run {
     /// The most WAL that a blocked sink may hold; past it, the sink is reloaded when it returns
     #[arg(long, value_name = "SIZE", default_value_t = ByteSize(Options::default().max_retained_wal))]
     max_retained_wal: ByteSize,
+    /// Make a slot although the source has no max_slot_wal_keep_size, so that its disk can fill
+    #[arg(long)]
+    unbounded_wal: bool,
     #[arg(long, hide = true, env = "GRAPHTAP_CHUNK_ROWS", value_parser = clap::value_parser!(i64).range(1..=1_000_000))]
     chunk_rows: Option<i64>,
     #[arg(long, hide = true, env = "GRAPHTAP_CATCH_UP_BYTES", default_value_t = Options::default().engine.catch_up_bytes)]
@@ -48,6 +51,7 @@ impl Run {
             once: self.once,
             adopt: self.adopt,
             max_retained_wal: self.max_retained_wal.as_u64(),
+            unbounded_wal: self.unbounded_wal,
             chunk_rows: self.chunk_rows,
             engine: Settings {
                 accept_loss: self.accept_loss,

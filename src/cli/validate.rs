@@ -8,13 +8,12 @@ use serde::Serialize;
 use super::output::{self, count, table};
 use super::{Access, log, read_plan};
 use crate::checkpoint::Checkpoint;
-use crate::database::ident;
 use crate::model::{Error, Result, printable};
 use crate::pipeline::Plan;
 use crate::plan::{Binding, FeedMapping};
 use crate::runtime::{Options, Pipeline, Preflight};
 use crate::sink::blackhole;
-use crate::source::Shard;
+use crate::source::setup_sql;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -23,7 +22,7 @@ pub struct Args {
     /// Check the file alone, with no source and no secrets
     #[arg(long)]
     offline: bool,
-    /// Print the SQL with which a superuser lets graphtap's role run pipelines
+    /// Print the SQL with which an administrator lets graphtap's role run pipelines
     #[arg(long, conflicts_with = "json")]
     print_sql: bool,
     /// The role for --print-sql [default: the one in the source's URL]
@@ -32,6 +31,9 @@ pub struct Args {
     /// Judge the sinks as `run --adopt` would
     #[arg(long)]
     adopt: bool,
+    /// Judge the source as `run --unbounded-wal` would
+    #[arg(long)]
+    unbounded_wal: bool,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -87,7 +89,7 @@ struct Step {
 pub async fn validate(args: Args, access: &Access) -> Result<()> {
     if args.print_sql {
         read_plan(&args.file)?;
-        return print_sql(args.role, access);
+        return print_sql(args.role, access).await;
     }
     let mut verdict = Verdict::default();
     let mut problems = Vec::new();
@@ -108,20 +110,13 @@ pub async fn validate(args: Args, access: &Access) -> Result<()> {
     Error::all(problems)
 }
 
-fn print_sql(role: Option<String>, access: &Access) -> Result<()> {
+async fn print_sql(role: Option<String>, access: &Access) -> Result<()> {
+    let shards = access.shards();
     let role = match role {
         Some(role) => role,
-        None => access.shards()?.primary().database().user().into(),
+        None => shards.clone()?.primary().database().user().into(),
     };
-    let shown = printable(&ident(&role));
-    output::print(&format!(
-        "-- Run this as a superuser in each of graph-node's databases. It can be run again.\n\
-         -- It expects a role, and a server that has been restarted with logical decoding on:\n\
-         --   create role {shown} login replication password '...';\n\
-         --   alter system set wal_level = logical;\n\
-         --   alter system set max_slot_wal_keep_size = '20GB';\n\n{}",
-        Shard::setup_sql(&role)
-    ))
+    output::print(&setup_sql(&role, shards.ok().as_ref()).await)
 }
 
 impl Verdict {
@@ -140,6 +135,7 @@ impl Verdict {
         problems.extend(set_aside_sinks_without_secrets(&mut plan, access));
         let options = Options {
             adopt: args.adopt,
+            unbounded_wal: args.unbounded_wal,
             ..Options::default()
         };
         let pipeline = Pipeline::new(plan, access.shards()?, access.secrets(), options)?;

@@ -22,7 +22,7 @@ use crate::pipeline::{Plan, SubgraphRef};
 use crate::retry::Backoff;
 use crate::sink::{Context, Destination};
 use crate::source::catalog::{Catalog, Resolved, Shards};
-use crate::source::{PipelineLock, PostgresSource, Store};
+use crate::source::{PipelineLock, PostgresSource, SourceOptions, Store};
 
 /// How long sinks get to commit when the pipeline stops. What they miss is done again next time.
 const GRACE: Duration = Duration::from_secs(6);
@@ -36,6 +36,7 @@ pub struct Options {
     pub once: bool,
     pub adopt: bool,
     pub max_retained_wal: u64,
+    pub unbounded_wal: bool,
     pub chunk_rows: Option<i64>,
     pub engine: Settings,
 }
@@ -46,6 +47,7 @@ impl Default for Options {
             once: false,
             adopt: false,
             max_retained_wal: 10 << 30,
+            unbounded_wal: false,
             chunk_rows: None,
             engine: Settings {
                 accept_loss: false,
@@ -77,7 +79,12 @@ impl Pipeline {
     /// Connects to nothing yet.
     pub fn new(plan: Plan, shards: Shards, secrets: Secrets, options: Options) -> Result<Self> {
         let destinations = Destination::all(&plan.sinks, &secrets)?;
-        let source = Arc::new(PostgresSource::new(&plan.name, &shards, options.chunk_rows));
+        let source_options = SourceOptions {
+            chunk_rows: options.chunk_rows,
+            unbounded_wal: options.unbounded_wal,
+            max_retained_wal: options.max_retained_wal,
+        };
+        let source = Arc::new(PostgresSource::new(&plan.name, &shards, source_options));
         let store = Store(source.primary().clone());
         let context = Context {
             pipeline: plan.name.clone(),
@@ -180,7 +187,7 @@ impl Pipeline {
             .flat_map(|shard| &shard.advice)
             .for_each(|advice| tracing::warn!("{advice}"));
 
-        let (primary, plan) = (self.source.primary(), self.digest());
+        let (primary, identity) = (self.source.primary(), &preflight.identity);
         primary.install().await?;
         let mut waited = false;
         let lock = loop {
@@ -188,10 +195,7 @@ impl Pipeline {
                 break lock;
             }
             if !std::mem::replace(&mut waited, true) {
-                let differs = primary
-                    .recorded_plan()
-                    .await?
-                    .is_some_and(|running| running != plan);
+                let differs = self.store.runs_other_plan(identity).await?;
                 let which = if differs {
                     "a different plan under this pipeline's name"
                 } else {
@@ -203,7 +207,7 @@ impl Pipeline {
             }
             tokio::time::sleep(STANDBY_POLL).await;
         };
-        primary.record_plan(&plan).await?;
+        self.store.record_identity(identity).await?;
         self.monitor
             .update(|report| (report.standby, report.error, report.stopped) = (false, None, false));
         let mut resolution = preflight.resolution;
@@ -225,7 +229,7 @@ impl Pipeline {
         ))
     }
 
-    fn digest(&self) -> String {
+    pub(super) fn digest(&self) -> String {
         digest([format!("{:?}", self.plan)], 16)
     }
 

@@ -10,7 +10,7 @@ use crate::checkpoint::Checkpoint;
 use crate::model::{Error, Result};
 use crate::plan::{Binding, Deployments, bind};
 use crate::sink::Destination;
-use crate::source::{Findings, Source, Tapped};
+use crate::source::{Findings, Identity, Source, Tapped};
 
 /// A sink that takes longer counts as away.
 const SINK_TIMEOUT: Duration = Duration::from_secs(10);
@@ -23,6 +23,7 @@ pub struct Preflight {
     pub destinations: Vec<(Vec<Binding>, Option<Checkpoint>)>,
     /// Per shard in use. Their problems are moved to `problems`.
     pub shards: BTreeMap<String, Findings>,
+    pub identity: Identity,
     /// A transient one says that something could not be checked.
     pub problems: Vec<Error>,
 }
@@ -85,9 +86,21 @@ impl Pipeline {
                 Err(error) => preflight.problems.push(error),
             }
         }
+        preflight.identity = Identity::new(self.digest());
+        for (label, deployment) in &current {
+            preflight.identity.add_subgraph(label, &deployment.key.hash);
+        }
         for (lanes, checkpoint, problems) in checked {
+            let mappings = lanes.iter().flat_map(|lane| &lane.mappings);
+            let stored = (problems.is_empty()).then(|| checkpoint.clone().unwrap_or_default());
+            let targets = mappings.map(|mapping| mapping.feed.target.clone());
+            preflight.identity.add_targets(targets, stored.as_ref());
             preflight.destinations.push((lanes, checkpoint));
             preflight.problems.extend(problems);
+        }
+        if preflight.problems.iter().all(Error::is_transient) {
+            let checked = self.store.check_identity(&preflight.identity).await;
+            preflight.problems.extend(checked.err());
         }
         let mut seen = BTreeSet::new();
         preflight

@@ -71,6 +71,15 @@ impl Pipeline {
         loop {
             tokio::time::sleep(REPORT).await;
             self.untap(holds, &mut tapped).await;
+            for shard in self.source.shards() {
+                if holds
+                    .needed(&shard.name)
+                    .is_some_and(|tables| !tables.is_empty())
+                    && let Err(error) = shard.link().promptly(shard.maintain()).await
+                {
+                    tracing::debug!("cannot look over the set-up: {}", error.message);
+                }
+            }
             self.leave_report().await;
         }
     }

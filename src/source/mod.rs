@@ -1,9 +1,11 @@
-//! graph-node's Postgres: what graphtap sets up there, its log, and reads of its tables.
+//! graph-node's Postgres: what graphtap sets up there, its WAL, and reads of its tables.
 
 pub mod catalog;
+mod connections;
 mod contract;
 mod postgres;
 mod preflight;
+mod setup;
 mod shard;
 mod state;
 mod tables;
@@ -15,12 +17,15 @@ pub use contract::{
 };
 pub use postgres::PostgresSource;
 pub use preflight::Findings;
-pub use shard::Shard;
+pub use setup::setup_sql;
+pub use shard::{Shard, SourceOptions};
+pub use state::identity::Identity;
 pub use state::lock::PipelineLock;
-pub use state::registry::{Registration, Remains, UNINSTALL, registrations};
+pub use state::registry::{Registration, Remains, registrations};
+pub use state::schema::UNINSTALL;
 pub use state::store::Store;
 pub use tables::digest::Selection;
 pub use wal::decode::Decoder;
-pub use wal::publication::{Tapped, slot_name};
+pub use wal::publication::Tapped;
 pub use wal::slot::Slot;
 pub use wal::stream::{Wal, WalEvent};

@@ -1,6 +1,7 @@
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use futures_util::future::BoxFuture;
@@ -9,35 +10,44 @@ use futures_util::{FutureExt, StreamExt};
 use tokio::sync::mpsc;
 use tokio_postgres::Client;
 
-use super::tables::read::with_timeout;
-use super::tables::{head, lookup, read};
-use super::{
-    BlockRangeRead, BlockRangeRequest, Chunk, Ending, Found, Scan, Shard, SnapshotPoint, Source,
-    SourceState, Tapped, WalCoverage,
+use super::catalog::{PRIMARY, Shards};
+use super::connections::Connections;
+use super::contract::{
+    BlockRangeRead, BlockRangeRequest, Chunk, Ending, Found, Scan, SnapshotPoint, Source,
+    SourceState, WalCoverage,
 };
+use super::shard::{Shard, SourceOptions};
+use super::tables::digest::{self, Selection};
+use super::tables::read::with_timeout;
+use super::tables::{head, lookup, read, snapshot};
+use super::wal::publication::Tapped;
 use crate::database::{classify, column};
 use crate::model::{Deployment, Error, Lsn, Result};
-use crate::source::catalog::{PRIMARY, Shards};
+
+/// How long a read is tried again while a sink's transaction waits for it.
+const BRIEF_RETRIES: Duration = Duration::from_secs(5);
+const RETRY_PAUSE: Duration = Duration::from_millis(200);
 
 /// One pipeline's view of all of graph-node's databases.
 pub struct PostgresSource {
     shards: BTreeMap<String, Arc<Shard>>,
     primary: Arc<Shard>,
-    /// Rows per chunk, in place of sizing chunks by their bytes.
-    pub(super) chunk_rows: Option<i64>,
+    chunk_rows: Option<i64>,
 }
 
 impl PostgresSource {
-    pub fn new(pipeline: &str, shards: &Shards, chunk_rows: Option<i64>) -> Self {
-        let primary = Arc::new(Shard::new(pipeline, PRIMARY, shards.primary()));
+    pub fn new(pipeline: &str, shards: &Shards, options: SourceOptions) -> Self {
+        let shard =
+            |name, link, primary| Arc::new(Shard::with(pipeline, name, link, primary, options));
+        let primary = shard(PRIMARY, shards.primary(), None);
         let shards = shards.all().map(|(name, link)| match name {
             PRIMARY => (name.into(), primary.clone()),
-            _ => (name.into(), Arc::new(Shard::new(pipeline, name, link))),
+            _ => (name.into(), shard(name, link, Some(&*primary))),
         });
         Self {
             shards: shards.collect(),
-            primary,
-            chunk_rows,
+            primary: primary.clone(),
+            chunk_rows: options.chunk_rows,
         }
     }
 
@@ -55,47 +65,58 @@ impl PostgresSource {
                 .remedy("pass graph-node's own configuration with --graph-node-config")
         })
     }
+
+    /// The generation that [`Source::tap`] would give, unless it would make a new slot.
+    pub async fn generation(&self, deployment: &Deployment) -> Result<Option<String>> {
+        let shard = self.shard(&deployment.key.shard)?;
+        shard.generation(deployment).await
+    }
+
+    /// Cuts a table into ranges of vids, and returns the first of each.
+    pub async fn range_starts(&self, deployment: &Deployment, table: usize) -> Result<Vec<i64>> {
+        let shard = self.shard(&deployment.key.shard)?;
+        digest::range_starts(&shard.db, deployment, table, self.chunk_rows).await
+    }
+
+    /// The digest of the rows that a plain copy makes of these versions, without `_gs_gid`; and the
+    /// state that it was read in.
+    pub async fn digest(
+        &self,
+        selection: &Selection<'_>,
+        vids: RangeInclusive<i64>,
+    ) -> Result<(String, SourceState)> {
+        let shard = self.shard(&selection.deployment.key.shard)?;
+        digest::digest(&shard.db, selection, vids).await
+    }
 }
 
 #[async_trait]
 impl Source for PostgresSource {
     async fn state(&self, deployment: &Deployment) -> Result<Option<SourceState>> {
-        let shard = self.shard(&deployment.key.shard)?;
-        let read = async { head::read(&*shard.link.client().await?, deployment).await };
-        shard.link.promptly(read).await
+        let link = self.shard(&deployment.key.shard)?.link();
+        let read = async { head::read(&*link.client().await?, deployment).await };
+        link.promptly(read).await
     }
 
     async fn tap(&self, deployment: &Deployment, tables: &[usize]) -> Result<WalCoverage> {
         let shard = self.shard(&deployment.key.shard)?;
-        let _setup = shard.setup.lock().await;
-        shard.install().await?;
-        let needed = Tapped::needed_for(deployment, tables);
-        let (missing, mut tables_from) = shard.missing(&deployment.schema, needed.clone()).await?;
-        for table in &missing {
-            shard.call("tap", table, ", current_user::text").await?;
-        }
-        if !missing.is_empty() {
-            tables_from = shard.missing(&deployment.schema, needed).await?.1;
-        }
-        let slot = shard.ensure_slot().await?;
-        Ok(WalCoverage {
-            generation: slot.generation,
-            slot_from: slot.confirmed,
-            tables_from,
-        })
+        shard.tap(deployment, tables).await
     }
 
     async fn covers(&self, deployment: &Deployment, tables: &[usize], since: Lsn) -> Result<bool> {
         let shard = self.shard(&deployment.key.shard)?;
-        let read = shard.missing(&deployment.schema, Tapped::needed_for(deployment, tables));
-        let (missing, from) = shard.link.promptly(read).await?;
-        Ok(missing.is_empty() && from <= since)
+        let tables = Tapped::needed_for(deployment, tables);
+        let read = || {
+            let read = async { shard.publication().await?.carried_since(&tables).await };
+            shard.link().promptly(read)
+        };
+        Ok(retry_briefly(read).await?.is_some_and(|from| from <= since))
     }
 
     async fn snapshot_point(&self, deployment: &Deployment) -> Result<SnapshotPoint> {
-        let shard = self.shard(&deployment.key.shard)?;
-        let read = async { head::snapshot_point(&*shard.link.client().await?, deployment).await };
-        shard.link.promptly(read).await
+        let link = self.shard(&deployment.key.shard)?.link();
+        let read = async { snapshot::snapshot_point(&*link.client().await?, deployment).await };
+        link.promptly(read).await
     }
 
     fn scan(&self, scan: Scan) -> BoxStream<'static, Result<Chunk>> {
@@ -107,9 +128,9 @@ impl Source for PostgresSource {
         tokio::spawn(async move {
             let read = async {
                 let shard = shard?;
-                let client = shard.reader().await?;
+                let client = shard.db.dedicated().await?;
                 read::scan(&client, &scan, rows, &chunks).await?;
-                shard.give_back(client);
+                shard.db.give_back(client);
                 Ok(())
             };
             if let Err(error) = read.await {
@@ -126,8 +147,8 @@ impl Source for PostgresSource {
     ) -> BoxFuture<'static, Result<BlockRangeRead>> {
         let shard = self.shard(&request.deployment.key.shard).cloned();
         let task = tokio::spawn(async move {
-            let slice = |client: Arc<Client>| async move { read::slice(&client, &request).await };
-            Ok(giving_way(&*shard?, slice)
+            let blocks = |client: Arc<Client>| async move { read::slice(&client, &request).await };
+            Ok(unless_blocking(&shard?.db, blocks)
                 .await?
                 .unwrap_or(BlockRangeRead::TooLarge))
         });
@@ -144,36 +165,54 @@ impl Source for PostgresSource {
         let read = |client: Arc<Client>| async move {
             lookup::still_live(&client, deployment, endings).await
         };
-        let found = giving_way(shard, read).await?;
-        found.ok_or_else(|| Error::transient("a read of the tables gave way to graph-node"))
+        let attempt = || async {
+            let found = unless_blocking(&shard.db, read).await?;
+            found.ok_or_else(|| {
+                Error::transient("a read of the tables was ended because graph-node waited for it")
+            })
+        };
+        retry_briefly(attempt).await
+    }
+}
+
+/// Keeps a cut connection to the source from costing a sink its open transaction.
+async fn retry_briefly<T, F: Future<Output = Result<T>>>(attempt: impl Fn() -> F) -> Result<T> {
+    let start = Instant::now();
+    loop {
+        match attempt().await {
+            Err(error) if error.is_transient() && start.elapsed() < BRIEF_RETRIES => {
+                tracing::debug!("{}; retrying", error.message);
+                tokio::time::sleep(RETRY_PAUSE).await;
+            }
+            outcome => return outcome,
+        }
     }
 }
 
 /// Runs a read on a connection of its own. `None` if it was ended because someone waited for it.
-async fn giving_way<T, F: Future<Output = Result<T>>>(
-    shard: &Shard,
+async fn unless_blocking<T, F: Future<Output = Result<T>>>(
+    db: &Connections,
     read: impl FnOnce(Arc<Client>) -> F,
 ) -> Result<Option<T>> {
-    let client = shard.reader().await?;
+    let client = db.dedicated().await?;
     let pid = with_timeout(client.query_typed_one("select pg_backend_pid()", &[])).await?;
     let pid = column(&pid.map_err(classify)?, 0)?;
     let read = tokio::select! {
         read = read(client.clone()) => read?,
-        stopped = give_way(shard, pid) => return stopped.map(|()| None),
+        ended = end_once_blocking(db, pid) => return ended.map(|()| None),
     };
-    shard.give_back(client);
+    db.give_back(client);
     Ok(Some(read))
 }
 
 /// Ends the reading process `pid` as soon as anyone waits for it. A prune's swap would wait with no
 /// timeout, and hold up indexing meanwhile.
-async fn give_way(shard: &Shard, pid: i32) -> Result<()> {
+async fn end_once_blocking(db: &Connections, pid: i32) -> Result<()> {
     let sql = "select pg_terminate_backend($1) where exists (
                  select from pg_locks where not granted and $1 = any (pg_blocking_pids(pid)))";
     loop {
         tokio::time::sleep(Duration::from_millis(250)).await;
-        let ended = shard.link.client().await?.query(sql, &[&pid]).await;
-        if !ended.map_err(classify)?.is_empty() {
+        if !db.query(sql, &[&pid]).await?.is_empty() {
             return Ok(());
         }
     }

@@ -1,104 +1,372 @@
-use std::collections::{HashMap, HashSet};
+//! One pipeline's presence in one of graph-node's databases. It orders the work of the schema, the
+//! registry, the publication, the slot and the lock, which each have a module.
+
+use std::collections::{BTreeSet, HashSet};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use tokio::sync::OnceCell;
-use tokio_postgres::{Client, Statement};
+use super::catalog::check_layout;
+use super::connections::Connections;
+use super::contract::WalCoverage;
+use super::preflight::{Findings, Preflight};
+use super::state::lock::{Locker, PipelineLock};
+use super::state::registry::{Registry, Remains, unlisted_names};
+use super::state::schema::{Guard, Installation};
+use super::wal::bound::{Response, WalBound};
+use super::wal::publication::{Publication, Tapped, Verified};
+use super::wal::slot::{ReplicationSlot, Slot};
+use crate::database::Link;
+use crate::model::{Deployment, Lsn, Result};
 
-use super::slot_name;
-use crate::database::{Link, classify, column};
-use crate::model::Result;
+#[derive(Debug, Clone, Copy, Default)]
+pub struct SourceOptions {
+    /// Rows per chunk, in place of sizing chunks by their bytes.
+    pub chunk_rows: Option<i64>,
+    /// Whether a slot may be made although nothing bounds the WAL that it retains.
+    pub unbounded_wal: bool,
+    /// The runtime's own limit, which the server's must exceed.
+    pub max_retained_wal: u64,
+}
 
-type Prepared = (Arc<Client>, HashMap<&'static str, Statement>);
+/// What is done or said once in a process's life.
+#[derive(PartialEq, Eq, Hash)]
+enum Once {
+    TryGuard,
+    WarnOfGuard,
+    RemoveLeftovers,
+}
 
-/// One pipeline's presence in one of graph-node's databases.
 pub struct Shard {
     pub name: String,
     pub(super) pipeline: String,
-    /// Not shared with the catalog or other pipelines, so that their queries never delay a commit.
-    pub(super) link: Link,
+    pub(super) db: Arc<Connections>,
+    /// The primary's, in every shard.
+    pub(super) locker: Arc<Locker>,
+    options: SourceOptions,
     /// Held while the publication or the slot is changed.
-    pub(super) setup: tokio::sync::Mutex<()>,
-    slot: OnceCell<String>,
-    prepared: tokio::sync::Mutex<Option<Prepared>>,
-    said: Mutex<HashSet<&'static str>>,
-    readers: Mutex<Vec<Arc<Client>>>,
+    changing: tokio::sync::Mutex<()>,
+    slot_name: Mutex<Option<String>>,
+    verified: Verified,
+    done: Mutex<HashSet<Once>>,
+    wal_was_bounded: AtomicBool,
 }
 
 impl Shard {
+    /// The primary, with default options.
     pub fn new(pipeline: &str, name: &str, link: &Link) -> Self {
+        Self::with(pipeline, name, link, None, SourceOptions::default())
+    }
+
+    /// `primary` is `None` for the primary itself.
+    pub(super) fn with(
+        pipeline: &str,
+        name: &str,
+        link: &Link,
+        primary: Option<&Self>,
+        options: SourceOptions,
+    ) -> Self {
+        let db = Arc::new(Connections::new(link.database()));
         Self {
             name: name.into(),
             pipeline: pipeline.into(),
-            link: Link::new(link.database().clone()),
-            setup: Default::default(),
-            slot: OnceCell::new(),
-            prepared: Default::default(),
-            said: Default::default(),
-            readers: Default::default(),
+            locker: match primary {
+                Some(primary) => primary.locker.clone(),
+                None => Arc::new(Locker::new(db.clone(), pipeline)),
+            },
+            db,
+            options,
+            changing: Default::default(),
+            slot_name: Default::default(),
+            verified: Default::default(),
+            done: Default::default(),
+            wal_was_bounded: Default::default(),
         }
     }
 
     pub fn link(&self) -> &Link {
-        &self.link
+        &self.db.link
     }
 
+    fn first_time(&self, what: Once) -> bool {
+        let mut done = self.done.lock().unwrap_or_else(PoisonError::into_inner);
+        done.insert(what)
+    }
+
+    fn has_lock(&self) -> bool {
+        self.locker.session().is_ok()
+    }
+
+    fn registry(&self) -> Registry<'_> {
+        Registry {
+            db: &self.db,
+            pipeline: &self.pipeline,
+        }
+    }
+
+    /// Also the publication's name.
     pub async fn slot_name(&self) -> Result<String> {
-        let name = self.slot.get_or_try_init(|| async {
-            let row = self
-                .link
-                .client()
-                .await?
-                .query_one("select current_database()::text", &[])
-                .await;
-            Ok(slot_name(
-                &self.pipeline,
-                column(&row.map_err(classify)?, 0)?,
-            ))
-        });
-        name.await.cloned()
-    }
-
-    /// A statement that is parsed once per connection.
-    pub(super) async fn prepared(&self, sql: &'static str) -> Result<(Arc<Client>, Statement)> {
-        let client = self.link.client().await?;
-        let mut prepared = self.prepared.lock().await;
-        prepared.take_if(|(known, _)| !Arc::ptr_eq(known, &client));
-        let (_, statements) = prepared.get_or_insert_with(|| (client.clone(), HashMap::new()));
-        if let Some(statement) = statements.get(sql) {
-            return Ok((client, statement.clone()));
-        }
-        let statement = client
-            .prepare(sql)
-            .await
-            .map_err(|error| self.explain(error))?;
-        statements.insert(sql, statement.clone());
-        Ok((client, statement))
-    }
-
-    /// A connection for the caller's own transactions. One that fails is dropped, not given back.
-    pub(super) async fn reader(&self) -> Result<Arc<Client>> {
-        let idle = self
-            .readers
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .pop();
-        match idle.filter(|client| !client.is_closed()) {
-            Some(client) => Ok(client),
-            None => self.link.database().connect().await,
+        let known = self.slot_name.lock().ok().and_then(|name| name.clone());
+        match known {
+            Some(name) => Ok(name),
+            None => self.choose_slot_name().await,
         }
     }
 
-    pub(super) fn give_back(&self, reader: Arc<Client>) {
-        let mut readers = self.readers.lock().unwrap_or_else(PoisonError::into_inner);
-        if readers.len() < 2 {
-            readers.push(reader);
+    async fn choose_slot_name(&self) -> Result<String> {
+        let name = self.registry().choose_slot_name().await?;
+        *(self.slot_name.lock()).unwrap_or_else(PoisonError::into_inner) = Some(name.clone());
+        Ok(name)
+    }
+
+    fn parts(&self, name: String) -> (ReplicationSlot<'_>, Publication<'_>) {
+        let slot = ReplicationSlot {
+            db: &self.db,
+            name: name.clone(),
+            owned: self.has_lock(),
+        };
+        let publication = Publication {
+            db: &self.db,
+            pipeline: &self.pipeline,
+            name,
+            verified: &self.verified,
+        };
+        (slot, publication)
+    }
+
+    pub(super) async fn replication_slot(&self) -> Result<ReplicationSlot<'_>> {
+        Ok(self.parts(self.slot_name().await?).0)
+    }
+
+    pub(super) async fn publication(&self) -> Result<Publication<'_>> {
+        Ok(self.parts(self.slot_name().await?).1)
+    }
+
+    /// `None` while another process holds the lock.
+    pub async fn try_lock(&self) -> Result<Option<PipelineLock>> {
+        self.locker.try_lock().await
+    }
+
+    /// Takes the lock again if its session was lost. Returns false if another process has it.
+    pub async fn keep_lock(&self, lock: &mut PipelineLock) -> Result<bool> {
+        self.locker.keep(lock).await
+    }
+
+    /// Whether some process runs the pipeline.
+    pub async fn is_locked(&self) -> Result<bool> {
+        self.locker.is_locked().await
+    }
+
+    pub async fn preflight(&self, tables: &BTreeSet<Tapped>) -> Result<Findings> {
+        let (slot, publication) = self.parts(self.choose_slot_name().await?);
+        let preflight = Preflight {
+            db: &self.db,
+            registry: self.registry(),
+            slot,
+            publication,
+            unbounded_wal: self.options.unbounded_wal,
+        };
+        preflight.run(tables).await
+    }
+
+    /// Installs what the role may of the schema and the guard, and lists the pipeline.
+    pub async fn install(&self) -> Result<()> {
+        self.install_as(&self.choose_slot_name().await?).await?;
+        Ok(())
+    }
+
+    async fn install_as(&self, slot: &str) -> Result<Installation> {
+        let installation = Installation::ensure(&self.db, self.first_time(Once::TryGuard)).await?;
+        self.registry().check_format().await?;
+        self.registry().list(slot).await?;
+        self.warn_if_unguarded(&installation);
+        Ok(installation)
+    }
+
+    fn warn_if_unguarded(&self, installation: &Installation) {
+        let state = match installation.guard {
+            Guard::Active => return,
+            Guard::Disabled => "the guard is disabled",
+            Guard::Missing => "no guard is installed",
+        };
+        if self.first_time(Once::WarnOfGuard) {
+            tracing::warn!(
+                "{state} in {}, so each prune rebuild will cost a catch-up or a reload; \
+                 `graphtap validate --print-sql` gives an administrator the SQL",
+                self.db.database()
+            );
         }
     }
 
-    pub(super) fn first_time(&self, topic: &'static str) -> bool {
-        self.said
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .insert(topic)
+    /// Sets up whatever the WAL needs to carry these tables of a deployment.
+    pub(super) async fn tap(
+        &self,
+        deployment: &Deployment,
+        tables: &[usize],
+    ) -> Result<WalCoverage> {
+        let _changing = self.changing.lock().await;
+        let (slot, publication) = self.parts(self.choose_slot_name().await?);
+        self.bound_wal(slot.exists().await?).await?;
+        let mends = self.install_as(&slot.name).await?.mends_publication();
+        let tables = Tapped::needed_for(deployment, tables);
+        let tables_from = publication.tap(&tables, mends).await?;
+        let rewrite = publication.last_rewrite(&deployment.schema).await?;
+        if rewrite.is_some() {
+            check_layout(self.link(), deployment).await?;
+        }
+        if self.first_time(Once::RemoveLeftovers)
+            && let Err(error) = self.remove_leftovers().await
+        {
+            tracing::warn!(
+                "cannot remove an earlier slot or publication: {}",
+                error.message
+            );
+        }
+        let slot = slot.ensure().await?;
+        Ok(WalCoverage {
+            generation: generation(&slot, rewrite),
+            slot_from: slot.confirmed,
+            tables_from,
+        })
+    }
+
+    async fn bound_wal(&self, has_slot: bool) -> Result<()> {
+        let bound = WalBound::read(&self.db).await?;
+        let is_set = match bound.response(has_slot, self.options.unbounded_wal) {
+            Response::Nothing | Response::Warn => return Ok(()),
+            Response::Refuse => false,
+            Response::Set => match bound.set(self.options.max_retained_wal).await {
+                Err(error) if !error.is_transient() => {
+                    tracing::warn!("cannot bound the WAL: {}", error.message);
+                    false
+                }
+                is_set => is_set?,
+            },
+        };
+        match is_set || has_slot {
+            true => Ok(()),
+            false => Err(bound.refusal()),
+        }
+    }
+
+    /// The generation that tapping the deployment would give, unless it would make a new slot.
+    pub(super) async fn generation(&self, deployment: &Deployment) -> Result<Option<String>> {
+        let Some(slot) = self.slot().await?.filter(|slot| slot.usable) else {
+            return Ok(None);
+        };
+        let publication = self.publication().await?;
+        let rewrite = publication.last_rewrite(&deployment.schema).await?;
+        Ok(Some(generation(&slot, rewrite)))
+    }
+
+    /// Looks over the set-up, and mends or names what has changed. Call it every few seconds.
+    pub async fn maintain(&self) -> Result<()> {
+        // A tap that is under way may take long, and does the same.
+        let (Ok(_changing), true) = (self.changing.try_lock(), self.has_lock()) else {
+            return Ok(());
+        };
+        let installation = Installation::read(&self.db).await?;
+        self.warn_if_unguarded(&installation);
+        let bound = WalBound::read(&self.db).await?;
+        if self.wal_was_bounded.swap(bound.is_set(), Ordering::Relaxed) && !bound.is_set() {
+            tracing::warn!("{}", bound.warning());
+        }
+        let publication = self.publication().await?;
+        publication.maintain(installation.mends_publication()).await
+    }
+
+    pub async fn slot(&self) -> Result<Option<Slot>> {
+        let status = self.replication_slot().await?.status().await?;
+        Ok(status.map(|(slot, _)| slot))
+    }
+
+    /// The slot, if there is one, and how far the WAL is on disk.
+    pub async fn slot_and_log_end(&self) -> Result<Option<(Slot, Lsn)>> {
+        let status = async { self.replication_slot().await?.status().await };
+        self.link().promptly(status).await
+    }
+
+    /// Releases the WAL before `to`. Without the lock it does nothing, since the WAL may be another
+    /// process's to keep.
+    pub async fn advance_slot(&self, to: Lsn) -> Result<()> {
+        let slot = self.replication_slot().await?;
+        match slot.owned {
+            true => slot.advance(to).await,
+            false => Ok(()),
+        }
+    }
+
+    /// Takes every table but `needed` out of the publication.
+    pub async fn untap_all_but(&self, needed: impl Fn(&Tapped) -> bool) -> Result<()> {
+        let _changing = self.changing.lock().await;
+        self.locker.session()?;
+        self.publication().await?.untap_all_but(needed).await
+    }
+
+    /// Drops the slot and the publication, and restores the tables that no other pipeline taps.
+    pub async fn withdraw(&self) -> Result<()> {
+        let _changing = self.changing.lock().await;
+        self.withdraw_named(self.slot_name().await?).await
+    }
+
+    async fn withdraw_named(&self, name: String) -> Result<()> {
+        self.locker.session()?;
+        let (slot, publication) = self.parts(name);
+        slot.remove().await?;
+        match Installation::read(&self.db).await?.is_complete() {
+            true => publication.remove().await,
+            false => Ok(()),
+        }
+    }
+
+    /// The slots and publications here that are named as graphtap's, but that no pipeline lists.
+    pub async fn unlisted_names(&self) -> Result<Vec<String>> {
+        unlisted_names(&self.db).await
+    }
+
+    /// The pipeline's slots and publications that the registry does not list: from before a rename
+    /// of the database under release 0.1, from the original of a copied database, or from before
+    /// the `graphtap` schema was dropped.
+    async fn leftovers(&self) -> Result<Vec<String>> {
+        let mut names = self.unlisted_names().await?;
+        names.retain(|name| self.registry().could_own(name));
+        Ok(names)
+    }
+
+    async fn remove_leftovers(&self) -> Result<()> {
+        for name in self.leftovers().await? {
+            self.withdraw_named(name.clone()).await?;
+            tracing::info!("removed {name}, an earlier slot or publication of this pipeline");
+        }
+        Ok(())
+    }
+
+    /// Whether the shard holds anything of the pipeline.
+    pub async fn is_used(&self) -> Result<bool> {
+        Ok(self.registry().listed_slot().await?.is_some() || !self.leftovers().await?.is_empty())
+    }
+
+    /// Removes all that the shard holds of the pipeline. It can be called again after an error.
+    pub async fn remove(&self) -> Result<Remains> {
+        self.remove_leftovers().await?;
+        let Some(listed) = self.registry().listed_slot().await? else {
+            return Ok(Remains::OtherPipelines);
+        };
+        if self.registry().could_own(&listed) {
+            self.withdraw_named(listed).await?;
+        }
+        self.registry().forget().await
+    }
+
+    /// Undoes graphtap's bound on the server's WAL if no pipeline needs it. Returns whether it did.
+    pub async fn reset_wal_bound(&self) -> Result<bool> {
+        WalBound::read(&self.db).await?.reset_if_unused().await
+    }
+}
+
+/// Changes whenever a deployment's sinks can no longer be brought up to date from the WAL.
+fn generation(slot: &Slot, rewrite: Option<String>) -> String {
+    match rewrite {
+        Some(rewrite) => format!("{} {rewrite}", slot.generation),
+        None => slot.generation.clone(),
     }
 }

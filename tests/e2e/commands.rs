@@ -88,7 +88,10 @@ fn list_shows_graph_nodes_account_of_each_subgraph() {
 
 #[test]
 fn validate_reports_every_problem_at_once_and_changes_nothing() {
-    let w = World::on(Postgres::with(&["wal_level=replica"]), Layout::v1());
+    let w = World::on(
+        Postgres::with(&["wal_level=replica", "max_slot_wal_keep_size=-1"]),
+        Layout::v1(),
+    );
     let yaml = mirror(&["acount", "pol"], &[])
         + "  other: {type: postgres, from: pol, schema: s, table: t, secret_name: UNSET}\n";
     let (tap, before) = (w.tap(&yaml), footprint(&w.source));

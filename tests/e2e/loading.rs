@@ -274,9 +274,11 @@ fn a_read_of_a_backlog_gives_way_to_whoever_waits_for_it() {
     );
     tap.once().succeeds();
     let table = w.subgraph.table("account");
+    // The planner evaluates an index's predicate, with the table already locked.
     w.source.run(&format!(
-        "alter table {table} enable row level security;
-         create policy slow on {table} using (pg_sleep(600) is not null)"
+        "create function slow() returns bool immutable language sql
+           as $$ select current_user <> 'slow' or pg_sleep(600) is not null $$;
+         create index slow on {table} (id) where slow()"
     ));
     w.subgraph.block(&[set("account", "a")]);
     let mut run = tap.run();
@@ -284,7 +286,8 @@ fn a_read_of_a_backlog_gives_way_to_whoever_waits_for_it() {
         w.source
             .has("pg_stat_activity where wait_event = 'PgSleep'")
     });
-    w.source.run(&format!("begin; set local lock_timeout = '3s'; alter table {table} disable row level security; commit"));
+    w.source
+        .run("begin; set local lock_timeout = '3s'; drop index sgd1.slow; commit");
     run.catch_up(&w.sink, &w.subgraph);
     w.assert_mirrored(ACCOUNT, &[]);
 }

@@ -22,7 +22,7 @@ impl CheckpointStore for NoStore {
         unreachable!("Postgres keeps its own checkpoint")
     }
 
-    async fn write(&self, _: &str, _: &Checkpoint) -> Result<()> {
+    fn claim(&self, _: &str) -> Result<Box<dyn graphtap::checkpoint::Claim>> {
         unreachable!("Postgres keeps its own checkpoint")
     }
 }

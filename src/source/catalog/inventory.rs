@@ -8,10 +8,10 @@ use serde::Serialize;
 use tokio_postgres::Row;
 use tokio_postgres::types::Type;
 
-use super::{Catalog, column, query};
-use crate::database::Link;
+use super::query::query;
+use super::shards::Shards;
+use crate::database::{Link, column};
 use crate::model::{Block, Deployment, DeploymentKey, Result};
-use crate::pipeline::{SubgraphRef, is_deployment_id};
 
 /// The active copy of a deployment, under one of its names or under none.
 #[derive(Debug, Clone)]
@@ -80,100 +80,86 @@ impl fmt::Display for Activity {
 /// Whether each assigned deployment is paused.
 type Assignments = HashMap<i32, bool>;
 
-impl Catalog {
-    /// In order of name, with the nameless last.
-    pub async fn entries(&self) -> Result<Vec<Entry>> {
-        let rows = query(
-            self.shards.primary(),
-            "SELECT DISTINCT ON (s.name, d.id) s.name, d.id, d.subgraph::text, d.shard, d.network,
-                    s.name IS NOT NULL AND v.id IS DISTINCT FROM s.current_version AS pending
-             FROM public.deployment_schemas d
-             LEFT JOIN (subgraphs.subgraph s JOIN subgraphs.subgraph_version v
-                        ON v.id IN (s.current_version, s.pending_version)) ON v.deployment = d.subgraph
-             WHERE d.active ORDER BY s.name, d.id, pending",
-            &[],
-        )
-        .await?;
-        let entry = |row: &Row| {
-            Ok(Entry {
-                name: column(row, 0)?,
-                key: DeploymentKey {
-                    id: column(row, 1)?,
-                    hash: column(row, 2)?,
-                    shard: column(row, 3)?,
-                    network: column(row, 4)?,
-                },
-                pending: column(row, 5)?,
-            })
-        };
-        rows.iter().map(entry).collect()
-    }
-
-    /// What someone means by a word that may be a name or a deployment id.
-    pub async fn reference(&self, label: &str) -> Result<SubgraphRef> {
-        let sql = "SELECT FROM public.deployment_schemas WHERE subgraph = $1";
-        let copies = query(self.shards.primary(), sql, &[(&label, Type::TEXT)]).await?;
-        Ok(if copies.is_empty() && !is_deployment_id(label) {
-            SubgraphRef::Name(label.into())
-        } else {
-            SubgraphRef::Deployment(label.into())
+pub async fn entries(shards: &Shards) -> Result<Vec<Entry>> {
+    let rows = query(
+        shards.primary(),
+        "SELECT DISTINCT ON (s.name, d.id) s.name, d.id, d.subgraph::text, d.shard, d.network,
+                s.name IS NOT NULL AND v.id IS DISTINCT FROM s.current_version AS pending
+         FROM public.deployment_schemas d
+         LEFT JOIN (subgraphs.subgraph s JOIN subgraphs.subgraph_version v
+                    ON v.id IN (s.current_version, s.pending_version)) ON v.deployment = d.subgraph
+         WHERE d.active ORDER BY s.name, d.id, pending",
+        &[],
+    )
+    .await?;
+    let entry = |row: &Row| {
+        Ok(Entry {
+            name: column(row, 0)?,
+            key: DeploymentKey {
+                id: column(row, 1)?,
+                hash: column(row, 2)?,
+                shard: column(row, 3)?,
+                network: column(row, 4)?,
+            },
+            pending: column(row, 5)?,
         })
-    }
+    };
+    rows.iter().map(entry).collect()
+}
 
-    /// One answer for each key, in a few queries however many they are. `None` is a removed
-    /// deployment. A shard that is away fails only its own.
-    pub async fn indexing(&self, keys: &[&DeploymentKey]) -> Vec<Result<Option<Indexing>>> {
-        let (assignments, chain_heads) = tokio::join!(self.assignments(), self.chain_heads());
-        let assignments = assignments.ok();
-        let ids: Vec<i32> = keys.iter().map(|key| key.id).collect();
-        let mut shards = HashMap::new();
-        for shard in keys.iter().map(|key| &key.shard).collect::<BTreeSet<_>>() {
-            let found = match self.shards.get(shard) {
-                Ok(link) => read_indexing(link, &ids, assignments.as_ref()).await,
-                Err(error) => Err(error),
-            };
-            shards.insert(shard, found);
-        }
-        let answer = |key: &&DeploymentKey| {
-            let found = shards.get(&key.shard).map(Result::as_ref).transpose();
-            let indexing = found
-                .map_err(Clone::clone)?
-                .and_then(|all| all.get(&key.id));
-            Ok(indexing.map(|indexing| Indexing {
-                chain_head: chain_heads.get(&key.network).copied(),
-                ..indexing.clone()
-            }))
+pub async fn indexing(shards: &Shards, keys: &[&DeploymentKey]) -> Vec<Result<Option<Indexing>>> {
+    let (assignments, chain_heads) = tokio::join!(assignments(shards), chain_heads(shards));
+    let assignments = assignments.ok();
+    let ids: Vec<i32> = keys.iter().map(|key| key.id).collect();
+    let mut answers = HashMap::new();
+    for shard in keys.iter().map(|key| &key.shard).collect::<BTreeSet<_>>() {
+        let found = match shards.get(shard) {
+            Ok(link) => read_indexing(link, &ids, assignments.as_ref()).await,
+            Err(error) => Err(error),
         };
-        keys.iter().map(answer).collect()
+        answers.insert(shard, found);
     }
+    let answer = |key: &&DeploymentKey| {
+        let found = answers.get(&key.shard).map(Result::as_ref).transpose();
+        let indexing = found
+            .map_err(Clone::clone)?
+            .and_then(|all| all.get(&key.id));
+        Ok(indexing.map(|indexing| Indexing {
+            chain_head: chain_heads.get(&key.network).copied(),
+            ..indexing.clone()
+        }))
+    };
+    keys.iter().map(answer).collect()
+}
 
-    async fn assignments(&self) -> Result<Assignments> {
-        let sql = "SELECT id, paused_at IS NOT NULL FROM subgraphs.subgraph_deployment_assignment";
-        pairs(self.shards.primary(), sql).await
-    }
+async fn assignments(shards: &Shards) -> Result<Assignments> {
+    let sql = "SELECT id, paused_at IS NOT NULL FROM subgraphs.subgraph_deployment_assignment";
+    pairs(shards.primary(), sql).await
+}
 
-    /// A chain is kept in any one shard, so those that answer are all asked.
-    async fn chain_heads(&self) -> HashMap<String, i64> {
-        let sql = "SELECT name::text, head_block_number FROM public.ethereum_networks
-                   WHERE head_block_number IS NOT NULL";
-        let answers = join_all(self.shards.all().map(|(_, link)| pairs(link, sql))).await;
-        answers.into_iter().flatten().flatten().collect()
-    }
+/// A chain is kept in any one shard, so those that answer are all asked.
+async fn chain_heads(shards: &Shards) -> HashMap<String, i64> {
+    let sql = "SELECT name::text, head_block_number FROM public.ethereum_networks
+               WHERE head_block_number IS NOT NULL";
+    let answers = join_all(shards.all().map(|(_, link)| pairs(link, sql))).await;
+    answers.into_iter().flatten().flatten().collect()
+}
 
-    /// Postgres's estimate of each table's stored versions, by table name. It reads no table.
-    pub async fn estimated_rows(&self, deployment: &Deployment) -> Result<HashMap<String, i64>> {
-        let rows = query(
-            self.shards.get(&deployment.key.shard)?,
-            "SELECT c.relname::text, greatest(c.reltuples::int8, pg_stat_get_live_tuples(c.oid))
-             FROM pg_catalog.pg_class c JOIN pg_catalog.pg_namespace n ON n.oid = c.relnamespace
-             WHERE n.nspname = $1 AND c.relkind = 'r'",
-            &[(&deployment.schema, Type::TEXT)],
-        )
-        .await?;
-        rows.iter()
-            .map(|row| Ok((column(row, 0)?, column(row, 1)?)))
-            .collect()
-    }
+pub async fn estimated_rows(
+    shards: &Shards,
+    deployment: &Deployment,
+) -> Result<HashMap<String, i64>> {
+    let rows = query(
+        shards.get(&deployment.key.shard)?,
+        "SELECT c.relname::text, greatest(c.reltuples::int8, pg_stat_get_live_tuples(c.oid))
+         FROM pg_catalog.pg_class c JOIN pg_catalog.pg_namespace n ON n.oid = c.relnamespace
+         WHERE n.nspname = $1 AND c.relkind = 'r'",
+        &[(&deployment.schema, Type::TEXT)],
+    )
+    .await?;
+    rows.iter()
+        .map(|row| Ok((column(row, 0)?, column(row, 1)?)))
+        .collect()
 }
 
 async fn pairs<K, V>(link: &Link, sql: &str) -> Result<HashMap<K, V>>

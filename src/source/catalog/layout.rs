@@ -4,23 +4,102 @@ use std::collections::{BTreeMap, HashMap};
 
 use graphql_parser::schema::{self, Definition, ObjectType, TypeDefinition};
 use inflector::cases::snakecase::to_snake_case;
+use tokio_postgres::types::Type as SqlType;
 
-use crate::model::{Column, Error, Result, Scalar, Table, Type, printable};
+use super::query::query;
+use crate::database::{Link, column};
+use crate::model::{
+    Column, Deployment, DeploymentKey, Error, Result, Scalar, Table, Type, nearest, printable,
+};
 
 /// Postgres cuts longer names.
 const NAME_LIMIT: usize = 63;
 
+/// The type that holds a schema's fulltext directives. It has no table.
+const SCHEMA_TYPE: &str = "_Schema_";
+
+/// Partitioned tables and views are read too, so that they are refused by name, not left out. The
+/// WAL does not carry generated columns, which graph-node never makes.
+const COLUMNS: &str = "
+    SELECT c.relname::text, a.attname::text,
+           CASE WHEN e.typtype = 'e' THEN 'text' ELSE e.typname::text END, t.typcategory = 'A'
+    FROM pg_catalog.pg_class c
+    JOIN pg_catalog.pg_namespace n ON n.oid = c.relnamespace
+    JOIN pg_catalog.pg_attribute a ON a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped
+    JOIN pg_catalog.pg_type t ON t.oid = a.atttypid
+    JOIN pg_catalog.pg_type e ON e.oid = CASE WHEN t.typcategory = 'A' THEN t.typelem ELSE t.oid END
+    WHERE n.nspname = $1 AND c.relkind IN ('r', 'p', 'v') AND a.attgenerated = ''
+    ORDER BY a.attnum";
+
 /// A column as `pg_catalog` has it.
-pub struct Stored {
-    pub name: String,
+struct Stored {
+    name: String,
     /// The name of its type, or of its elements' type; `text` for an enum.
-    pub type_name: String,
-    pub list: bool,
+    type_name: String,
+    list: bool,
 }
 
 type Object<'a> = ObjectType<'a, &'a str>;
 
-pub fn tables(graphql: &str, stored: BTreeMap<String, Vec<Stored>>) -> Result<Vec<Table>> {
+/// graph-node makes the manifest's row and all the tables in one transaction, so a layout is seen
+/// whole or not at all.
+pub async fn read_layout(shard: &Link, key: &DeploymentKey) -> Result<Option<Deployment>> {
+    let schema = format!("sgd{}", key.id);
+    let manifest = "SELECT schema FROM subgraphs.subgraph_manifest WHERE id = $1";
+    let manifests = query(shard, manifest, &[(&key.id, SqlType::INT4)]).await?;
+    let columns = query(shard, COLUMNS, &[(&schema, SqlType::TEXT)]).await?;
+    let Some(manifest) = manifests.first().filter(|_| !columns.is_empty()) else {
+        return Ok(None);
+    };
+    let mut stored = BTreeMap::<String, Vec<Stored>>::new();
+    for row in &columns {
+        stored.entry(column(row, 0)?).or_default().push(Stored {
+            name: column(row, 1)?,
+            type_name: column(row, 2)?,
+            list: column(row, 3)?,
+        });
+    }
+    let tables = tables(column(manifest, 0)?, stored).map_err(|error| error.at(&schema))?;
+    Ok(Some(Deployment {
+        key: key.clone(),
+        schema,
+        tables,
+    }))
+}
+
+/// Fails if a column that was read into `known` has since been dropped or given another type.
+pub async fn check_layout(shard: &Link, known: &Deployment) -> Result<()> {
+    let Some(now) = read_layout(shard, &known.key).await? else {
+        return Ok(());
+    };
+    for table in &known.tables {
+        let now = now.tables.iter().find(|now| now.name == table.name);
+        let is_gone = |column: &&Column| now.is_some_and(|now| !now.columns.contains(column));
+        if let Some(column) = table.columns.iter().find(is_gone) {
+            return Err(Error::definite(printable(&format!(
+                "the column {} of {}.{} was dropped, renamed or given another type than {}, which graph-node never does",
+                column.name, known.schema, table.name, column.ty
+            )))
+            .remedy("undo that, or start graphtap again to reload the table as it is now"));
+        }
+    }
+    Ok(())
+}
+
+/// Finds an entity by its table's name or its GraphQL name.
+pub fn find_table(deployment: &Deployment, entity: &str) -> Result<usize> {
+    let tables = &deployment.tables;
+    let by_table = tables.iter().position(|table| table.name == entity);
+    by_table
+        .or_else(|| tables.iter().position(|table| table.entity == entity))
+        .ok_or_else(|| {
+            let hash = &deployment.key.hash;
+            Error::definite(format!("{hash} has no entity `{}`", printable(entity)))
+                .remedy(nearest(entity, tables.iter().map(|table| &table.name)))
+        })
+}
+
+fn tables(graphql: &str, stored: BTreeMap<String, Vec<Stored>>) -> Result<Vec<Table>> {
     let document = schema::parse_schema::<&str>(graphql).map_err(|error| {
         Error::definite(format!(
             "its GraphQL schema cannot be read: {}",
@@ -29,7 +108,9 @@ pub fn tables(graphql: &str, stored: BTreeMap<String, Vec<Stored>>) -> Result<Ve
     })?;
     let mut entities = HashMap::new();
     for definition in &document.definitions {
-        if let Definition::TypeDefinition(TypeDefinition::Object(object)) = definition {
+        if let Definition::TypeDefinition(TypeDefinition::Object(object)) = definition
+            && object.name != SCHEMA_TYPE
+        {
             for entity in entity_names(object) {
                 entities.insert(sql_name(&entity), (entity, object));
             }
@@ -79,6 +160,7 @@ fn table(name: String, entity: String, object: &Object<'_>, stored: Vec<Stored>)
     let declared: HashMap<String, &str> = object
         .fields
         .iter()
+        .filter(|field| !field.directives.iter().any(|d| d.name == "derivedFrom"))
         .map(|field| (sql_name(field.name), base_type(&field.field_type)))
         .collect();
     let mut columns = Vec::new();
@@ -98,6 +180,8 @@ fn table(name: String, entity: String, object: &Object<'_>, stored: Vec<Stored>)
             "bytea" => Scalar::Bytes,
             "timestamptz" => Scalar::Timestamp,
             "tsvector" => continue,
+            // Someone else has added it.
+            _ if graphql_type.is_none() => continue,
             other => {
                 let cause = format!("its column {} has the type {other}", column.name);
                 return Err(unknown_layout(&printable(&cause)));

@@ -1,12 +1,24 @@
 -- The guard: when pruning swaps a rebuilt table in, it taps the new table within the swap's own
--- transaction. Only a superuser can install it.
+-- transaction.
 
--- The guard runs with a superuser's rights, so no lesser role may own what it touches.
-do $$ begin
-  if not (select rolsuper from pg_namespace n join pg_roles r on r.oid = nspowner
-           where nspname = 'graphtap') then
-    raise exception 'the schema graphtap belongs to a role that is no superuser'
-      using hint = 'Run `graphtap delete` for each pipeline as that role, then try again.';
+-- The guard runs with the rights of whoever installs it. So whoever owns what it touches must have
+-- those rights already.
+do $$
+declare
+  lesser regrole;
+begin
+  select o.owner into lesser
+    from pg_catalog.pg_namespace n, lateral (
+         select n.nspowner
+         union select proowner from pg_catalog.pg_proc where pronamespace = n.oid
+                  and proname in ('tap', 'untap', 'unpublish', 'reserve', 'guard')
+         union select relowner from pg_catalog.pg_class where relnamespace = n.oid and relname = 'tapped'
+       ) o (owner)
+   where n.nspname = 'graphtap' and not pg_catalog.pg_has_role(o.owner, current_user, 'member');
+  if found then
+    raise exception 'the schema graphtap belongs to %, which is no superuser and lacks the rights of %',
+      lesser, current_user
+      using hint = 'Run this as that role. Or run `graphtap delete` for each pipeline as that role, then try again.';
   end if;
 end $$;
 
@@ -36,9 +48,15 @@ exception when others then
   raise warning 'graphtap could not follow a table swap: %', sqlerrm;
 end $$;
 
-drop event trigger if exists graphtap_guard_drop;
-create event trigger graphtap_guard_drop on sql_drop
-  when tag in ('DROP TABLE') execute function graphtap.guard();
-drop event trigger if exists graphtap_guard;
-create event trigger graphtap_guard on ddl_command_end
-  when tag in ('ALTER TABLE') execute function graphtap.guard();
+-- Postgres lets only a superuser create event triggers. Most managed servers let their administrator.
+do $$ begin
+  drop event trigger if exists graphtap_guard_drop;
+  create event trigger graphtap_guard_drop on sql_drop
+    when tag in ('DROP TABLE') execute function graphtap.guard();
+  drop event trigger if exists graphtap_guard;
+  create event trigger graphtap_guard on ddl_command_end
+    when tag in ('ALTER TABLE') execute function graphtap.guard();
+exception when insufficient_privilege then
+  raise warning 'the guard was not installed: %', sqlerrm
+    using hint = 'graphtap is exact without it, but each prune rebuild costs a catch-up or a reload.';
+end $$;

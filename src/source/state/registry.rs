@@ -1,19 +1,17 @@
-//! The pipelines that a shard knows, and removing one without a trace.
+//! The pipelines that a shard knows, and the names of their slots.
 
 use serde::Serialize;
+use tokio_postgres::Row;
 use tokio_postgres::error::SqlState;
 
+use super::schema::{SET_UP_LOCK, UNINSTALL};
+use crate::checkpoint::FORMAT;
 use crate::database::{Link, classify, column, literal};
-use crate::model::Result;
-use crate::source::Shard;
+use crate::model::{Error, Result, digest};
+use crate::source::connections::Connections;
 
-/// Drops what `schema.sql` and `guard.sql` made; the event triggers go with their function. The
-/// schema stays if a sink in the same database keeps its tables there.
-pub const UNINSTALL: &str = "\
-drop function if exists graphtap.guard cascade;
-drop function if exists graphtap.tap, graphtap.untap, graphtap.unpublish, graphtap.reserve;
-drop table if exists graphtap.pipelines, graphtap.tapped, graphtap.positions, graphtap.repairs;
-do $$ begin drop schema graphtap; exception when dependent_objects_still_exist then null; end $$;";
+/// How many hexadecimal digits end a slot's name.
+const HASH_LENGTH: usize = 8;
 
 /// What a shard holds for one pipeline.
 #[derive(Debug, Clone, Serialize)]
@@ -23,13 +21,15 @@ pub struct Registration {
     /// `None` without a slot, or once Postgres has invalidated it.
     pub retained_wal_bytes: Option<i64>,
     pub slot_lost: bool,
+    /// What Postgres has written to its own disk while decoding for the slot.
+    pub spilled_bytes: Option<i64>,
     /// The last report of `run`, as JSON.
     #[serde(skip)]
     pub report: Option<String>,
     pub reported_seconds_ago: Option<f64>,
 }
 
-/// What is left in a shard once a pipeline is forgotten.
+/// What is left in a shard once a pipeline is removed.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Remains {
     Nothing,
@@ -41,56 +41,144 @@ pub enum Remains {
 pub async fn registrations(link: &Link) -> Result<Vec<Registration>> {
     let sql = "
         select p.name, p.slot, (pg_current_wal_lsn() - s.restart_lsn)::int8,
-               coalesce(s.wal_status = 'lost', false),
+               coalesce(s.wal_status = 'lost', false), t.spill_bytes,
                p.status::text, extract(epoch from now() - p.reported_at)::float8
-          from graphtap.pipelines p left join pg_replication_slots s on s.slot_name = p.slot
+          from graphtap.pipelines p
+          left join pg_replication_slots s on s.slot_name = p.slot and s.database = current_database()
+          left join pg_stat_replication_slots t on t.slot_name = s.slot_name
          order by p.name";
     let rows = match link.client().await?.query_typed(sql, &[]).await {
         Err(error) if error.code() == Some(&SqlState::UNDEFINED_TABLE) => Vec::new(),
         rows => rows.map_err(|error| classify(error).at(link.database()))?,
     };
-    rows.iter()
-        .map(|row| {
-            Ok(Registration {
-                name: column(row, 0)?,
-                slot: column(row, 1)?,
-                retained_wal_bytes: column(row, 2)?,
-                slot_lost: column(row, 3)?,
-                report: column(row, 4)?,
-                reported_seconds_ago: column(row, 5)?,
-            })
+    let registration = |row: &Row| {
+        Ok(Registration {
+            name: column(row, 0)?,
+            slot: column(row, 1)?,
+            retained_wal_bytes: column(row, 2)?,
+            slot_lost: column(row, 3)?,
+            spilled_bytes: column(row, 4)?,
+            report: column(row, 5)?,
+            reported_seconds_ago: column(row, 6)?,
         })
-        .collect()
+    };
+    rows.iter().map(registration).collect()
 }
 
-impl Shard {
-    pub async fn registration(&self) -> Result<Option<Registration>> {
-        let all = registrations(&self.link).await?;
-        Ok(all.into_iter().find(|known| known.name == self.pipeline))
+/// The slots and publications in this database that are named as graphtap's, but that no pipeline
+/// lists. A copy of a database has the original's publications.
+pub async fn unlisted_names(db: &Connections) -> Result<Vec<String>> {
+    let present = "
+        select name::text from (
+          select slot_name from pg_replication_slots where database = current_database()
+          union select pubname from pg_publication) present (name)
+         where name ~ '^graphtap_.*_[0-9a-f]{8}$' order by 1";
+    // In this order, because a pipeline is listed before it makes either.
+    let mut names = texts(&db.query(present, &[]).await?)?;
+    if !names.is_empty() {
+        let listed = "select slot from graphtap.pipelines";
+        let listed = texts(&db.query_stored(listed, &[]).await?)?;
+        names.retain(|name| !listed.contains(name));
+    }
+    Ok(names)
+}
+
+fn texts(rows: &[Row]) -> Result<Vec<String>> {
+    rows.iter().map(|row| column(row, 0)).collect()
+}
+
+/// The first choice of name for a pipeline's slot and publication. Slots belong to a server, which
+/// may hold several shards or several graph-nodes, so the database's name is part of it.
+fn slot_name(pipeline: &str, database: &str) -> String {
+    slot_prefix(pipeline) + &digest([pipeline, database], HASH_LENGTH)
+}
+
+fn slot_prefix(pipeline: &str) -> String {
+    let legal = |c: char| {
+        if c.is_ascii_alphanumeric() {
+            c.to_ascii_lowercase()
+        } else {
+            '_'
+        }
+    };
+    let stem: String = pipeline.chars().take(40).map(legal).collect();
+    format!("graphtap_{stem}_")
+}
+
+/// One pipeline's entry in `graphtap.pipelines`.
+pub struct Registry<'a> {
+    pub db: &'a Connections,
+    pub pipeline: &'a str,
+}
+
+impl Registry<'_> {
+    /// Whether the pipeline may have given a slot this name, in a database of any name.
+    pub fn could_own(&self, name: &str) -> bool {
+        let hash = name.strip_prefix(&slot_prefix(self.pipeline));
+        hash.is_some_and(|hash| {
+            hash.len() == HASH_LENGTH && hash.bytes().all(|digit| digit.is_ascii_hexdigit())
+        })
     }
 
-    /// Whether the pipeline has a slot here, registered or not.
-    pub async fn has_slot(&self) -> Result<bool> {
-        let sql = "select from pg_replication_slots where slot_name = $1";
-        let row = self
-            .link
-            .client()
-            .await?
-            .query_opt(sql, &[&self.slot_name().await?])
-            .await;
-        Ok(row.map_err(classify)?.is_some())
+    pub async fn listed_slot(&self) -> Result<Option<String>> {
+        let sql = "select slot from graphtap.pipelines where name = $1";
+        Ok(texts(&self.db.query_stored(sql, &[&self.pipeline]).await?)?.pop())
     }
 
-    /// Removes a withdrawn pipeline's records, and with the last of them the schema and the guard.
+    /// The listed name stays, so that renaming the database changes nothing. A name that a slot of
+    /// another database has is passed over: this database is a copy, or has taken the other's name.
+    pub async fn choose_slot_name(&self) -> Result<String> {
+        let sql = "
+            select datname::text, oid::text,
+                   array(select slot_name::text from pg_replication_slots where database is distinct from datname),
+                   exists (select from pg_namespace n join pg_class c on c.relnamespace = n.oid
+                            where n.nspname = 'graphtap' and c.relname = 'pipelines'
+                              and has_schema_privilege(n.oid, 'usage') and has_table_privilege(c.oid, 'select'))
+              from pg_database where datname = current_database()";
+        let row = self.db.query_one(sql, &[]).await?;
+        let (database, oid): (&str, &str) = (column(&row, 0)?, column(&row, 1)?);
+        let taken: Vec<String> = column(&row, 2)?;
+        let listed = match column(&row, 3)? {
+            true => self.listed_slot().await?,
+            false => None,
+        };
+        let mut choices = (listed.into_iter().filter(|name| self.could_own(name)))
+            .chain([slot_name(self.pipeline, database)]);
+        let free = choices.find(|name| !taken.contains(name));
+        Ok(free.unwrap_or_else(|| slot_name(self.pipeline, &format!("{database} {oid}"))))
+    }
+
+    pub async fn check_format(&self) -> Result<()> {
+        let sql = "select format from graphtap.pipelines where format > $1 limit 1";
+        let Some(newer) = self.db.query_stored(sql, &[&(FORMAT as i32)]).await?.pop() else {
+            return Ok(());
+        };
+        Err(Error::definite(format!(
+            "the source's graphtap schema has format {}, and this graphtap reads format {FORMAT}",
+            column::<i32>(&newer, 0)?
+        ))
+        .remedy("upgrade graphtap"))
+    }
+
+    pub async fn list(&self, slot: &str) -> Result<()> {
+        let (name, slot) = (literal(self.pipeline), literal(slot));
+        let sql = format!(
+            "{SET_UP_LOCK};
+             insert into graphtap.pipelines (name, format, slot) values ({name}, {FORMAT}, {slot})
+             on conflict (name) do update set slot = excluded.slot where pipelines.slot <> excluded.slot"
+        );
+        self.db.execute(&sql).await
+    }
+
+    /// Removes the pipeline's records, and with the last pipeline's the schema and the guard.
     pub async fn forget(&self) -> Result<Remains> {
         // An error drops the connection, and the transaction with it.
-        let client = self.reader().await?;
-        let name = literal(&self.pipeline);
+        let client = self.db.dedicated().await?;
+        let name = literal(self.pipeline);
         let work = async {
-            // The lock of `install`, so that no pipeline arrives between the count and the drop.
+            // The lock keeps a new pipeline from arriving between the count and the drop.
             let delete = format!(
-                "begin; set local lock_timeout = '2s';
-                 select pg_advisory_xact_lock(hashtextextended('graphtap set-up', 0));
+                "begin; set local lock_timeout = '2s'; {SET_UP_LOCK};
                  delete from graphtap.positions where pipeline = {name};
                  delete from graphtap.repairs where pipeline = {name};
                  delete from graphtap.pipelines where name = {name};
@@ -114,6 +202,6 @@ impl Shard {
             };
             client.batch_execute("commit").await.map(|()| remains)
         };
-        work.await.map_err(|error| self.explain(error))
+        work.await.map_err(|error| self.db.explain(error))
     }
 }

@@ -8,7 +8,8 @@ use super::head;
 use super::read::{Relation, begin, end, wanted, with_timeout};
 use crate::database::{classify, column, digest_of, ident, literal};
 use crate::model::{Block, Deployment, Result};
-use crate::source::{PostgresSource, ScanTable, SourceState};
+use crate::source::connections::Connections;
+use crate::source::contract::{ScanTable, SourceState};
 
 /// About a tenth of a second's work.
 const RANGE_ROWS: i64 = 20_000;
@@ -22,71 +23,65 @@ pub struct Selection<'a> {
     pub pruned: Block,
 }
 
-impl PostgresSource {
-    /// Cuts a table into ranges of vids, and returns the first of each.
-    pub async fn range_starts(&self, deployment: &Deployment, table: usize) -> Result<Vec<i64>> {
-        let (shard, relation) = (
-            self.shard(&deployment.key.shard)?,
-            Relation::of(deployment, table)?,
-        );
-        let (client, rows) = (shard.reader().await?, self.chunk_rows.unwrap_or(RANGE_ROWS));
-        let (mut starts, mut next) = (Vec::new(), Some(i64::MIN));
-        while let Some(vid) = next {
-            starts.push(vid);
-            let sql = format!(
-                "select (select vid from {} where vid >= '{vid}'::int8 order by vid offset {rows} limit 1)",
-                relation.name
-            );
-            next = ask(&client, deployment, &relation, &sql).await?.0;
-        }
-        shard.give_back(client);
-        Ok(starts)
-    }
-
-    /// The digest of the rows that a plain copy makes of these versions, without `_gs_gid`; and the
-    /// state that it was read in.
-    pub async fn digest(
-        &self,
-        selection: &Selection<'_>,
-        vids: RangeInclusive<i64>,
-    ) -> Result<(String, SourceState)> {
-        let Selection {
-            deployment,
-            part,
-            block,
-            pruned,
-        } = *selection;
-        let (shard, relation) = (
-            self.shard(&deployment.key.shard)?,
-            Relation::of(deployment, part.table)?,
-        );
-        let mut wanted = wanted(&relation, &part, block);
-        let mut blocks = relation.lower().to_owned();
-        if !relation.table.immutable {
-            let upper =
-                format!("case when upper(block_range) <= {block} then upper(block_range) end");
-            wanted += &format!(" and ({upper} <= {pruned}) is not true");
-            blocks = format!("concat('[', {blocks}, ',', {upper}, ')')");
-        }
-        let fields = relation
-            .table
-            .columns
-            .iter()
-            .map(|field| ident(&field.name));
-        let values = ["vid".into(), blocks].into_iter().chain(fields);
-        let values: Vec<String> = values.chain([literal(&deployment.key.network)]).collect();
+/// Cuts a table into ranges of vids, and returns the first of each.
+pub async fn range_starts(
+    db: &Connections,
+    deployment: &Deployment,
+    table: usize,
+    rows: Option<i64>,
+) -> Result<Vec<i64>> {
+    let relation = Relation::of(deployment, table)?;
+    let (client, rows) = (db.dedicated().await?, rows.unwrap_or(RANGE_ROWS));
+    let (mut starts, mut next) = (Vec::new(), Some(i64::MIN));
+    while let Some(vid) = next {
+        starts.push(vid);
         let sql = format!(
-            "select {} from {} where vid between '{}'::int8 and '{}'::int8 and ({wanted}) is true",
-            digest_of(&values),
-            relation.name,
-            vids.start(),
-            vids.end(),
+            "select (select vid from {} where vid >= '{vid}'::int8 order by vid offset {rows} limit 1)",
+            relation.name
         );
-        let client = shard.reader().await?;
-        let (digest, state) = ask(&client, deployment, &relation, &sql).await?;
-        shard.give_back(client);
-        Ok((digest.unwrap_or_default(), state))
+        next = ask(&client, deployment, &relation, &sql).await?.0;
     }
+    db.give_back(client);
+    Ok(starts)
+}
+
+pub async fn digest(
+    db: &Connections,
+    selection: &Selection<'_>,
+    vids: RangeInclusive<i64>,
+) -> Result<(String, SourceState)> {
+    let Selection {
+        deployment,
+        part,
+        block,
+        pruned,
+    } = *selection;
+    let relation = Relation::of(deployment, part.table)?;
+    let mut wanted = wanted(&relation, &part, block);
+    let mut blocks = relation.lower().to_owned();
+    if !relation.table.immutable {
+        let upper = format!("case when upper(block_range) <= {block} then upper(block_range) end");
+        wanted += &format!(" and ({upper} <= {pruned}) is not true");
+        blocks = format!("concat('[', {blocks}, ',', {upper}, ')')");
+    }
+    let fields = relation
+        .table
+        .columns
+        .iter()
+        .map(|field| ident(&field.name));
+    let values = ["vid".into(), blocks].into_iter().chain(fields);
+    let values: Vec<String> = values.chain([literal(&deployment.key.network)]).collect();
+    let sql = format!(
+        "select {} from {} where vid between '{}'::int8 and '{}'::int8 and ({wanted}) is true",
+        digest_of(&values),
+        relation.name,
+        vids.start(),
+        vids.end(),
+    );
+    let client = db.dedicated().await?;
+    let (digest, state) = ask(&client, deployment, &relation, &sql).await?;
+    db.give_back(client);
+    Ok((digest.unwrap_or_default(), state))
 }
 
 async fn ask<T: tokio_postgres::types::FromSqlOwned>(

@@ -1,49 +1,84 @@
-//! Reads a deployment's head, and ties it to a place in the log.
+//! Reads a deployment's head, and how far back its tables can be trusted.
 
-use std::time::Duration;
-
-use tokio_postgres::types::{PgLsn, Type};
-use tokio_postgres::{Client, Row};
+use tokio_postgres::Client;
+use tokio_postgres::types::Type;
 
 use crate::database::{classify, column};
-use crate::model::{Deployment, Error, Head, Lsn, Result, Xid};
-use crate::source::{SnapshotPoint, SourceState};
+use crate::model::{Block, Deployment, Error, Head, Result, Xid};
+use crate::source::connections::lsn;
+use crate::source::contract::SourceState;
 
-const STATE: &str = "
-    select h.block_number::int4, encode(h.block_hash, 'hex'), d.reorg_count, d.max_reorg_depth,
-           d.earliest_block_number, d.earliest_block_number > coalesce(m.start_block_number, 0) + 1,
-           coalesce(m.history_blocks, 2147483647), pg_current_wal_insert_lsn(),
-           (extract(epoch from clock_timestamp()) * 1000)::int8,
-           (extract(epoch from pg_postmaster_start_time()) * 1000000)::int8,
-           ('x' || left(pg_walfile_name(pg_current_wal_lsn()), 8))::bit(32)::int4,
-           pg_snapshot_xmin(pg_current_snapshot())::xid::text::oid
-      from subgraphs.head h
-      join subgraphs.deployment d using (id)
-      left join subgraphs.subgraph_manifest m using (id)
-     where h.id = $1";
+/// `earliest_block_number` begins at the block before the start block, and only pruning raises it.
+/// But a graft or a copy takes its base's, so the start block that counts is that of the first
+/// deployment in the line. If that one is removed or in another shard, the last one that can be
+/// found stands in, provided that it began where the line did: its start block is still the
+/// earliest, is below the graft, and is no coincidence of pruning.
+const PRUNED: &str = "h.block_number is not null and d.earliest_block_number > 1 + case
+    when d.graft_base is null then coalesce(m.start_block_number, -1) else (
+      with recursive line as (
+        select d.id, d.subgraph, d.graft_base, d.graft_block_number, 0 as depth
+        union all
+        select b.id, b.subgraph, b.graft_base, b.graft_block_number, depth + 1
+          from line l join subgraphs.deployment b on b.subgraph = l.graft_base and b.id <> l.id
+         where depth < 1000)
+      select coalesce(case when l.graft_base is null
+                             or b.start_block_number = d.earliest_block_number
+                                and b.start_block_number < l.graft_block_number
+                                and (l.graft_base = l.subgraph or b.history_blocks = 2147483647)
+                           then b.start_block_number end, -1)
+        from line l left join subgraphs.subgraph_manifest b using (id) order by depth desc limit 1) end";
 
-/// The transactions that have moved some head and are not yet visible, among `$1` if given.
-const HEAD_WRITERS: &str = "
-    select coalesce(array_agg(virtualtransaction), '{}'), min(pid) from pg_locks
-     where relation = 'subgraphs.head'::regclass and mode = 'RowExclusiveLock' and granted
-       and database = (select oid from pg_database where datname = current_database())
-       and ($1::text[] is null or virtualtransaction = any($1))";
+/// Whether a graph-node with the faulty prune rebuild may have had this deployment. Only making a
+/// deployment records a version.
+const PREDATES_FIX: &str = "exists (
+    select from subgraphs.graph_node_versions v
+     where (major, minor, patch) < (0, 41, 2) and v.id = coalesce(m.graph_node_version_id, v.id))";
 
-pub fn lsn(row: &Row, index: usize) -> Result<Lsn> {
-    Ok(Lsn(
-        column::<Option<PgLsn>>(row, index)?.map_or(0, u64::from)
-    ))
-}
+/// Whether graph-node's record of its prunes can be read, and the age of the first sign that a
+/// graph-node without the fault has run: its version, or a view that came with 0.42.
+const FIX: &str = "
+    select (select count(*) = 2 from pg_class
+             where relnamespace = 'subgraphs'::regnamespace and has_table_privilege(oid, 'select')
+               and relname in ('prune_state', 'prune_table_state')),
+           (select max(case when age(xmin) < 0 then 2147483647 else age(xmin) end) from (
+              select xmin from subgraphs.graph_node_versions where (major, minor, patch) >= (0, 41, 2)
+              union all
+              select xmin from pg_type where typname = 'entity_version_stats') signs)";
 
+/// How many prunes the deployment `$1` has had, and the last final block of a rebuild that is older
+/// than `$2`.
+const FAULTY_REBUILDS: &str = "
+    select count(*), max(final_block) filter (
+             where age(p.xmin) > coalesce($2, -1) and exists (
+               select from subgraphs.prune_table_state t
+                where (t.id, t.run, t.strategy) = (p.id, p.run, 'r')))
+      from subgraphs.prune_state p where id = $1";
+
+/// graph-node's default for how many blocks are not yet final.
+const REORG_THRESHOLD: Block = 250;
+
+/// `None` once the deployment is removed.
 pub async fn read(client: &Client, deployment: &Deployment) -> Result<Option<SourceState>> {
-    let rows = client
-        .query_typed(STATE, &[(&deployment.key.id, Type::INT4)])
-        .await;
+    let sql = format!(
+        "select h.block_number::int4, encode(h.block_hash, 'hex'), d.reorg_count, d.max_reorg_depth,
+                d.earliest_block_number, {PRUNED},
+                coalesce(m.history_blocks, 2147483647), pg_current_wal_insert_lsn(),
+                (extract(epoch from clock_timestamp()) * 1000)::int8,
+                (extract(epoch from pg_postmaster_start_time()) * 1000000)::int8,
+                ('x' || left(pg_walfile_name(pg_current_wal_lsn()), 8))::bit(32)::int4,
+                pg_snapshot_xmin(pg_current_snapshot())::xid::text::oid, {PREDATES_FIX}
+           from subgraphs.head h
+           join subgraphs.deployment d using (id)
+           left join subgraphs.subgraph_manifest m using (id)
+          where h.id = $1"
+    );
+    let id = deployment.key.id;
+    let rows = client.query_typed(&sql, &[(&id, Type::INT4)]).await;
     let Some(row) = rows.map_err(classify)?.pop() else {
         return Ok(None);
     };
     let hash = column::<Option<String>>(&row, 1)?.unwrap_or_default();
-    Ok(Some(SourceState {
+    let mut state = SourceState {
         head: column::<Option<i32>>(&row, 0)?.map(|block| Head { block, hash }),
         reorgs: column(&row, 2)?,
         deepest_reorg: column(&row, 3)?,
@@ -55,7 +90,12 @@ pub async fn read(client: &Client, deployment: &Deployment) -> Result<Option<Sou
         postmaster_start: column(&row, 9)?,
         timeline: column(&row, 10)?,
         xid: Xid(column(&row, 11)?),
-    }))
+    };
+    if let (true, true, Some(head)) = (state.pruned, column(&row, 12)?, &state.head) {
+        let damaged = last_damaged_block(client, id, &state).await?;
+        state.earliest = (state.earliest).max(damaged.unwrap_or_default().min(head.block));
+    }
+    Ok(Some(state))
 }
 
 pub async fn require(client: &Client, deployment: &Deployment) -> Result<SourceState> {
@@ -63,35 +103,28 @@ pub async fn require(client: &Client, deployment: &Deployment) -> Result<SourceS
     read(client, deployment).await?.ok_or_else(removed)
 }
 
-/// A commit is in the log a moment before it is visible, and keeps its locks until it is. So once
-/// the holders of a write lock on `head` at some LSN are gone, a read sees all that the log has
-/// before that LSN. This needs no second slot, and does not wait for unrelated transactions.
-pub async fn snapshot_point(client: &Client, deployment: &Deployment) -> Result<SnapshotPoint> {
-    let first = require(client, deployment).await?;
-    let mut writers: Option<Vec<String>> = None;
-    let mut pid = None;
-    for attempt in 0..40 {
-        let rows = client
-            .query_typed(HEAD_WRITERS, &[(&writers, Type::TEXT_ARRAY)])
-            .await;
-        if let Some(row) = rows.map_err(classify)?.pop() {
-            writers = Some(column(&row, 0)?);
-            pid = column::<Option<i32>>(&row, 1)?;
+/// Before 0.41.2, a prune rebuild can drop versions that closed at the block after its final one.
+/// Returns the last such block.
+async fn last_damaged_block(
+    client: &Client,
+    id: i32,
+    state: &SourceState,
+) -> Result<Option<Block>> {
+    let fix = client.query_typed_one(FIX, &[]).await.map_err(classify)?;
+    let fix_age: Option<i32> = column(&fix, 1)?;
+    if column(&fix, 0)? {
+        let parameters = [(&id as _, Type::INT4), (&fix_age as _, Type::INT4)];
+        let prunes = client.query_typed_one(FAULTY_REBUILDS, &parameters).await;
+        let prunes = prunes.map_err(classify)?;
+        if column::<i64>(&prunes, 0)? > 0 {
+            return Ok(column::<Option<Block>>(&prunes, 1)?.map(|last_final| last_final + 1));
         }
-        if writers.as_ref().is_none_or(Vec::is_empty) {
-            let state = require(client, deployment).await?;
-            if state.reorgs != first.reorgs {
-                return Err(Error::transient("waiting for a moment between two reverts"));
-            }
-            return Ok(SnapshotPoint {
-                lsn: first.lsn,
-                state,
-            });
-        }
-        tokio::time::sleep(Duration::from_millis(attempt)).await;
     }
-    Err(Error::transient(format!(
-        "waiting for the open transaction of process {}, which has written subgraphs.head",
-        pid.unwrap_or_default()
-    )))
+    // A graft has no record of its base's prunes, so their final block is worked out.
+    let final_blocks = match state.history_blocks {
+        Block::MAX => 1,
+        kept => (kept - REORG_THRESHOLD).max(1),
+    };
+    let damaged = state.earliest.saturating_add(final_blocks + 1);
+    Ok(fix_age.is_none().then_some(damaged))
 }

@@ -4,3 +4,4 @@ pub mod digest;
 pub mod head;
 pub mod lookup;
 pub mod read;
+pub mod snapshot;

@@ -1,7 +1,10 @@
-//! The write-ahead log: the publication, the slot, and decoding.
+//! The write-ahead log: the publication, the slot and its bound, and decoding.
 
+pub mod bound;
 pub mod decode;
 mod in_progress;
 pub mod publication;
+pub mod requirements;
+mod signature;
 pub mod slot;
 pub mod stream;

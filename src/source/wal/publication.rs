@@ -1,36 +1,52 @@
-//! What graphtap changes in the source: its schema, the guard, and the tables in a publication.
+//! The tables that the WAL carries for one pipeline: tapping them, watching them, and untapping them.
+//!
+//! `requirements` lists what is watched. Before each commit one query reads a few catalog rows per
+//! table, and only a table for which they have changed is inspected in full.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
+use std::fmt;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use tokio_postgres::Row;
 use tokio_postgres::error::SqlState;
+use tokio_postgres::types::ToSql;
 
-use crate::checkpoint::FORMAT;
-use crate::database::{classify, column, ident, literal};
-use crate::model::{Deployment, Error, Lsn, Result, digest};
-use crate::source::Shard;
-use crate::source::tables::head::lsn;
+use super::requirements::{TABLES, Violation, violation_sql};
+use super::signature::{SIGNATURE, Signature};
+use crate::database::{column, literal};
+use crate::model::{Deployment, Error, Lsn, Result};
+use crate::source::connections::{Connections, lsn};
 
-const SCHEMA: &str = include_str!("../state/schema.sql");
-const GUARD: &str = include_str!("../state/guard.sql");
+/// Adds graphtap's record of each table to [`TABLES`], as `k`.
+const RECORDS: &str = "left join graphtap.tapped k
+    on (k.slot, k.schema_name, k.table_name) = ($1, t.schema_name, t.table_name)";
 
-/// Of the given tables, those that the log is carrying whole and the role can read, and since when.
-const CARRIED: &str = "
-    select t.schema_name, t.table_name, t.since
-      from graphtap.tapped t
-      join pg_publication_rel r on r.oid = t.membership
-      join pg_class c on c.oid = r.prrelid
-     where t.slot = $1 and t.schema_name in ($2, 'subgraphs') and c.relname = t.table_name
-       and c.relreplident = 'f' and has_table_privilege(c.oid, 'select')";
+/// Changes with anything that an inspection would find, but for a dropped or renamed column, which
+/// the WAL itself shows.
+const VERSION: &str = "concat_ws(' ', p.oid, p.xmin, p.xmax, r.oid, c.oid, c.xmin, k.xmin,
+    c.relhassubclass and exists (select from pg_inherits where inhparent = c.oid),
+    has_schema_privilege(n.oid, 'usage'), has_table_privilege(c.oid, 'select'), row_security_active(c.oid))";
+
+/// Whether the WAL carries whole rows of the table, as it has since `k.since`, and the role can read it.
+const IS_TAPPED: &str = "coalesce(k.membership = r.oid and c.relreplident = 'f'
+    and has_schema_privilege(n.oid, 'usage') and has_table_privilege(c.oid, 'select'), false)";
+
+/// The keys of the records in `graphtap.positions`: of a table's signature, and of a schema's last
+/// rewrite. Any role that runs pipelines can write there, whoever installed the schema.
+const SIGNATURE_KEY: &str = "concat_ws(' ', 'signature', $1, t.schema_name, t.table_name)";
+const REWRITE_KEY: &str = "rewrite ";
+const OR_UPDATE: &str =
+    "on conflict (pipeline, destination) do update set checkpoint = excluded.checkpoint";
 
 /// A table, by schema and name.
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Tapped {
     pub schema: String,
     pub table: String,
 }
 
 impl Tapped {
-    /// What the log must carry to follow these tables of a deployment.
+    /// What the WAL must carry to follow these tables of a deployment.
     pub fn needed_for(deployment: &Deployment, tables: &[usize]) -> BTreeSet<Self> {
         let entities = tables
             .iter()
@@ -44,169 +60,300 @@ impl Tapped {
             })
             .collect()
     }
+
+    fn of(row: &Row) -> Result<Self> {
+        Ok(Self {
+            schema: column(row, 0)?,
+            table: column(row, 1)?,
+        })
+    }
 }
 
-/// The name of a pipeline's slot and publication. Slots belong to a server, which may hold several
-/// shards or several graph-nodes, so the database's name is part of it.
-pub fn slot_name(pipeline: &str, database: &str) -> String {
-    let legal = |c: char| {
-        if c.is_ascii_alphanumeric() {
-            c.to_ascii_lowercase()
-        } else {
-            '_'
-        }
-    };
-    let stem: String = pipeline.chars().take(40).map(legal).collect();
-    format!("graphtap_{stem}_{}", digest([pipeline, database], 8))
+impl fmt::Display for Tapped {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}", self.schema, self.table)
+    }
 }
 
-impl Shard {
-    /// The SQL with which a superuser lets `role` run pipelines here.
-    pub fn setup_sql(role: &str) -> String {
-        let role = ident(role);
-        format!(
-            "begin;\n\n{SCHEMA}\n{GUARD}
-grant usage on schema graphtap, subgraphs to {role};
-grant select on graphtap.tapped to {role};
-grant select, insert, update, delete
-   on graphtap.pipelines, graphtap.positions, graphtap.repairs to {role};
-grant execute on function graphtap.tap, graphtap.untap, graphtap.unpublish to {role};
-grant select on all tables in schema subgraphs to {role};
-grant select on public.deployment_schemas, public.ethereum_networks to {role};
+/// Per table, the [`VERSION`] at which an inspection last found nothing to do.
+#[derive(Default)]
+pub struct Verified(Mutex<HashMap<Tapped, String>>);
 
-commit;\n"
-        )
+impl Verified {
+    fn versions(&self) -> MutexGuard<'_, HashMap<Tapped, String>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+enum Condition {
+    /// The WAL has carried it without a break since there.
+    Carried(Lsn),
+    /// It was never tapped, or there has been a gap.
+    Untapped,
+    /// Its values may have changed with no WAL to say so.
+    Rewritten,
+}
+
+struct Inspection {
+    table: Tapped,
+    condition: Condition,
+    violation: Option<Violation>,
+    /// Its signature, if that is not the stored one.
+    unrecorded: Option<String>,
+}
+
+pub struct Publication<'a> {
+    pub db: &'a Connections,
+    pub pipeline: &'a str,
+    pub name: String,
+    pub verified: &'a Verified,
+}
+
+impl Publication<'_> {
+    /// Runs `sql` over [`TABLES`], with `more` from `$4` on.
+    async fn query(&self, sql: &str, tables: &BTreeSet<Tapped>, more: &[&str]) -> Result<Vec<Row>> {
+        let (schemas, names): (Vec<&str>, Vec<&str>) = (tables.iter())
+            .map(|t| (t.schema.as_str(), t.table.as_str()))
+            .unzip();
+        let mut parameters = vec![&self.name as _, &schemas as _, &names as _];
+        parameters.extend(more.iter().map(|text| text as &(dyn ToSql + Sync)));
+        self.db.query(sql, &parameters).await
     }
 
-    /// Installs the schema if it is missing, and the guard if the role may; and lists the pipeline.
-    pub async fn install(&self) -> Result<()> {
-        let client = self.link.client().await?;
-        let found = "select to_regclass('graphtap.tapped') is not null,
-                            (select count(*) = 2 from pg_event_trigger
-                              where evtname in ('graphtap_guard', 'graphtap_guard_drop')),
-                            (select rolsuper from pg_roles where rolname = current_user)";
-        let found = client
-            .query_one(found, &[])
-            .await
-            .map_err(|error| self.explain(error))?;
-        let (installed, guarded, superuser): (bool, bool, bool) =
-            (column(&found, 0)?, column(&found, 1)?, column(&found, 2)?);
-        let schema = if installed { "" } else { SCHEMA };
-        let guard = if superuser && !guarded { GUARD } else { "" };
-        // One string is one transaction, and the lock keeps two first starts apart.
+    fn refusal(&self, table: &Tapped, violation: &Violation, mends: bool) -> Option<Error> {
+        let stays = !(mends && violation.requirement.mendable);
+        stays.then(|| violation.refusal(self.db, &self.name, &table.schema, &table.table))
+    }
+
+    /// What [`Self::tap`] would refuse, for the first table that breaks each requirement. It needs
+    /// no `graphtap` schema.
+    pub async fn refusals(&self, tables: &BTreeSet<Tapped>, mends: bool) -> Result<Vec<Error>> {
         let sql = format!(
-            "set local client_min_messages = error;
-             select pg_advisory_xact_lock(hashtextextended('graphtap set-up', 0)); {schema} {guard}
-             insert into graphtap.pipelines (name, format, slot) values ({}, {FORMAT}, {})
-             on conflict (name) do update set slot = excluded.slot
-              where pipelines.slot <> excluded.slot",
-            literal(&self.pipeline),
-            literal(&self.slot_name().await?),
+            "select distinct on (3) t.schema_name, t.table_name, {} from {TABLES} order by 3, 1, 2",
+            violation_sql()
         );
-        client
-            .batch_execute(&sql)
-            .await
-            .map_err(|error| self.explain(error))?;
-        let newest = client
-            .query_one("select max(format) from graphtap.pipelines", &[])
-            .await;
-        let format: i32 = column(&newest.map_err(classify)?, 0)?;
-        if format as u32 > FORMAT {
-            return Err(Error::definite(format!(
-                "the source's graphtap schema has format {format}, and this graphtap reads format {FORMAT}"
-            ))
-            .remedy("upgrade graphtap"));
-        }
-        if !guarded && !superuser && self.first_time("unguarded") {
-            tracing::warn!(
-                "no guard is installed in {}, so each prune rebuild will cost a catch-up or a reload; \
-                 `graphtap validate --print-sql` gives a superuser the SQL",
-                self.link.database()
-            );
-        }
-        Ok(())
-    }
-
-    /// The tables among `needed` that the log does not carry, and since when it has carried the rest.
-    pub(in crate::source) async fn missing(
-        &self,
-        schema: &str,
-        mut needed: BTreeSet<Tapped>,
-    ) -> Result<(BTreeSet<Tapped>, Lsn)> {
-        let (client, statement) = self.prepared(CARRIED).await?;
-        let rows = client
-            .query(&statement, &[&self.slot_name().await?, &schema])
-            .await;
-        let mut since = Lsn::default();
-        for row in rows.map_err(|error| self.explain(error))? {
-            if needed.remove(&Tapped {
-                schema: column(&row, 0)?,
-                table: column(&row, 1)?,
-            }) {
-                since = since.max(lsn(&row, 2)?);
+        let mut refusals = Vec::new();
+        for row in self.query(&sql, tables, &[]).await? {
+            if let Some(violation) = Violation::new(column(&row, 2)?, column(&row, 3)?) {
+                refusals.extend(self.refusal(&Tapped::of(&row)?, &violation, mends));
             }
         }
-        Ok((needed, since))
+        Ok(refusals)
     }
 
-    /// One table per transaction, each giving up its place in the lock queue within a moment.
-    pub(in crate::source) async fn call(
-        &self,
-        function: &str,
-        table: &Tapped,
-        more: &str,
-    ) -> Result<()> {
-        let sql = format!("select graphtap.{function}($1, $2, $3{more})");
-        let (client, slot) = (self.link.client().await?, self.slot_name().await?);
-        let done = client
-            .execute(&sql, &[&slot, &table.schema, &table.table])
-            .await;
-        done.map(drop).map_err(|error| match error.code() {
-            Some(&SqlState::LOCK_NOT_AVAILABLE) => Error::transient(format!(
-                "waiting for a lock on {}.{}, which another transaction is using",
-                table.schema, table.table
-            )),
-            _ => self.explain(error),
+    /// Leaves out the tables that do not exist.
+    async fn inspect(&self, tables: &BTreeSet<Tapped>) -> Result<Vec<Inspection>> {
+        let sql = format!(
+            "select t.schema_name, t.table_name, {}, {IS_TAPPED}, k.since, {VERSION}, {SIGNATURE},
+                    (select checkpoint from graphtap.positions
+                      where pipeline = $4 and destination = {SIGNATURE_KEY})
+               from {TABLES} {RECORDS} order by 1, 2",
+            violation_sql()
+        );
+        let inspect = |row: &Row| {
+            let (table, is_tapped): (_, bool) = (Tapped::of(row)?, column(row, 4)?);
+            let violation = Violation::new(column(row, 2)?, column(row, 3)?);
+            let (now, stored): (&str, Option<&str>) = (column(row, 7)?, column(row, 8)?);
+            let parse = |json| serde_json::from_str::<Signature>(json).ok();
+            let condition = match parse(now).zip(stored.and_then(parse)) {
+                Some((now, stored)) if now.is_rewritten_since(&stored) => Condition::Rewritten,
+                Some((now, stored)) if now.may_have_gap_since(&stored) => Condition::Untapped,
+                _ if !is_tapped || violation.is_some() => Condition::Untapped,
+                _ => Condition::Carried(lsn(row, 5)?),
+            };
+            let unrecorded = (stored != Some(now)).then(|| now.to_owned());
+            let mut versions = self.verified.versions();
+            match (&condition, &unrecorded) {
+                (Condition::Carried(_), None) => versions.insert(table.clone(), column(row, 6)?),
+                _ => versions.remove(&table),
+            };
+            Ok(Inspection {
+                table,
+                condition,
+                violation,
+                unrecorded,
+            })
+        };
+        let rows = self.query(&sql, tables, &[self.pipeline]).await?;
+        rows.iter().map(inspect).collect()
+    }
+
+    /// The tables that need an inspection, and since when the WAL has carried the others.
+    async fn unverified(&self, tables: &BTreeSet<Tapped>) -> Result<(BTreeSet<Tapped>, Lsn)> {
+        let sql = format!(
+            "select t.schema_name, t.table_name, k.since, {VERSION} from {TABLES} {RECORDS}"
+        );
+        let rows = self.query(&sql, tables, &[]).await?;
+        let (mut unverified, mut since) = (tables.clone(), Lsn::default());
+        let versions = self.verified.versions();
+        for row in &rows {
+            let table = Tapped::of(row)?;
+            if versions.get(&table).map(String::as_str) == Some(column(row, 3)?) {
+                unverified.remove(&table);
+                since = since.max(lsn(row, 2)?);
+            }
+        }
+        Ok((unverified, since))
+    }
+
+    /// Since when the WAL has carried all of these tables without a break, if it does.
+    pub async fn carried_since(&self, tables: &BTreeSet<Tapped>) -> Result<Option<Lsn>> {
+        let (unverified, since) = self.unverified(tables).await?;
+        if unverified.is_empty() {
+            return Ok(Some(since));
+        }
+        let inspections = self.inspect(&unverified).await?;
+        Ok(all_carried_since(&inspections, &unverified).map(|others| others.max(since)))
+    }
+
+    /// Makes the WAL carry these tables from now on, and says since when it has. `mends` is whether
+    /// the installed `graphtap.tap` undoes changes to the publication.
+    pub async fn tap(&self, tables: &BTreeSet<Tapped>, mends: bool) -> Result<Lsn> {
+        let mut inspections = self.inspect(tables).await?;
+        let refusal =
+            |found: &Inspection| self.refusal(&found.table, found.violation.as_ref()?, mends);
+        if let Some(refusal) = inspections.iter().find_map(refusal) {
+            return Err(refusal);
+        }
+        if self.mend(&inspections).await? {
+            inspections = self.inspect(tables).await?;
+        }
+        all_carried_since(&inspections, tables).ok_or_else(|| {
+            Error::transient("a table was dropped or altered while it was being tapped")
         })
     }
 
-    /// Takes every table but `needed` out of the publication.
-    pub async fn untap_all_but(&self, needed: impl Fn(&Tapped) -> bool) -> Result<()> {
-        let _setup = self.setup.lock().await;
-        let sql = "select schema_name, table_name from graphtap.tapped where slot = $1";
-        let rows = self
-            .link
-            .client()
-            .await?
-            .query(sql, &[&self.slot_name().await?])
-            .await;
-        for row in rows.map_err(|error| self.explain(error))? {
-            let table = Tapped {
-                schema: column(&row, 0)?,
-                table: column(&row, 1)?,
-            };
-            if !needed(&table) {
-                self.call("untap", &table, "").await?;
+    /// Mends what has changed among all tapped tables. Some changes, such as a column list, make
+    /// graph-node's own writes fail, so that no block would come to prompt it.
+    pub async fn maintain(&self, mends: bool) -> Result<()> {
+        let (unverified, _) = self.unverified(&self.tables().await?).await?;
+        if unverified.is_empty() {
+            return Ok(());
+        }
+        let mut inspections = self.inspect(&unverified).await?;
+        // `tap` names the others, to the streams that read them.
+        inspections.retain(|found| {
+            let violation = found.violation.as_ref();
+            violation.is_none_or(|violation| mends && violation.requirement.mendable)
+        });
+        self.mend(&inspections).await.map(drop)
+    }
+
+    /// Returns whether it changed anything.
+    async fn mend(&self, inspections: &[Inspection]) -> Result<bool> {
+        let mut changed = false;
+        for found in inspections {
+            let table = &found.table;
+            match (&found.condition, &found.unrecorded) {
+                (Condition::Carried(_), None) => continue,
+                (Condition::Carried(_), Some(signature)) => {
+                    let sql = self.record_sql(table, &literal(signature));
+                    self.db.execute(&sql).await?;
+                }
+                (Condition::Untapped, _) => self.tap_one(table, "").await?,
+                (Condition::Rewritten, _) => {
+                    tracing::warn!("a column of {table} was altered, which the WAL does not show");
+                    let key = literal(&format!("{REWRITE_KEY}{}", table.schema));
+                    let record = format!(
+                        "insert into graphtap.positions values ({}, {key}, gen_random_uuid()) {OR_UPDATE}",
+                        literal(self.pipeline)
+                    );
+                    self.tap_one(table, &record).await?;
+                }
             }
+            changed = true;
+        }
+        Ok(changed)
+    }
+
+    /// The signature is taken under the table's lock, so no write falls between it and the tap.
+    async fn tap_one(&self, table: &Tapped, also: &str) -> Result<()> {
+        let (arguments, record) = (self.arguments(table), self.record_sql(table, SIGNATURE));
+        let sql = format!("select graphtap.tap({arguments}, current_user); {record}; {also}");
+        self.alter(table, &sql).await
+    }
+
+    fn arguments(&self, table: &Tapped) -> String {
+        [&self.name, &table.schema, &table.table]
+            .map(|name| literal(name))
+            .join(", ")
+    }
+
+    /// Stores `signature`, which is SQL over [`TABLES`].
+    fn record_sql(&self, table: &Tapped, signature: &str) -> String {
+        let bind = |sql: &str| {
+            let sql = sql.replace("$1", "given.slot");
+            (sql.replace("$2", "array[given.schema_name]")).replace("$3", "array[given.table_name]")
+        };
+        format!(
+            "insert into graphtap.positions select {}, {}, {signature}
+               from (values ({})) given (slot, schema_name, table_name) cross join {} {OR_UPDATE}",
+            literal(self.pipeline),
+            bind(SIGNATURE_KEY),
+            self.arguments(table),
+            bind(TABLES),
+        )
+    }
+
+    /// One table per transaction, each giving up its place in the lock queue within a moment.
+    async fn alter(&self, table: &Tapped, sql: &str) -> Result<()> {
+        let done = self.db.link.client().await?.batch_execute(sql).await;
+        done.map_err(|error| match error.code() {
+            Some(&SqlState::LOCK_NOT_AVAILABLE) => Error::transient(format!(
+                "waiting for a lock on {table}, which another transaction is using"
+            )),
+            // A function spells a table that has been dropped as its OID.
+            Some(&SqlState::SYNTAX_ERROR) => {
+                Error::transient(format!("{table} was replaced during the wait for its lock"))
+            }
+            _ => self.db.explain(error),
+        })
+    }
+
+    /// Names the last time that a table of this schema was found rewritten, if one ever was.
+    pub async fn last_rewrite(&self, schema: &str) -> Result<Option<String>> {
+        let sql =
+            "select checkpoint from graphtap.positions where pipeline = $1 and destination = $2";
+        let key = format!("{REWRITE_KEY}{schema}");
+        let rows = self.db.query_stored(sql, &[&self.pipeline, &key]).await?;
+        rows.first().map(|row| column(row, 0)).transpose()
+    }
+
+    async fn tables(&self) -> Result<BTreeSet<Tapped>> {
+        let sql = "select schema_name, table_name from graphtap.tapped where slot = $1";
+        let rows = self.db.query(sql, &[&self.name]).await?;
+        rows.iter().map(Tapped::of).collect()
+    }
+
+    pub async fn untap_all_but(&self, needed: impl Fn(&Tapped) -> bool) -> Result<()> {
+        for table in self.tables().await? {
+            if needed(&table) {
+                continue;
+            }
+            let (arguments, pipeline) = (self.arguments(&table), literal(self.pipeline));
+            let sql = format!(
+                "select graphtap.untap({arguments});
+                 delete from graphtap.positions
+                  where pipeline = {pipeline} and destination = concat_ws(' ', 'signature', {arguments})"
+            );
+            self.alter(&table, &sql).await?;
+            self.verified.versions().remove(&table);
         }
         Ok(())
     }
 
-    pub(in crate::source) fn explain(&self, error: tokio_postgres::Error) -> Error {
-        let code = error.code().cloned();
-        let error = classify(error).at(format!("the source {}", self.link.database()));
-        match code {
-            Some(SqlState::INSUFFICIENT_PRIVILEGE) => error
-                .remedy("have a superuser run the output of `graphtap validate FILE --print-sql`"),
-            // Dropped under us; the next set-up makes them again, or finds the deployment removed.
-            Some(
-                SqlState::UNDEFINED_TABLE
-                | SqlState::INVALID_SCHEMA_NAME
-                | SqlState::UNDEFINED_FUNCTION
-                | SqlState::UNDEFINED_OBJECT
-                | SqlState::OBJECT_IN_USE,
-            ) => Error::transient(error.message),
-            _ => error,
-        }
+    /// Drops the publication, and restores the tables that no other pipeline taps.
+    pub async fn remove(&self) -> Result<()> {
+        self.untap_all_but(|_| false).await?;
+        let sql = "select graphtap.unpublish($1)";
+        self.db.query(sql, &[&self.name]).await.map(drop)
     }
+}
+
+fn all_carried_since(inspections: &[Inspection], tables: &BTreeSet<Tapped>) -> Option<Lsn> {
+    let all_exist = (inspections.len() == tables.len()).then(Lsn::default)?;
+    (inspections.iter()).try_fold(all_exist, |latest, found| match found.condition {
+        Condition::Carried(since) => Some(latest.max(since)),
+        _ => None,
+    })
 }

@@ -13,7 +13,7 @@ use super::in_progress::{Committed, InProgress};
 use crate::database::{Replication, ReplicationMessage, ident};
 use crate::interpret::Transaction;
 use crate::model::{Error, Lsn, POSTGRES_EPOCH_MICROS, Result, Xid};
-use crate::source::Shard;
+use crate::source::shard::Shard;
 use crate::spill::temp_file_error;
 
 const TIMEOUT: Duration = Duration::from_secs(30);
@@ -59,8 +59,10 @@ impl Tuple for TupleData {
 impl Wal {
     /// Streams the transactions that commit at or after `from`, which the slot must still hold.
     pub async fn start(shard: &Arc<Shard>, from: Lsn, decoder: Decoder) -> Result<Self> {
-        let slot = ident(&shard.slot_name().await?);
-        let mut connection = shard.link.database().connect_replication().await?;
+        let slot = shard.replication_slot().await?;
+        shard.link().promptly(slot.vacate()).await?;
+        let slot = ident(&slot.name);
+        let mut connection = shard.link().database().connect_replication().await?;
         let command = format!(
             "START_REPLICATION SLOT {slot} LOGICAL {from}
              (proto_version '2', streaming 'on', binary 'true', publication_names '{slot}')"

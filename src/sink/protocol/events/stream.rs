@@ -6,13 +6,14 @@ use std::sync::Arc;
 use async_trait::async_trait;
 
 use super::log::{CheckpointPlace, EventLog, LoadEnd};
-use crate::checkpoint::{Checkpoint, CheckpointStore, Incarnation};
+use crate::checkpoint::{Checkpoint, CheckpointStore, Claim, Incarnation};
 use crate::model::{Change, Error, FeedId, Result};
 use crate::sink::{Capabilities, Context, Feed, Flush, Keep, Load, Sink, Stage};
 
 pub struct EventStream<L> {
     log: L,
     source: Arc<dyn CheckpointStore>,
+    claim: Option<Box<dyn Claim>>,
     /// The feeds that have rows in the log, apart from those of a load under way.
     loaded: BTreeSet<FeedId>,
 }
@@ -22,6 +23,7 @@ impl<L: EventLog> EventStream<L> {
         Self {
             log,
             source: context.store.clone(),
+            claim: None,
             loaded: BTreeSet::new(),
         }
     }
@@ -46,7 +48,10 @@ impl<L: EventLog> Sink for EventStream<L> {
 
     async fn claim(&mut self) -> Result<Option<Checkpoint>> {
         let checkpoint = match self.log.checkpoints() {
-            CheckpointPlace::Source(key) => self.source.read(key).await?,
+            CheckpointPlace::Source(key) => {
+                self.claim = Some(self.source.claim(key)?);
+                self.source.read(key).await?
+            }
             CheckpointPlace::Own(own) => own.claim().await?,
         };
         if let Some(checkpoint) = &checkpoint {
@@ -103,7 +108,15 @@ impl<L: EventLog> Sink for EventStream<L> {
             return Ok(false);
         }
         match self.log.checkpoints() {
-            CheckpointPlace::Source(key) => self.source.write(key, checkpoint).await.map(|()| true),
+            CheckpointPlace::Source(_) => {
+                let unclaimed = || Error::transient("the checkpoint has not been claimed");
+                self.claim
+                    .as_ref()
+                    .ok_or_else(unclaimed)?
+                    .write(checkpoint)
+                    .await
+                    .map(|()| true)
+            }
             CheckpointPlace::Own(own) => own.commit(checkpoint, flush).await,
         }
     }
