@@ -25,7 +25,8 @@ impl Backoff {
             .as_ref()
             .is_some_and(|(last, at)| *last == error.message && at.elapsed() < REMINDER);
         if !repeated {
-            tracing::warn!("{}; retrying", error.message);
+            let remedy = error.remedy.as_ref().map(|remedy| format!(" (if it lasts, {remedy})"));
+            tracing::warn!("{}; retrying{}", error.message, remedy.unwrap_or_default());
             self.logged = Some((error.message.clone(), Instant::now()));
         }
         self.pause = (self.pause * 2).clamp(FIRST, LONGEST);

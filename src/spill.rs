@@ -1,12 +1,17 @@
 //! Sorts more records than fit in memory: sorted runs go to one temporary file and are merged as
 //! they are read. Small inputs never touch the disk.
+//!
+//! A merge holds the next record of every run. So that this stays small however large the records
+//! are, a large one is written after its sort key, and is itself read only when its turn has come.
 
+use std::borrow::Cow;
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::fs::File;
 use std::io::{BufWriter, Write};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
+use std::sync::Arc;
 
 use bytes::{Buf, Bytes, BytesMut};
 
@@ -14,10 +19,17 @@ use crate::model::{Error, Result};
 
 /// What one sorter, and one reader of its result, holds in memory.
 const MEMORY: usize = 6 << 20;
+const LARGE_RECORD: usize = 8 << 10;
+/// Set in the length of a sort key in the file.
+const IS_KEY: u64 = 1 << 63;
 
 pub trait Record: Ord + Clone {
     /// Roughly the memory that the record keeps alive.
     fn size(&self) -> usize;
+    /// A small record that has the same place in the order. Only records that can be large need one.
+    fn sort_key(&self) -> Option<Self> {
+        None
+    }
     fn encode(&self, out: &mut Vec<u8>);
     fn decode(bytes: Bytes) -> Option<Self>;
 }
@@ -80,19 +92,22 @@ impl<T: Record> Sorter<T> {
         } = &mut self.sorted;
         let file = match file {
             Some(file) => file,
-            None => file.insert(tempfile::tempfile()?),
+            None => file.insert(tempfile::tempfile()?.into()),
         };
         records.sort();
         let start = runs.last().map_or(0, |run| run.end);
         let mut end = start;
-        let mut writer = BufWriter::with_capacity(256 << 10, file);
+        let mut writer = BufWriter::with_capacity(256 << 10, &**file);
         let mut encoded = Vec::new();
         for record in records.drain(..) {
-            encoded.clear();
-            record.encode(&mut encoded);
-            writer.write_all(&(encoded.len() as u64).to_be_bytes())?;
-            writer.write_all(&encoded)?;
-            end += 8 + encoded.len() as u64;
+            let key = (record.size() > LARGE_RECORD).then(|| record.sort_key()).flatten();
+            for (part, flag) in key.iter().map(|key| (key, IS_KEY)).chain([(&record, 0)]) {
+                encoded.clear();
+                part.encode(&mut encoded);
+                writer.write_all(&(encoded.len() as u64 | flag).to_be_bytes())?;
+                writer.write_all(&encoded)?;
+                end += 8 + encoded.len() as u64;
+            }
         }
         runs.push(start..end);
         *held = 0;
@@ -113,7 +128,7 @@ impl<T: Record> Sorter<T> {
 pub struct Sorted<T> {
     records: Vec<T>,
     held: usize,
-    file: Option<File>,
+    file: Option<Arc<File>>,
     runs: Vec<Range<u64>>,
 }
 
@@ -124,35 +139,51 @@ impl<T: Record> Sorted<T> {
     }
 
     pub fn iter(&self) -> Merge<'_, T> {
+        self.merge(Cow::Borrowed(&self.records))
+    }
+
+    fn merge<'a>(&self, records: Cow<'a, [T]>) -> Merge<'a, T> {
         let read_size = (MEMORY / self.runs.len().max(1)).clamp(4 << 10, 128 << 10);
         let runs = self.file.iter().flat_map(|file| {
-            let run = move |left: &Range<u64>| Run {
-                file,
+            self.runs.iter().map(move |left| Run {
+                file: file.clone(),
                 left: left.clone(),
                 buffer: Bytes::new(),
                 read_size,
-            };
-            self.runs.iter().map(run)
+                gave_key: false,
+            })
         });
-        let runs: Vec<Run<'_>> = runs.collect();
-        let unread = (0..runs.len()).collect();
+        let runs: Vec<Run> = runs.collect();
         Merge {
-            records: self.records.iter(),
+            records,
+            next_record: 0,
+            unread: (0..runs.len()).collect(),
             runs,
-            unread,
             heads: BinaryHeap::new(),
         }
     }
 }
 
-struct Run<'a> {
-    file: &'a File,
+impl<T: Record + 'static> IntoIterator for Sorted<T> {
+    type Item = Result<T>;
+    type IntoIter = Merge<'static, T>;
+
+    fn into_iter(mut self) -> Self::IntoIter {
+        let records = std::mem::take(&mut self.records);
+        self.merge(Cow::Owned(records))
+    }
+}
+
+struct Run {
+    file: Arc<File>,
     left: Range<u64>,
     buffer: Bytes,
     read_size: usize,
+    /// Whether the last record read was only a sort key.
+    gave_key: bool,
 }
 
-impl Run<'_> {
+impl Run {
     fn take(&mut self, length: usize) -> Result<Bytes> {
         let have = self.buffer.len();
         if have < length {
@@ -173,16 +204,19 @@ impl Run<'_> {
         if self.buffer.is_empty() && self.left.is_empty() {
             return Ok(None);
         }
-        let length = self.take(8)?.get_u64() as usize;
-        T::decode(self.take(length)?)
+        let length = self.take(8)?.get_u64();
+        self.gave_key = length & IS_KEY != 0;
+        T::decode(self.take((length & !IS_KEY) as usize)?)
             .map(Some)
             .ok_or_else(|| temp_file_error("it is damaged"))
     }
 }
 
-pub struct Merge<'a, T> {
-    records: std::slice::Iter<'a, T>,
-    runs: Vec<Run<'a>>,
+pub struct Merge<'a, T: Record> {
+    /// All of them, if they never went to disk.
+    records: Cow<'a, [T]>,
+    next_record: usize,
+    runs: Vec<Run>,
     /// The runs that have no record in `heads`.
     unread: Vec<usize>,
     heads: BinaryHeap<Reverse<(T, usize)>>,
@@ -192,7 +226,8 @@ impl<T: Record> Iterator for Merge<'_, T> {
     type Item = Result<T>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        if let Some(record) = self.records.next() {
+        if let Some(record) = self.records.get(self.next_record) {
+            self.next_record += 1;
             return Some(Ok(record.clone()));
         }
         while let Some(run) = self.unread.pop() {
@@ -205,7 +240,10 @@ impl<T: Record> Iterator for Merge<'_, T> {
         }
         let Reverse((record, run)) = self.heads.pop()?;
         self.unread.push(run);
-        Some(Ok(record))
+        match self.runs[run].gave_key {
+            true => self.runs[run].next().transpose(),
+            false => Some(Ok(record)),
+        }
     }
 }
 
@@ -216,6 +254,9 @@ mod tests {
     impl Record for Vec<u8> {
         fn size(&self) -> usize {
             self.len() + 24
+        }
+        fn sort_key(&self) -> Option<Self> {
+            Some(self[..16].into())
         }
         fn encode(&self, out: &mut Vec<u8>) {
             out.extend(self);

@@ -27,6 +27,9 @@ const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
     .with_retries(3);
 #[cfg(target_os = "linux")]
 const UNACKNOWLEDGED_LIMIT: Duration = Duration::from_secs(30);
+/// What waits in the kernel counts as sent, so a slow upload would look stuck while that drains.
+#[cfg(target_os = "linux")]
+const UNSENT_BYTES: u32 = 1 << 20;
 
 pub trait Stream: AsyncRead + AsyncWrite + Send + Sync + Unpin {}
 impl<S: AsyncRead + AsyncWrite + Send + Sync + Unpin> Stream for S {}
@@ -77,7 +80,10 @@ impl Socket {
         stream.set_nodelay(true)?;
         SockRef::from(&stream).set_tcp_keepalive(&KEEPALIVE)?;
         #[cfg(target_os = "linux")]
-        SockRef::from(&stream).set_tcp_user_timeout(Some(UNACKNOWLEDGED_LIMIT))?;
+        {
+            SockRef::from(&stream).set_tcp_user_timeout(Some(UNACKNOWLEDGED_LIMIT))?;
+            SockRef::from(&stream).set_tcp_notsent_lowat(UNSENT_BYTES)?;
+        }
         Ok(Self::new(stream))
     }
 

@@ -1,49 +1,9 @@
 //! Collects what one source transaction did to one deployment.
 
-use super::{Kind, Version, VersionEvent};
-use crate::model::{Block, Head, Lsn, Result, Xid};
-use crate::spill::{Sorted, Sorter};
-
-pub struct Transaction {
-    /// Where its commit record starts.
-    pub commit: Lsn,
-    /// Where its commit record ends.
-    pub end: Lsn,
-    pub xid: Xid,
-    pub unix_millis: i64,
-    pub deployments: Vec<DeploymentTransaction>,
-}
-
-impl Transaction {
-    pub fn size(&self) -> usize {
-        size_of::<Self>()
-            + self
-                .deployments
-                .iter()
-                .map(|m| size_of::<DeploymentTransaction>() + m.events.size())
-                .sum::<usize>()
-    }
-}
-
-/// A transaction's effect on one deployment.
-pub struct DeploymentTransaction {
-    pub deployment: i32,
-    /// The head before and after, if it was written. A head is `None` before the first block.
-    pub heads: Option<(Option<Head>, Option<Head>)>,
-    /// `reorg_count` before and after, if this is a revert. A lower head is no sign of one, since a
-    /// rewind may move the head forward.
-    pub revert: Option<(i32, i32)>,
-    pub reload: Option<ReloadReason>,
-    pub events: Sorted<VersionEvent>,
-}
-
-/// Something whose effect the log does not spell out, so that only a reload can be exact.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum ReloadReason {
-    Truncated,
-    Removed,
-    Unexplained(&'static str),
-}
+use super::transaction::{DeploymentTransaction, ReloadReason};
+use super::version::{Kind, Version, VersionEvent};
+use crate::model::{Block, Head, Result};
+use crate::spill::Sorter;
 
 pub struct Recorder {
     deployment: i32,
@@ -90,7 +50,7 @@ impl Recorder {
         self.wrote = true;
         version
             .events_within(table, Block::MIN, Block::MAX)
-            .try_for_each(|m| self.store.push(m))
+            .try_for_each(|event| self.store.push(event))
     }
 
     /// `old`'s range now ends at `upper`.

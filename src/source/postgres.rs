@@ -18,8 +18,7 @@ use super::contract::{
 };
 use super::shard::{Shard, SourceOptions};
 use super::tables::digest::{self, Selection};
-use super::tables::read::with_timeout;
-use super::tables::{head, lookup, read, snapshot};
+use super::tables::{block_range, head, lookup, scan, snapshot};
 use super::wal::publication::Tapped;
 use crate::database::{classify, column};
 use crate::model::{Deployment, Error, Lsn, Result};
@@ -129,7 +128,7 @@ impl Source for PostgresSource {
             let read = async {
                 let shard = shard?;
                 let client = shard.db.dedicated().await?;
-                read::scan(&client, &scan, rows, &chunks).await?;
+                scan::scan(&client, &scan, rows, &chunks).await?;
                 shard.db.give_back(client);
                 Ok(())
             };
@@ -147,7 +146,7 @@ impl Source for PostgresSource {
     ) -> BoxFuture<'static, Result<BlockRangeRead>> {
         let shard = self.shard(&request.deployment.key.shard).cloned();
         let task = tokio::spawn(async move {
-            let blocks = |client: Arc<Client>| async move { read::slice(&client, &request).await };
+            let blocks = |client: Arc<Client>| async move { block_range::read(&client, &request).await };
             Ok(unless_blocking(&shard?.db, blocks)
                 .await?
                 .unwrap_or(BlockRangeRead::TooLarge))

@@ -5,7 +5,8 @@ use std::ops::RangeInclusive;
 use tokio_postgres::Client;
 
 use super::head;
-use super::read::{Relation, begin, end, wanted, with_timeout};
+use super::relation::{Relation, wanted};
+use super::transaction::{begin, end};
 use crate::database::{classify, column, digest_of, ident, literal};
 use crate::model::{Block, Deployment, Result};
 use crate::source::connections::Connections;
@@ -91,9 +92,8 @@ async fn ask<T: tokio_postgres::types::FromSqlOwned>(
     sql: &str,
 ) -> Result<(Option<T>, SourceState)> {
     begin(client, &[relation], "set local enable_sort = off;").await?;
-    let state = with_timeout(head::require(client, deployment)).await??;
-    let row = with_timeout(client.query_typed(sql, &[]))
-        .await?
+    let state = head::require(client, deployment).await?;
+    let row = client.query_typed(sql, &[]).await
         .map_err(classify)?
         .pop();
     end(client).await?;

@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use tokio_postgres::Client;
 
 use super::head;
-use super::read::{Relation, begin, copy, end, malformed, with_timeout};
+use super::relation::{Relation, malformed};
+use super::transaction::{begin, copy_and_end};
 use crate::database::literal;
 use crate::model::{Deployment, Error, Result, Row, Value, Xid};
 use crate::source::{Ending, Found, SourceState};
@@ -21,43 +22,39 @@ pub async fn still_live(
     }
     let relations = asked.keys().map(|&table| Relation::of(deployment, table));
     let relations = relations.collect::<Result<Vec<_>>>()?;
-    let limit = "set local statement_timeout = '45s';";
-    begin(client, &relations.iter().collect::<Vec<_>>(), limit).await?;
-    let state = with_timeout(head::require(client, deployment)).await??;
-    let mut found = Vec::new();
-    for ((&table, endings), relation) in asked.iter().zip(&relations) {
+    let mut selects = Vec::new();
+    for (endings, relation) in asked.values().zip(&relations) {
         let values = endings.iter().map(|ending| values(relation, ending));
         // No field's name has a `$`.
-        let select = format!(
+        selects.push(format!(
             r#"select {}, t.xmin from {} t join (values {}) as asked ("id$", "at$")
                    on id = "id$" and block_range @> "at$""#,
             relation.fields(usize::MAX),
             relation.name,
             values.collect::<Result<Vec<_>>>()?.join(", ")
-        );
-        let whole = copy(client, &select, |mut version| {
-            // The last field is `xmin`: four bytes of length, and four of value.
-            let (fields, &[_, _, _, _, a, b, c, d]) = version
-                .fields
-                .encoded()
-                .split_last_chunk()
-                .ok_or_else(|| malformed("row"))?;
-            version.fields = Row::from_encoded(fields.to_vec().into());
-            found.push(Found {
-                table,
-                version,
-                written: Xid(u32::from_be_bytes([a, b, c, d])),
-            });
-            Ok(())
-        });
-        if !whole.await? {
-            return Err(Error::transient(format!(
-                "a read of {} by id was cancelled, or took over 45 seconds; see that it has graph-node's index on id and block_range",
-                relation.name
-            )));
-        }
+        ));
     }
-    end(client).await?;
+    begin(client, &relations.iter().collect::<Vec<_>>(), "").await?;
+    let state = head::require(client, deployment).await?;
+    let (tables, mut found) = (Vec::from_iter(asked.into_keys()), Vec::new());
+    let is_whole = copy_and_end(client, &selects, false, |index, mut version| {
+        // The last field is `xmin`: four bytes of length, and four of value.
+        let (fields, &[_, _, _, _, a, b, c, d]) = version
+            .fields
+            .encoded()
+            .split_last_chunk()
+            .ok_or_else(|| malformed("row"))?;
+        version.fields = Row::from_encoded(fields.to_vec().into());
+        found.push(Found {
+            table: tables[index],
+            version,
+            written: Xid(u32::from_be_bytes([a, b, c, d])),
+        });
+        Ok(())
+    });
+    if !is_whole.await? {
+        return Err(Error::transient("the source cancelled a read of its tables"));
+    }
     Ok((state, found))
 }
 

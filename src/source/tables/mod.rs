@@ -1,7 +1,10 @@
 //! Reads of graph-node's tables: heads, snapshots, block ranges and single entities.
 
+pub mod block_range;
 pub mod digest;
 pub mod head;
 pub mod lookup;
-pub mod read;
+mod relation;
+pub mod scan;
 pub mod snapshot;
+mod transaction;

@@ -3,6 +3,7 @@
 mod addresses;
 mod poolers;
 mod replication;
+mod slow;
 mod tls;
 
 use std::io::{Read, Write};

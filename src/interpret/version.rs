@@ -2,7 +2,7 @@ use std::cmp::Ordering;
 
 use bytes::{Buf, BufMut, Bytes};
 
-use crate::model::{Block, Row};
+use crate::model::{Block, Row, RowBuilder};
 use crate::spill::Record;
 
 /// One row of an entity table.
@@ -22,6 +22,12 @@ impl Version {
         self.fields.field(0).unwrap_or_default()
     }
 
+    fn id_only(&self) -> Row {
+        let mut row = RowBuilder::default();
+        row.push(Some(self.id()));
+        row.finish()
+    }
+
     /// The version as it stood at `block`, before any later close.
     #[must_use]
     pub fn as_of(mut self, block: Block) -> Self {
@@ -29,7 +35,7 @@ impl Version {
         self
     }
 
-    /// The marks that blocks `after + 1` to `through` left on this version.
+    /// The events that blocks `after + 1` to `through` caused in this version.
     pub fn events_within(
         self,
         table: usize,
@@ -69,7 +75,7 @@ pub enum Kind {
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct VersionEvent {
-    /// The same for all the marks of a revert.
+    /// The same for all the events of a revert.
     pub block: Block,
     /// An index into the deployment's tables.
     pub table: usize,
@@ -78,9 +84,24 @@ pub struct VersionEvent {
 }
 
 impl VersionEvent {
-    /// Orders steps: two marks are equal here if they concern one entity at one block.
+    pub(super) fn live(&self) -> Version {
+        Version {
+            upper: None,
+            ..self.version.clone()
+        }
+    }
+
+    pub(super) fn ends_a_live_version(&self) -> bool {
+        self.kind == Kind::Close || self.kind == Kind::Unopen && self.version.upper.is_none()
+    }
+
+    pub(super) fn starts_a_live_version(&self) -> bool {
+        matches!(self.kind, Kind::Open | Kind::Unclose)
+    }
+
+    /// Orders deltas: two events are equal here if they concern one entity at one block.
     #[inline]
-    pub(super) fn cmp_step(&self, other: &Self) -> Ordering {
+    pub(super) fn cmp_delta(&self, other: &Self) -> Ordering {
         (self.block, self.table)
             .cmp(&(other.block, other.table))
             .then_with(|| self.version.id().cmp(other.version.id()))
@@ -90,8 +111,8 @@ impl VersionEvent {
 impl Ord for VersionEvent {
     #[inline]
     fn cmp(&self, other: &Self) -> Ordering {
-        let age = |mark: &Self| (mark.kind, mark.version.lower, mark.version.vid);
-        self.cmp_step(other)
+        let age = |event: &Self| (event.kind, event.version.lower, event.version.vid);
+        self.cmp_delta(other)
             .then_with(|| age(self).cmp(&age(other)))
     }
 }
@@ -107,8 +128,14 @@ const OPEN: Block = Block::MAX;
 
 impl Record for VersionEvent {
     fn size(&self) -> usize {
-        // The vector of marks doubles as it grows, and sorting it takes half as much again.
+        // The vector of events doubles as it grows, and sorting it takes half as much again.
         2 * size_of::<Self>() + self.version.fields.encoded().len()
+    }
+
+    fn sort_key(&self) -> Option<Self> {
+        let mut key = self.clone();
+        key.version.fields = self.version.id_only();
+        Some(key)
     }
 
     fn encode(&self, out: &mut Vec<u8>) {

@@ -1,6 +1,6 @@
-//! Turns sorted marks into entity changes.
+//! Turns sorted events into entity changes.
 
-use super::{Kind, Version, VersionEvent};
+use super::version::{Kind, Version, VersionEvent};
 use crate::model::{Block, Result};
 
 /// Has a `before`, an `after`, or both.
@@ -10,11 +10,11 @@ pub struct EntityChange {
     pub after: Option<Version>,
 }
 
-/// Groups marks by entity and block.
+/// Groups events by entity and block.
 pub struct EntityDeltas<I> {
-    marks: I,
+    events: I,
     held: Block,
-    step: Vec<VersionEvent>,
+    group: Vec<VersionEvent>,
     ahead: Option<VersionEvent>,
 }
 
@@ -22,34 +22,34 @@ pub struct EntityDeltas<I> {
 pub struct EntityDelta<'a> {
     pub block: Block,
     pub table: usize,
-    marks: &'a [VersionEvent],
+    events: &'a [VersionEvent],
 }
 
 impl<I: Iterator<Item = Result<VersionEvent>>> EntityDeltas<I> {
-    /// The steps for a reader that holds block `held`: it needs only later blocks, and a revert can
+    /// The deltas for a reader that holds block `held`: it needs only later blocks, and a revert can
     /// undo only what it has seen.
-    pub fn new(marks: I, held: Block) -> Self {
+    pub fn new(events: I, held: Block) -> Self {
         Self {
-            marks,
+            events,
             held,
-            step: Vec::new(),
+            group: Vec::new(),
             ahead: None,
         }
     }
 
-    fn next_mark(&mut self) -> Result<Option<VersionEvent>> {
-        for mark in self.marks.by_ref() {
-            let mut mark = mark?;
-            let matters = match mark.kind {
-                Kind::Open | Kind::Close => mark.block > self.held,
+    fn next_event(&mut self) -> Result<Option<VersionEvent>> {
+        for event in self.events.by_ref() {
+            let mut event = event?;
+            let matters = match event.kind {
+                Kind::Open | Kind::Close => event.block > self.held,
                 Kind::Unopen => {
-                    mark.version = mark.version.as_of(self.held);
-                    mark.version.lower <= self.held
+                    event.version = event.version.as_of(self.held);
+                    event.version.lower <= self.held
                 }
-                Kind::Unclose => mark.version.upper.is_some_and(|upper| upper <= self.held),
+                Kind::Unclose => event.version.upper.is_some_and(|upper| upper <= self.held),
             };
             if matters {
-                return Ok(Some(mark));
+                return Ok(Some(event));
             }
         }
         Ok(None)
@@ -57,45 +57,28 @@ impl<I: Iterator<Item = Result<VersionEvent>>> EntityDeltas<I> {
 
     pub fn next_delta(&mut self) -> Result<Option<EntityDelta<'_>>> {
         let first = match self.ahead.take() {
-            None => self.next_mark()?,
+            None => self.next_event()?,
             ahead => ahead,
         };
         let Some(first) = first else { return Ok(None) };
         let (block, table) = (first.block, first.table);
-        // An undone version that had closed changes only history. As a step of its own, it keeps
-        // steps small when a rewind undoes the whole past of a busy entity.
+        // An undone version that had closed changes only history. As a delta of its own, it keeps
+        // deltas small when a rewind undoes the whole past of a busy entity.
         let alone = first.kind == Kind::Unopen && first.version.upper.is_some();
-        self.step.clear();
-        self.step.push(first);
-        while !alone && let Some(mark) = self.next_mark()? {
-            if self.step[0].cmp_step(&mark).is_ne() {
-                self.ahead = Some(mark);
+        self.group.clear();
+        self.group.push(first);
+        while !alone && let Some(event) = self.next_event()? {
+            if self.group[0].cmp_delta(&event).is_ne() {
+                self.ahead = Some(event);
                 break;
             }
-            self.step.push(mark);
+            self.group.push(event);
         }
         Ok(Some(EntityDelta {
             block,
             table,
-            marks: &self.step,
+            events: &self.group,
         }))
-    }
-}
-
-impl VersionEvent {
-    fn live(&self) -> Version {
-        Version {
-            upper: None,
-            ..self.version.clone()
-        }
-    }
-
-    fn ends_a_live_version(&self) -> bool {
-        self.kind == Kind::Close || self.kind == Kind::Unopen && self.version.upper.is_none()
-    }
-
-    fn starts_a_live_version(&self) -> bool {
-        matches!(self.kind, Kind::Open | Kind::Unclose)
     }
 }
 
@@ -103,7 +86,7 @@ impl EntityDelta<'_> {
     /// The change to the entity's latest version. Of several live versions, the newest counts.
     pub fn latest(&self) -> Option<EntityChange> {
         let newest = |role: fn(&VersionEvent) -> bool| {
-            self.marks.iter().rfind(|m| role(m)).map(VersionEvent::live)
+            self.events.iter().rfind(|event| role(event)).map(VersionEvent::live)
         };
         let (before, after) = (
             newest(VersionEvent::ends_a_live_version),
@@ -114,33 +97,33 @@ impl EntityDelta<'_> {
 
     /// The version that ends, if none takes its place.
     pub fn removed(&self) -> Option<&Version> {
-        if self.marks.iter().any(VersionEvent::starts_a_live_version) {
+        if self.events.iter().any(VersionEvent::starts_a_live_version) {
             return None;
         }
-        let ended = self.marks.iter().rfind(|mark| mark.ends_a_live_version());
-        ended.map(|mark| &mark.version)
+        let ended = self.events.iter().rfind(|event| event.ends_a_live_version());
+        ended.map(|event| &event.version)
     }
 
     /// The changes to the entity's versions, each a row of its own.
     pub fn history(&self) -> impl Iterator<Item = EntityChange> {
-        self.marks.iter().map(|mark| {
-            let marked = Some(mark.version.clone());
-            match mark.kind {
+        self.events.iter().map(|event| {
+            let version = Some(event.version.clone());
+            match event.kind {
                 Kind::Open => EntityChange {
                     before: None,
-                    after: marked,
+                    after: version,
                 },
                 Kind::Close => EntityChange {
-                    before: Some(mark.live()),
-                    after: marked,
+                    before: Some(event.live()),
+                    after: version,
                 },
                 Kind::Unopen => EntityChange {
-                    before: marked,
+                    before: version,
                     after: None,
                 },
                 Kind::Unclose => EntityChange {
-                    before: marked,
-                    after: Some(mark.live()),
+                    before: version,
+                    after: Some(event.live()),
                 },
             }
         })
@@ -148,9 +131,9 @@ impl EntityDelta<'_> {
 
     /// An entity of which several versions were live at once, which graph-node should not allow.
     pub fn doubled(&self) -> Option<&Version> {
-        let twice = |role: fn(&VersionEvent) -> bool| self.marks.iter().filter(|m| role(m)).nth(1);
-        let mark =
+        let twice = |role: fn(&VersionEvent) -> bool| self.events.iter().filter(|event| role(event)).nth(1);
+        let event =
             twice(VersionEvent::ends_a_live_version).or(twice(VersionEvent::starts_a_live_version));
-        mark.map(|mark| &mark.version)
+        event.map(|event| &event.version)
     }
 }

@@ -1,0 +1,130 @@
+//! Reads whole tables as of a block, in chunks of a few megabytes, each in a short transaction.
+
+use tokio::sync::mpsc;
+use tokio_postgres::Client;
+
+use super::head;
+use super::relation::{Relation, wanted};
+use super::transaction::{begin, copy_and_end};
+use crate::database::{classify, column};
+use crate::interpret::Version;
+use crate::model::{Error, Result, ScanCursor};
+use crate::source::{Chunk, Scan, ScanTable};
+
+const CHUNK_BYTES: usize = 2 << 20;
+/// A chunk's rows are counted from the last one's width, so they can turn out far larger.
+const MOST_CHUNK_BYTES: usize = 4 * CHUNK_BYTES;
+const FIRST_CHUNK_ROWS: i64 = 256;
+const MOST_CHUNK_ROWS: i64 = 200_000;
+
+/// Sends chunks until the scan is done or the receiver is gone.
+pub async fn scan(
+    client: &Client,
+    scan: &Scan,
+    fixed_rows: Option<i64>,
+    chunks: &mpsc::Sender<Result<Chunk>>,
+) -> Result<()> {
+    for (index, part) in scan.tables.iter().enumerate().skip(scan.from.table) {
+        let mut reader = TableReader {
+            client,
+            scan,
+            index,
+            part,
+            relation: Relation::of(&scan.deployment, part.table)?,
+            vids: None,
+            rows: fixed_rows.unwrap_or(FIRST_CHUNK_ROWS),
+        };
+        let mut from = Some(if index == scan.from.table { scan.from.vid } else { i64::MIN });
+        while let Some(vid) = from {
+            let (chunk, bytes) = reader.read(vid).await?;
+            reader.rows = fixed_rows.map_or(reader.rows, |fixed| fixed.min(reader.rows));
+            from = (chunk.next.table == index).then_some(chunk.next.vid);
+            // After a large chunk, reading further ahead would hold a third in memory.
+            if chunks.send(Ok(chunk)).await.is_err()
+                || bytes > MOST_CHUNK_BYTES && chunks.reserve().await.is_err()
+            {
+                return Ok(());
+            }
+        }
+    }
+    Ok(())
+}
+
+struct TableReader<'a> {
+    client: &'a Client,
+    scan: &'a Scan,
+    index: usize,
+    part: &'a ScanTable,
+    relation: Relation<'a>,
+    /// The lowest and highest at the first chunk. Whatever is written later comes through the log.
+    vids: Option<(i64, i64)>,
+    /// How many rows of the table the next chunk covers, wanted or not.
+    rows: i64,
+}
+
+impl TableReader<'_> {
+    /// The chunk that starts at a vid, and its size.
+    async fn read(&mut self, from: i64) -> Result<(Chunk, usize)> {
+        let (client, scan) = (self.client, self.scan);
+        begin(client, &[&self.relation], "set local enable_sort = off;").await?;
+        let state = head::require(client, &scan.deployment).await?;
+        let sql = format!(
+            "select coalesce(min(vid), 0), coalesce(max(vid), 0),
+                    (select vid from {0} where vid >= '{from}'::int8 order by vid offset {1} limit 1)
+               from {0}",
+            self.relation.name, self.rows
+        );
+        let row = client.query_typed_one(&sql, &[]).await.map_err(classify)?;
+        let (first, last) = *self.vids.get_or_insert((column(&row, 0)?, column(&row, 1)?));
+        let mut next = column::<Option<i64>>(&row, 2)?.filter(|next| *next <= last);
+        // `is true` hides the condition from the indexes, so that the primary key drives the read.
+        let select = format!(
+            "{} where vid between '{from}'::int8 and '{}'::int8 and ({}) is true order by vid",
+            self.relation.select(usize::MAX),
+            next.map_or(last, |next| next - 1),
+            wanted(&self.relation, self.part, scan.block),
+        );
+
+        let (mut versions, mut bytes, mut is_cut) = (Vec::new(), 0, false);
+        let splittable = self.rows > 1;
+        let is_whole = copy_and_end(client, &[select], splittable, |_, version| {
+            is_cut = bytes > MOST_CHUNK_BYTES;
+            if !is_cut {
+                bytes += size_of::<Version>() + version.fields.encoded().len();
+                versions.push(version.as_of(scan.block));
+            }
+            Ok(())
+        })
+        .await?;
+        if !is_whole && !splittable {
+            return Err(Error::transient("the source cancelled a read of its tables"));
+        }
+        let fitting = if is_whole && !is_cut {
+            self.rows * CHUNK_BYTES as i64 / bytes.max(CHUNK_BYTES / 4) as i64
+        } else {
+            // The rest is read again.
+            next = versions.last().map_or(Some(from), |version| version.vid.checked_add(1));
+            match versions.last() {
+                Some(latest) => (versions.len() / 4).min(CHUNK_BYTES / latest.fields.encoded().len()) as i64,
+                None => self.rows / 4,
+            }
+        };
+        self.rows = fitting.clamp(1, MOST_CHUNK_ROWS);
+
+        let (next, done) = match next {
+            Some(vid) => (
+                ScanCursor { table: self.index, vid },
+                (vid as f64 - first as f64) / (last as f64 - first as f64 + 1.0),
+            ),
+            None => (ScanCursor { table: self.index + 1, ..ScanCursor::START }, 1.0),
+        };
+        let chunk = Chunk {
+            table: self.part.table,
+            versions,
+            next,
+            progress: (self.index as f64 + done.max(0.0)) / scan.tables.len() as f64,
+            state,
+        };
+        Ok((chunk, bytes))
+    }
+}

@@ -1,0 +1,117 @@
+//! Transactions that read entity tables without holding up graph-node.
+
+use std::pin::pin;
+
+use futures_util::future::{join_all, maybe_done};
+use futures_util::{TryStreamExt, poll};
+use tokio_postgres::error::SqlState;
+use tokio_postgres::{Client, CopyOutStream};
+
+use super::relation::{Relation, parse};
+use crate::database::classify;
+use crate::interpret::Version;
+use crate::model::{Error, Result};
+
+/// How long a read that could be split may keep its tables locked.
+const SPLITTABLE: &str = "set local statement_timeout = '5s'";
+
+/// Locks before the snapshot is taken: a snapshot older than a prune rebuild would see only part of
+/// the new table. The lock timeout is below the deadlock timeout, so graph-node is never the victim,
+/// and Postgres ends the transaction itself should graphtap stall in it.
+pub(super) async fn begin(
+    client: &Client,
+    relations: &[&Relation<'_>],
+    settings: &str,
+) -> Result<()> {
+    let names: Vec<&str> = relations
+        .iter()
+        .map(|relation| relation.name.as_str())
+        .collect();
+    let sql = format!(
+        "begin isolation level repeatable read, read only;
+         set local lock_timeout = '500ms';
+         set local idle_in_transaction_session_timeout = '10s';
+         set local max_parallel_workers_per_gather = 0; {settings}
+         lock table {} in access share mode",
+        names.join(", ")
+    );
+    client.batch_execute(&sql).await
+        .map_err(|error| match error.code() {
+        Some(&SqlState::UNDEFINED_TABLE | &SqlState::INVALID_SCHEMA_NAME)
+        // A prune rebuild drops the role's grant with the old table; the next set-up restores it.
+        | Some(&SqlState::INSUFFICIENT_PRIVILEGE) => Error::transient(classify(error).message),
+        _ => classify(error),
+    })
+}
+
+pub(super) async fn end(client: &Client) -> Result<()> {
+    client.batch_execute("rollback").await.map_err(classify)
+}
+
+/// Hands each version that the selects give to `take`, with its select's index, and ends the
+/// transaction. Returns false if a statement was cancelled, as a `splittable` one is when it is slow.
+///
+/// All the statements are sent at once. That saves round trips, and on a slow network the server
+/// does not sit idle in the transaction while its last rows are on their way.
+pub(super) async fn copy_and_end(
+    client: &Client,
+    selects: &[String],
+    splittable: bool,
+    mut take: impl FnMut(usize, Version) -> Result<()>,
+) -> Result<bool> {
+    let prepare = async |select| {
+        let sql = format!("copy ({select}) to stdout (format binary)");
+        client.prepare(&sql).await.map_err(classify)
+    };
+    let statements = join_all(selects.iter().map(prepare)).await;
+    let statements = statements.into_iter().collect::<Result<Vec<_>>>()?;
+
+    // A statement is sent when its future is first polled.
+    let mut limit = pin!(maybe_done(client.batch_execute(if splittable { SPLITTABLE } else { "" })));
+    let _ = poll!(&mut limit);
+    let mut copies = Vec::new();
+    for statement in &statements {
+        let mut copy = Box::pin(maybe_done(client.copy_out(statement)));
+        let _ = poll!(&mut copy);
+        copies.push(copy);
+    }
+    let mut ending = pin!(maybe_done(end(client)));
+    let _ = poll!(&mut ending);
+
+    (&mut limit).await;
+    limit.take_output().transpose().map_err(classify)?;
+    let mut is_whole = Ok(true);
+    for (index, mut copy) in copies.into_iter().enumerate() {
+        if is_whole == Ok(true) {
+            (&mut copy).await;
+            if let Some(rows) = copy.as_mut().take_output() {
+                is_whole = receive(rows, |version| take(index, version)).await;
+            }
+        }
+    }
+    (&mut ending).await;
+    let is_whole = is_whole?;
+    ending.take_output().transpose()?;
+    Ok(is_whole)
+}
+
+async fn receive(
+    rows: Result<CopyOutStream, tokio_postgres::Error>,
+    mut take: impl FnMut(Version) -> Result<()>,
+) -> Result<bool> {
+    let failed = |error: tokio_postgres::Error| match error.code() {
+        Some(&SqlState::QUERY_CANCELED) => Ok(false),
+        _ => Err(classify(error)),
+    };
+    let mut rows = match rows {
+        Ok(rows) => pin!(rows),
+        Err(error) => return failed(error),
+    };
+    loop {
+        match rows.try_next().await {
+            Ok(Some(message)) => parse(message)?.map_or(Ok(()), &mut take)?,
+            Ok(None) => return Ok(true),
+            Err(error) => return failed(error),
+        }
+    }
+}
