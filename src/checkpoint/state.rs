@@ -36,7 +36,7 @@ pub struct StreamRecord {
     pub key: StreamKey,
     pub deployment: DeploymentKey,
     pub phase: Phase,
-    /// Meaningless while the phase is `Wait`.
+    /// While the phase is `Wait`, where the load may begin, or else the default.
     pub position: Position,
     /// In order of id.
     pub feeds: Vec<FeedRecord>,
@@ -98,9 +98,30 @@ impl Checkpoint {
         let mut serving = self.streams.iter().filter(|stream| stream.serves());
         serving.find_map(|stream| Some((stream, stream.feeds.iter().find(|feed| feed.id == *id)?)))
     }
+
+    /// What the sink holds of the feed, apart from any load that is under way.
+    pub fn held(&self, id: &FeedId) -> Option<RetiredFeed> {
+        let served = self.served(id).map(|(stream, feed)| stream.retire(feed));
+        served.or_else(|| self.retired.iter().find(|old| old.feed.id == *id).cloned())
+    }
 }
 
 impl StreamRecord {
+    /// `None` while it waits to begin a load at the source's head.
+    pub fn position(&self) -> Option<&Position> {
+        Some(&self.position).filter(|position| **position != Position::default())
+    }
+
+    /// What is remembered of one of its feeds, once that is no longer kept current.
+    pub fn retire(&self, feed: &FeedRecord) -> RetiredFeed {
+        RetiredFeed {
+            key: self.key.clone(),
+            deployment: self.deployment.clone(),
+            exact_at: self.serves().then(|| self.position.delivered()),
+            feed: feed.clone(),
+        }
+    }
+
     pub fn serves(&self) -> bool {
         self.phase == Phase::Serve
     }

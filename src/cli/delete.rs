@@ -95,7 +95,7 @@ fn check_reach(registration: &Registration, catalog: &Catalog) -> Result<()> {
         .as_deref()
         .and_then(|json| serde_json::from_str::<Report>(json).ok());
     let destinations = report.into_iter().flat_map(|report| report.destinations);
-    let mut tracks = destinations.flat_map(|destination| destination.tracks);
+    let mut tracks = destinations.flat_map(|destination| destination.streams);
     tracks.try_for_each(|track| catalog.shards().get(&track.deployment.shard).map(drop))
 }
 

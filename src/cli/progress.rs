@@ -48,14 +48,14 @@ fn redraw(
         .iter()
         .flat_map(|pipeline| pipeline.monitor.report().destinations)
     {
-        for track in destination.tracks {
-            let Some(progress) = track.load_progress else {
+        for stream in destination.streams {
+            let Some(progress) = stream.load_progress else {
                 continue;
             };
-            let title = printable(&format!("{} → {}", track.key.subgraph, destination.name));
+            let title = printable(&format!("{} → {}", stream.key.subgraph, destination.name));
             let bar = old.remove(&title).unwrap_or_else(|| new_bar(&title));
             bar.set_position((progress * STEPS) as u64);
-            bar.set_message(format!("{} rows", HumanCount(track.loaded_rows)));
+            bar.set_message(format!("{} rows", HumanCount(stream.loaded_rows)));
             bars.insert(title, bar);
         }
     }

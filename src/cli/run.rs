@@ -11,9 +11,8 @@ use tracing::Instrument;
 
 use super::{Access, log, progress, read_plan};
 use crate::endpoints::{self, Reports};
-use crate::engine::Settings;
 use crate::model::{Error, Result, printable};
-use crate::runtime::{Options, Pipeline, Report};
+use crate::runtime::{self, Options, Pipeline, Report};
 
 #[derive(Args)]
 pub struct Run {
@@ -29,10 +28,10 @@ pub struct Run {
     /// Take over rows that no graphtap pipeline wrote, and reconcile them
     #[arg(long)]
     adopt: bool,
-    /// Go on although history was pruned before it was read, or a new version lacks a field
-    #[arg(long)]
-    accept_loss: bool,
-    /// The most WAL that a blocked sink may hold; past it, the sink is reloaded when it returns
+    /// Go on despite these losses, by the ids in their errors; without ids, those that the last run stopped at
+    #[arg(long, value_name = "ID", num_args = 0.., require_equals = true, value_delimiter = ',')]
+    accept_loss: Option<Vec<String>>,
+    /// The most WAL that a blocked sink may hold; past it, the WAL is released unless data would be lost
     #[arg(long, value_name = "SIZE", default_value_t = ByteSize(Options::default().max_retained_wal))]
     max_retained_wal: ByteSize,
     /// Make a slot although the source has no max_slot_wal_keep_size, so that its disk can fill
@@ -40,7 +39,7 @@ pub struct Run {
     unbounded_wal: bool,
     #[arg(long, hide = true, env = "GRAPHTAP_CHUNK_ROWS", value_parser = clap::value_parser!(i64).range(1..=1_000_000))]
     chunk_rows: Option<i64>,
-    #[arg(long, hide = true, env = "GRAPHTAP_CATCH_UP_BYTES", default_value_t = Options::default().engine.catch_up_bytes)]
+    #[arg(long, hide = true, env = "GRAPHTAP_CATCH_UP_BYTES", default_value_t = Options::default().catch_up_bytes)]
     catch_up_bytes: u64,
 }
 
@@ -53,10 +52,8 @@ impl Run {
             max_retained_wal: self.max_retained_wal.as_u64(),
             unbounded_wal: self.unbounded_wal,
             chunk_rows: self.chunk_rows,
-            engine: Settings {
-                accept_loss: self.accept_loss,
-                catch_up_bytes: self.catch_up_bytes,
-            },
+            accept_loss: self.accept_loss,
+            catch_up_bytes: self.catch_up_bytes,
         };
         // Each file stands alone: one that is broken, or fails later, stops no other.
         let several = self.files.len() > 1;
@@ -90,7 +87,7 @@ impl Run {
         let runs = pipelines.iter().map(async |pipeline| {
             let (name, run) = (
                 printable(&pipeline.plan.name),
-                pipeline.clone().run(stop.clone()),
+                runtime::run(pipeline.clone(), stop.clone()),
             );
             if !several {
                 return run.await;

@@ -1,6 +1,6 @@
 //! `graphtap status`: the report that `run` leaves in the source, beside graph-node's own.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::IsTerminal;
 use std::time::Duration;
 
@@ -11,7 +11,7 @@ use super::output::{self, cell, count, table};
 use crate::endpoints::sink_fault;
 use crate::engine::StreamReport;
 use crate::model::{Block, DeploymentKey, Error, Result, nearest, printable};
-use crate::pipeline::Plan;
+use crate::pipeline::{Plan, SubgraphRef, is_deployment_id};
 use crate::runtime::{DestinationReport, Report};
 use crate::source::catalog::{Catalog, Indexing, PRIMARY};
 use crate::source::{Registration, Shard, registrations};
@@ -42,6 +42,10 @@ struct Status {
     state: &'static str,
     reported_seconds_ago: Option<f64>,
     errors: Vec<String>,
+    /// For the error that stopped the pipeline.
+    remedy: Option<String>,
+    #[serde(skip)]
+    stopped_by_error: bool,
     sinks: Vec<Delivery>,
     subgraphs: Vec<Subgraph>,
     shards: BTreeMap<String, Registration>,
@@ -63,6 +67,7 @@ struct Delivery {
     changes_per_second: Option<f64>,
     waiting: Option<String>,
     error: Option<String>,
+    remedy: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -84,9 +89,8 @@ pub async fn status(args: Args, catalog: &Catalog) -> Result<()> {
             .primary()
             .promptly(read(&name, plan.as_ref(), &primary, catalog))
             .await;
-        let text = match status {
-            Ok(status) if args.json => output::json(&status)?,
-            Ok(status) => status.to_text(),
+        let status = match status {
+            Ok(status) => status,
             Err(error) if args.watch && error.is_transient() => {
                 tracing::warn!("{error}");
                 tokio::time::sleep(REFRESH).await;
@@ -94,10 +98,20 @@ pub async fn status(args: Args, catalog: &Catalog) -> Result<()> {
             }
             Err(error) => return Err(error),
         };
+        let text = if args.json {
+            output::json(&status)?
+        } else {
+            status.to_text()
+        };
         let is_read = output::offer(&format!(
             "{}{text}",
             if redraws { CLEAR_SCREEN } else { "" }
         ))?;
+        if !args.watch && status.stopped_by_error {
+            return Err(Error::definite(
+                "the pipeline, or one of its sinks, has stopped with an error",
+            ));
+        }
         if !args.watch || !is_read {
             return Ok(());
         }
@@ -140,6 +154,12 @@ async fn read(
         },
         reported_seconds_ago: age,
         errors: Vec::from_iter(report.error.clone()),
+        remedy: report.remedy.clone(),
+        stopped_by_error: report.stopped && report.error.is_some()
+            || report
+                .destinations
+                .iter()
+                .any(|destination| destination.stopped),
         sinks: Vec::new(),
         subgraphs: Vec::new(),
         shards: registration
@@ -177,15 +197,15 @@ impl Status {
         plan: Option<&Plan>,
         catalog: &Catalog,
     ) -> Vec<DeploymentKey> {
-        let tracks = report
+        let streams = report
             .destinations
             .iter()
-            .flat_map(|destination| &destination.tracks);
-        let mut followed: BTreeMap<(String, i32), DeploymentKey> = tracks
-            .map(|track| {
+            .flat_map(|destination| &destination.streams);
+        let mut followed: BTreeMap<(String, i32), DeploymentKey> = streams
+            .map(|stream| {
                 (
-                    (track.key.subgraph.clone(), track.deployment.id),
-                    track.deployment.clone(),
+                    (stream.key.subgraph.clone(), stream.deployment.id),
+                    stream.deployment.clone(),
                 )
             })
             .collect();
@@ -193,7 +213,18 @@ impl Status {
             .iter()
             .flat_map(|plan| &plan.sources)
             .flat_map(|source| &source.subgraphs);
-        for subgraph in named.collect::<std::collections::BTreeSet<_>>() {
+        let mut named = BTreeSet::from_iter(named.cloned());
+        if plan.is_none() {
+            named.extend(
+                followed
+                    .keys()
+                    .map(|(label, _)| match is_deployment_id(label) {
+                        true => SubgraphRef::Deployment(label.clone()),
+                        false => SubgraphRef::Name(label.clone()),
+                    }),
+            );
+        }
+        for subgraph in &named {
             match catalog.resolve(subgraph).await {
                 Ok(now) => drop(followed.insert(
                     (subgraph.label().into(), now.current.key.id),
@@ -229,53 +260,61 @@ impl Status {
             Some(now) if destination.alive_unix_millis > 0 => sink_fault(destination, now),
             _ => destination.error.clone(),
         };
+        let fault = fault.or(destination.source_error.clone());
+        self.errors
+            .extend(destination.held_wal.clone().filter(|_| live_at.is_some()));
         let phase = |working: &str| match (live_at, &fault) {
+            _ if destination.stopped => "stopped".to_owned(),
             (None, _) if self.state == "running" => "unknown".to_owned(),
             (None, _) => "stopped".to_owned(),
             (Some(_), Some(_)) => "blocked".to_owned(),
             (Some(_), None) => working.to_owned(),
         };
-        let delivery = |track: &StreamReport| {
-            let flows = live_at.is_some() && fault.is_none() && track.error.is_none();
-            // A sink that is not working has not seen the head move since.
-            let subgraph = self
+        let delivery = |stream: &StreamReport| {
+            let flows = live_at.is_some() && fault.is_none() && stream.error.is_none();
+            // A sink that is not working has not seen the head move since, nor a new version take over.
+            let versions = self
                 .subgraphs
                 .iter()
-                .find(|known| known.deployment == track.deployment.hash);
-            let head = subgraph.and_then(|subgraph| subgraph.indexing.as_ref()?.head);
+                .filter(|known| known.subgraph == stream.key.subgraph);
+            let head = versions
+                .filter_map(|version| version.indexing.as_ref()?.head)
+                .max();
             let head = if flows {
-                track.head
+                stream.head
             } else {
-                head.or(track.head)
+                head.or(stream.head)
             };
             Delivery {
-                sinks: track.sinks.clone(),
-                subgraph: Some(track.key.subgraph.clone()),
-                deployment: Some(track.deployment.hash.clone()),
-                phase: phase(if track.error.is_some() {
-                    "blocked"
-                } else {
-                    &track.phase
-                }),
-                load_progress: track.load_progress,
-                block: track.block,
+                sinks: stream.sinks.clone(),
+                subgraph: Some(stream.key.subgraph.clone()),
+                deployment: Some(stream.deployment.hash.clone()),
+                phase: match stream.error {
+                    Some(_) => phase("blocked"),
+                    None if destination.alive_unix_millis == 0 => phase("starting"),
+                    None => phase(&stream.phase.to_string()),
+                },
+                load_progress: stream.load_progress,
+                block: stream.block,
                 lag_blocks: StreamReport {
                     head,
-                    ..track.clone()
+                    ..stream.clone()
                 }
                 .lag_blocks(),
-                lag_seconds: (flows && track.block.is_some()).then_some(track.lag_seconds),
+                lag_seconds: (flows && stream.block.is_some()).then_some(stream.lag_seconds),
                 changes_per_second: live_at.map(|_| destination.changes_per_second),
-                waiting: track.waiting.clone().filter(|_| flows),
-                error: fault.clone().or(track.error.clone()),
+                waiting: stream.waiting.clone().filter(|_| flows),
+                error: fault.clone().or(stream.error.clone()),
+                remedy: destination.remedy.clone(),
             }
         };
-        let mut deliveries: Vec<Delivery> = destination.tracks.iter().map(delivery).collect();
+        let mut deliveries: Vec<Delivery> = destination.streams.iter().map(delivery).collect();
         if deliveries.is_empty() {
             deliveries.push(Delivery {
                 sinks: destination.sinks.clone(),
                 phase: phase("starting"),
                 error: fault.clone(),
+                remedy: destination.remedy.clone(),
                 ..Delivery::default()
             });
         }
@@ -322,10 +361,23 @@ impl Status {
                 .map(|(shard, held)| [shard.clone(), held.slot.clone(), retained_wal(held)]);
             parts.push(table(["SHARD", "SLOT", "RETAINED WAL"], shards));
         }
-        let errors = self
-            .errors
+        let remedies = std::iter::once(&self.remedy).chain(std::iter::repeat(&None));
+        let of_sinks = self
+            .sinks
             .iter()
-            .chain(self.sinks.iter().filter_map(|sink| sink.error.as_ref()));
+            .filter_map(|sink| Some((sink.error.as_ref()?, &sink.remedy)));
+        let errors =
+            self.errors
+                .iter()
+                .zip(remedies)
+                .chain(of_sinks)
+                .flat_map(|(error, remedy)| {
+                    let error = Error {
+                        remedy: remedy.clone(),
+                        ..Error::definite(error)
+                    };
+                    Vec::from_iter(format!("error: {error}").lines().map(String::from))
+                });
         let waits = self.sinks.iter().filter_map(|sink| {
             Some(format!(
                 "{}: {}",
@@ -337,11 +389,7 @@ impl Status {
             let error = subgraph.indexing.as_ref()?.error.as_ref()?;
             Some(format!("graph-node, on {}: {error}", subgraph.subgraph))
         });
-        let notes: indexmap::IndexSet<String> = errors
-            .map(|error| format!("error: {error}"))
-            .chain(waits)
-            .chain(theirs)
-            .collect();
+        let notes: indexmap::IndexSet<String> = errors.chain(waits).chain(theirs).collect();
         if !notes.is_empty() {
             parts.push(output::lines(&Vec::from_iter(notes)));
         }

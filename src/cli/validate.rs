@@ -7,10 +7,10 @@ use serde::Serialize;
 
 use super::output::{self, count, table};
 use super::{Access, log, read_plan};
-use crate::checkpoint::Checkpoint;
+use crate::engine::{Action, Forecast};
 use crate::model::{Error, Result, printable};
 use crate::pipeline::Plan;
-use crate::plan::{Binding, FeedMapping};
+use crate::plan::{Binding, BoundPlan};
 use crate::runtime::{Options, Pipeline, Preflight};
 use crate::sink::blackhole;
 use crate::source::setup_sql;
@@ -40,7 +40,7 @@ pub struct Args {
 }
 
 #[derive(Default, Serialize)]
-struct Verdict {
+struct Validation {
     pipeline: Option<String>,
     valid: bool,
     problems: Vec<Problem>,
@@ -91,21 +91,21 @@ pub async fn validate(args: Args, access: &Access) -> Result<()> {
         read_plan(&args.file)?;
         return print_sql(args.role, access).await;
     }
-    let mut verdict = Verdict::default();
+    let mut validation = Validation::default();
     let mut problems = Vec::new();
-    if let Err(error) = verdict.examine(&args, access, &mut problems).await {
+    if let Err(error) = validation.examine(&args, access, &mut problems).await {
         problems.push(error);
     }
-    verdict.valid = problems.is_empty();
+    validation.valid = problems.is_empty();
     let problem = |error: &Error| Problem {
         message: log::without_passwords(&error.message).into(),
         remedy: error.remedy.clone(),
     };
-    verdict.problems = problems.iter().map(problem).collect();
+    validation.problems = problems.iter().map(problem).collect();
     output::print(&if args.json {
-        output::json(&verdict)?
+        output::json(&validation)?
     } else {
-        verdict.to_text(args.offline)
+        validation.to_text(args.offline)
     })?;
     Error::all(problems)
 }
@@ -119,7 +119,7 @@ async fn print_sql(role: Option<String>, access: &Access) -> Result<()> {
     output::print(&setup_sql(&role, shards.ok().as_ref()).await)
 }
 
-impl Verdict {
+impl Validation {
     async fn examine(
         &mut self,
         args: &Args,
@@ -139,13 +139,22 @@ impl Verdict {
             ..Options::default()
         };
         let pipeline = Pipeline::new(plan, access.shards()?, access.secrets(), options)?;
-        let mut preflight = pipeline.preflight().await?;
-        problems.append(&mut preflight.problems);
+        let preflight = Preflight::run(&pipeline).await?;
+        problems.extend(preflight.all_problems());
         self.describe(&preflight);
-        if problems.is_empty() {
-            for (lanes, checkpoint) in preflight.destinations {
-                self.foresee(&pipeline, &lanes, &checkpoint.unwrap_or_default())
-                    .await?;
+        if !preflight.problems.is_empty() {
+            return Ok(());
+        }
+        let shows_steps = problems.is_empty();
+        for (destination, plan, forecast) in preflight.forecasts(&pipeline).await? {
+            problems.extend(
+                forecast
+                    .losses
+                    .iter()
+                    .map(|loss| loss.to_error().in_sink(&destination.name)),
+            );
+            if shows_steps {
+                self.add_steps(&pipeline, &plan, forecast).await?;
             }
         }
         Ok(())
@@ -185,70 +194,51 @@ impl Verdict {
         }
     }
 
-    async fn foresee(
+    async fn add_steps(
         &mut self,
         pipeline: &Pipeline,
-        lanes: &[Binding],
-        checkpoint: &Checkpoint,
+        plan: &BoundPlan,
+        forecast: Forecast,
     ) -> Result<()> {
-        let retired = checkpoint
-            .retired
-            .iter()
-            .map(|retired| (&retired.feed, &retired.key, false));
-        let tracked = checkpoint
-            .streams
-            .iter()
-            .flat_map(|track| track.feeds.iter().map(|feed| (feed, &track.key, true)));
-        let mut stored: BTreeMap<_, _> = retired
-            .chain(tracked)
-            .map(|known| (&known.0.id, known))
-            .collect();
-        let mut steps = Vec::new();
-        for binding in lanes {
-            let deployment = &binding.deployment;
+        let mut sizes = BTreeMap::new();
+        for Binding {
+            deployment,
+            mappings,
+            ..
+        } in plan.streams.iter().map(|stream| &stream.current)
+        {
             let rows = pipeline.catalog.estimated_rows(deployment).await?;
-            let slot = pipeline.source.shard(&deployment.key.shard)?.slot().await?;
-            let lineage = slot.filter(|slot| slot.usable).map(|slot| slot.generation);
-            for route in &binding.mappings {
-                let table = deployment.tables.get(route.table);
-                let size = table.and_then(|table| rows.get(&table.name)).unwrap_or(&0);
-                let known = stored.remove(&route.feed.id).is_some();
-                let (action, detail) =
-                    match resumption(route, binding, checkpoint, lineage.as_deref()) {
-                        Some(detail) => ("resume", detail),
-                        None if route.start_at_latest && !known => {
-                            ("load", "nothing before the present block".into())
-                        }
-                        None => (
-                            if known { "reload" } else { "load" },
-                            format!("from about {}", count(size, "row")),
-                        ),
-                    };
-                let (target, subgraph) = (route.feed.target.clone(), binding.key.subgraph.clone());
-                steps.push(Step {
-                    target,
-                    subgraph,
-                    action,
-                    detail,
-                });
+            for mapping in mappings {
+                let size = rows.get(&mapping.feed.entity).copied().unwrap_or_default();
+                sizes.insert(&mapping.feed.id, (size, mapping.start_at_latest));
             }
         }
-        for (feed, lane, was_current) in stored.into_values() {
-            let (action, detail) = match steps
-                .iter()
-                .any(|step| step.target == feed.target && step.action != "leave")
-            {
-                true => ("remove", "the rows of a feed that the file no longer has"),
-                false if was_current => ("leave", "as it is, no longer updated"),
-                false => continue,
+        let steps = forecast.steps.into_iter().map(|step| {
+            let (rows, start_at_latest) = sizes.get(&step.feed).copied().unwrap_or_default();
+            let from = || format!("from about {}", count(rows, "row"));
+            let (action, detail) = match step.action {
+                Action::Resume { after } => ("resume", format!("after block {after}")),
+                Action::ResumeLoad => ("resume", "its load".into()),
+                Action::Load if start_at_latest => {
+                    ("load", "nothing before the present block".into())
+                }
+                Action::Load => ("load", from()),
+                Action::Reload => ("reload", from()),
+                Action::Remove => (
+                    "remove",
+                    "the rows of a feed that the file no longer has".into(),
+                ),
+                Action::Leave => ("leave", "as it is, no longer updated".into()),
             };
-            steps.push(Step {
-                target: feed.target.clone(),
-                subgraph: lane.subgraph.clone(),
+            let (target, subgraph) = (step.target, step.subgraph);
+            Step {
+                target,
+                subgraph,
                 action,
-                detail: detail.into(),
-            });
-        }
+                detail,
+            }
+        });
+        let mut steps = Vec::from_iter(steps);
         steps.sort_by(|a, b| (&a.target, &a.subgraph).cmp(&(&b.target, &b.subgraph)));
         self.steps.append(&mut steps);
         Ok(())
@@ -322,32 +312,6 @@ impl Verdict {
         parts.retain(|part| !part.is_empty());
         parts.join("\n")
     }
-}
-
-/// Where the feed goes on from, unless it must be loaded.
-fn resumption(
-    route: &FeedMapping,
-    binding: &Binding,
-    checkpoint: &Checkpoint,
-    lineage: Option<&str>,
-) -> Option<String> {
-    let track = checkpoint.streams.iter().find(|track| {
-        (&track.key, &track.deployment) == (&binding.key, &binding.deployment.key)
-            && track.feeds.iter().any(|feed| route.is_loaded_as(feed))
-    })?;
-    let block = track.position.blocks.delivered;
-    Some(
-        match (
-            track.serves(),
-            lineage == Some(&track.position.wal.slot_generation),
-        ) {
-            (false, _) => "its load".into(),
-            (true, true) => format!("after block {block}"),
-            (true, false) => {
-                format!("after block {block} from the tables, or reload, since the slot is gone")
-            }
-        },
-    )
 }
 
 /// Turns each such sink into a blackhole, so that the rest of the pipeline can still be checked.

@@ -127,27 +127,27 @@ impl Metrics {
             self.retries
                 .get_or_create(&labels)
                 .inc_by(destination.retries);
-            for track in &destination.tracks {
-                let labels = with(&labels, "subgraph", &track.key.subgraph);
-                let confirmations = track.key.confirmations.to_string();
-                self.add_track(&with(&labels, "confirmations", &confirmations), track);
+            for stream in &destination.streams {
+                let labels = with(&labels, "subgraph", &stream.key.subgraph);
+                let confirmations = stream.key.confirmations.to_string();
+                self.add_stream(&with(&labels, "confirmations", &confirmations), stream);
             }
         }
     }
 
-    /// The labels name a lane, of which one track at most serves and one loads.
-    fn add_track(&self, labels: &Labels, track: &StreamReport) {
-        if let Some(block) = track.block {
+    /// The labels name a subgraph, of whose streams one at most serves and one loads.
+    fn add_stream(&self, labels: &Labels, stream: &StreamReport) {
+        if let Some(block) = stream.block {
             set(&self.block, labels, block.into());
-            set(&self.lag_seconds, labels, track.lag_seconds);
-            set(&self.lag_bytes, labels, track.lag_bytes as f64);
+            set(&self.lag_seconds, labels, stream.lag_seconds);
+            set(&self.lag_bytes, labels, stream.lag_bytes as f64);
         }
-        if let Some(blocks) = track.lag_blocks() {
+        if let Some(blocks) = stream.lag_blocks() {
             set(&self.lag_blocks, labels, blocks.into());
         }
-        if let Some(progress) = track.load_progress {
+        if let Some(progress) = stream.load_progress {
             set(&self.load_progress, labels, progress);
-            set(&self.load_rows, labels, track.loaded_rows as f64);
+            set(&self.load_rows, labels, stream.loaded_rows as f64);
         }
     }
 }

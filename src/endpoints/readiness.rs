@@ -17,12 +17,14 @@ pub fn faults(report: &Report, now_millis: i64) -> Vec<String> {
     }
     let mut faults = Vec::new();
     for destination in &report.destinations {
-        faults.extend(sink_fault(destination, now_millis));
+        let state = if destination.stopped { "stopped: " } else { "" };
+        faults.extend(sink_fault(destination, now_millis).map(|fault| format!("{state}{fault}")));
+        faults.extend(destination.source_error.clone());
         faults.extend(
             destination
-                .tracks
+                .streams
                 .iter()
-                .filter_map(|track| track.error.clone()),
+                .filter_map(|stream| stream.error.clone()),
         );
     }
     faults.dedup();
@@ -36,6 +38,7 @@ pub fn sink_fault(destination: &DestinationReport, now_millis: i64) -> Option<St
         .error
         .clone()
         .or_else(|| match destination.alive_unix_millis {
+            _ if destination.source_error.is_some() => None,
             0 => Some(format!("sink `{name}` is starting")),
             _ if silent > SILENT_MILLIS => Some(format!(
                 "sink `{name}` has been waiting {} seconds for one call to it or to the source",

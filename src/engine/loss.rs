@@ -1,135 +1,359 @@
-//! What a load would lose: history that the source has pruned, and fields that a new version lacks.
+//! The one gate for loss. Before a load, a removal of rows or a release of WAL, it says what would
+//! go that cannot be read again. `run` and `validate` both ask it, and `consent` decides.
+//!
+//! | Step | Would lose | When |
+//! |---|---|---|
+//! | A load replaces a history | Versions | The source has pruned some that the sink lacks, or the new version has pruned some that the sink has |
+//! | A load starts past the sink's block | Events | The sink keeps events, and pruning has passed its block |
+//! | A load brings a new version | A field's values | The version lacks a field that the sink holds |
+//! | A former feed's rows are removed | Its history | Neither its deployment nor the one that takes its place has it all |
+//! | WAL is released | Versions or events | The subgraph prunes, so that the log may be their only copy |
 
-use super::Engine;
-use crate::checkpoint::RetiredFeed;
-use crate::model::{Block, Error, Result};
-use crate::plan::FeedMapping;
-use crate::sink::Keep;
+use std::collections::{BTreeMap, HashMap};
+
+use super::consent::Loss;
+use crate::checkpoint::{Checkpoint, RetiredFeed};
+use crate::model::{Block, ChainVersion, DeploymentKey, Position};
+use crate::plan::{Binding, BoundPlan, FeedMapping};
+use crate::sink::{Capabilities, Keep};
 use crate::source::SourceState;
 
-const ACCEPT: &str = "run once with --accept-loss";
+/// A deployment that is missing here has been removed.
+pub type SourceStates = HashMap<DeploymentKey, SourceState>;
 
-impl Engine {
-    /// The history that the sink has of this route's feed.
-    fn earlier_history(&self, route: &FeedMapping) -> Option<RetiredFeed> {
-        let earlier = self
-            .earlier(&route.feed.id)
-            .filter(|_| route.feed.history && !route.immutable)?;
-        (earlier.exact_at.is_some() && earlier.feed.history_from.is_some()).then_some(earlier)
-    }
+pub struct Gate<'a> {
+    pub checkpoint: &'a Checkpoint,
+    pub plan: &'a BoundPlan,
+    pub capabilities: Capabilities,
+    /// Of the deployments whose history the sink has from former feeds.
+    pub former: &'a SourceStates,
+}
 
-    /// The first block of history that the sink would lack after this track's load, which cannot
-    /// read versions that closed at or below `pruned`.
-    fn first_lost_block(&self, index: usize, route: &FeedMapping, pruned: Block) -> Option<Block> {
-        let (live, earlier) = (&self.tracks[index], self.earlier_history(route)?);
-        let complete_to = match earlier.exact_at? {
-            // Another deployment's vids mean other rows, so none of its history can stay.
-            _ if earlier.deployment != live.track.deployment => earlier.feed.history_from?,
-            at if at.reorgs == live.track.position.wal.reorgs => at.block,
-            // The sink's last blocks may be from a fork that is gone.
-            at => at.block - live.source.as_ref().map_or(0, SourceState::reorg_reach),
-        };
-        (pruned > complete_to).then_some(complete_to + 1)
-    }
+/// A load that is about to begin or to end.
+pub struct ProposedLoad<'a> {
+    binding: &'a Binding,
+    at: ChainVersion,
+    /// It cannot read versions that closed at or below this block.
+    pruned: Option<Block>,
+    /// How far back a reorg that the sink missed may have gone.
+    reorg_reach: Block,
+}
 
-    pub(super) fn refuse_lost_history(&self, index: usize, pruned: Option<Block>) -> Result<()> {
-        let (live, Some(pruned)) = (
-            &self.tracks[index],
-            pruned.filter(|_| !self.settings.accept_loss),
-        ) else {
-            return Ok(());
-        };
-        for route in &live.routes {
-            let mut replaced = self
-                .leftovers(&route.feed.target)
-                .map(|(_, old)| old.feed.history_from);
-            if !route.immutable && replaced.any(|from| from.is_some_and(|from| from < pruned)) {
-                let cause = format!(
-                    "{}: the edit would remove history from {} that the source has pruned, up to block {pruned}",
-                    live.track.key.subgraph, route.feed.target
-                );
-                let remedy = format!("undo the edit, use a new table or topic, or {ACCEPT}");
-                return Err(Error::definite(cause).remedy(remedy));
-            }
-            if let Some(first) = self.first_lost_block(index, route, pruned) {
-                return Err(Error::definite(format!(
-                    "{}: the history in {} would have a gap: deployment {} has pruned blocks {first} to {pruned}",
-                    live.track.key.subgraph, route.feed.target, live.deployment.key.hash
-                ))
-                .remedy(format!("send the history to a new table or topic, or {ACCEPT} to go on without those blocks")));
-            }
-        }
-        Ok(())
-    }
-
-    /// Which of the sink's rows outlive the load, and from which block its history is then complete.
-    pub(super) fn kept_history(
-        &self,
-        index: usize,
-        route: &FeedMapping,
+impl<'a> ProposedLoad<'a> {
+    /// Whatever closed after the load's block is replayed, so pruning past it takes nothing more.
+    pub fn new(
+        binding: &'a Binding,
+        position: &Position,
+        state: &SourceState,
         pruned: Option<Block>,
-    ) -> (Keep, Option<Block>) {
-        let live = &self.tracks[index];
-        let Some(pruned) = pruned.filter(|_| route.feed.history && !route.immutable) else {
-            return (Keep::Nothing, route.feed.history.then_some(0));
+    ) -> Self {
+        let at = position.delivered();
+        Self {
+            binding,
+            at,
+            pruned: pruned.map(|pruned| pruned.min(at.block)),
+            reorg_reach: state.reorg_reach(),
+        }
+    }
+}
+
+/// What the end of a load does to one feed's old rows.
+pub struct Replacement {
+    pub keep: Keep,
+    /// The block from which the history is then complete.
+    pub history_from: Option<Block>,
+    /// Whether that is later than it was, or than the subgraph's start.
+    pub history_is_cut: bool,
+    pub dropped_fields: Vec<String>,
+}
+
+/// A loss, apart from the targets that suffer it.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Cause {
+    HistoryGap {
+        held: Block,
+        first: Block,
+        pruned: Block,
+    },
+    EventGap {
+        held: Block,
+        pruned: Block,
+    },
+    Field {
+        name: String,
+        old: String,
+    },
+    FormerHistory {
+        subgraph: String,
+        pruned: Option<Block>,
+    },
+}
+
+impl Gate<'_> {
+    /// A load that `continues` from where the sink's events stopped skips none.
+    pub fn before_load(&self, load: &ProposedLoad<'_>, continues: bool) -> Vec<Loss> {
+        self.gather(load.binding, |mapping| {
+            let held = self
+                .held_events(load.binding, mapping)
+                .filter(|old| old.1 && !continues);
+            let skipped = held.map(|old| old.0).zip(load.pruned);
+            let skipped = skipped.filter(|(held, pruned)| held < pruned);
+            let gap = skipped.map(|(held, pruned)| Cause::EventGap { held, pruned });
+            Vec::from_iter(gap.into_iter().chain(self.replaced(load, mapping)))
+        })
+    }
+
+    pub fn before_replacement(&self, load: &ProposedLoad<'_>) -> Vec<Loss> {
+        self.gather(load.binding, |mapping| self.replaced(load, mapping))
+    }
+
+    /// For former feeds of these targets that no load replaces.
+    pub fn before_eviction(&self, binding: &Binding) -> Vec<Loss> {
+        self.gather(binding, |mapping| self.evicted(mapping, None))
+    }
+
+    /// The block that a load must begin at, for a sink that keeps events to miss none.
+    pub fn resume_block(&self, binding: &Binding) -> Option<Block> {
+        let held = binding
+            .mappings
+            .iter()
+            .filter_map(|m| self.held_events(binding, m));
+        held.map(|(block, _)| block).min()
+    }
+
+    pub fn replacement(&self, load: &ProposedLoad<'_>, mapping: &FeedMapping) -> Replacement {
+        let dropped_fields = self.dropped_fields(load.binding, mapping);
+        let mut replacement = Replacement {
+            keep: Keep::Nothing,
+            history_from: mapping.feed.history.then_some(0),
+            history_is_cut: false,
+            dropped_fields: Vec::from_iter(dropped_fields.into_iter().map(|(name, _)| name)),
         };
-        let earlier = self
-            .earlier_history(route)
-            .filter(|old| old.deployment == live.track.deployment);
+        let Some(pruned) = load.pruned.filter(|_| mapping.keeps_pruned_versions()) else {
+            return replacement;
+        };
+        let is_same = |old: &RetiredFeed| old.deployment == load.binding.deployment.key;
+        let earlier = self.held_history(mapping).filter(is_same);
         // Rows that no checkpoint explains were adopted, or outlived theirs, and may be the only copy.
-        let unexplained = self.earlier(&route.feed.id).is_none_or(|old| {
-            old.feed.history_from.is_none() && old.deployment == live.track.deployment
-        });
-        let keep = match (&earlier, route.range_column) {
-            (_, Some(column)) if earlier.is_some() || unexplained => Keep::ClosedBy {
+        let unexplained = (self.checkpoint.held(&mapping.feed.id))
+            .is_none_or(|old| old.feed.history_from.is_none() && is_same(&old));
+        replacement.keep = match mapping.range_column {
+            Some(column) if earlier.is_some() || unexplained => Keep::ClosedBy {
                 column,
                 block: pruned,
             },
-            (Some(_), _) => Keep::Everything,
-            (None, _) => Keep::Nothing,
+            None if earlier.is_some() => Keep::Everything,
+            _ => Keep::Nothing,
         };
-        let unbroken = earlier.filter(|_| self.first_lost_block(index, route, pruned).is_none());
-        let from = unbroken.and_then(|old| old.feed.history_from).unwrap_or_else(|| {
-            tracing::warn!(
-                "{}: the source has pruned older versions, so the history in {} begins at block {pruned}",
-                live.track.key.subgraph,
-                route.feed.target
-            );
-            pruned
-        });
-        (keep, Some(from))
+        let unbroken = earlier.filter(|_| self.history_gap(load, mapping).is_none());
+        let from = unbroken.and_then(|old| old.feed.history_from);
+        replacement.history_is_cut = from.is_none();
+        replacement.history_from = from.or(Some(pruned));
+        replacement
     }
 
-    pub(super) fn refuse_lost_fields(&self, index: usize) -> Result<()> {
-        let new = &self.tracks[index];
-        let old = self.serving(&new.track.key).map(|old| &self.tracks[old]);
-        let Some(old) = old.filter(|_| !self.settings.accept_loss) else {
-            return Ok(());
+    fn replaced(&self, load: &ProposedLoad<'_>, mapping: &FeedMapping) -> Vec<Cause> {
+        let fields = self.dropped_fields(load.binding, mapping).into_iter();
+        let fields = fields.map(|(name, old)| Cause::Field {
+            name: format!("{}.{name}", mapping.feed.entity),
+            old,
+        });
+        let evicted = self.evicted(mapping, Some(load));
+        fields
+            .chain(self.history_gap(load, mapping))
+            .chain(evicted)
+            .collect()
+    }
+
+    /// The block up to which the sink has the feed's events, and whether from this very deployment.
+    /// A history's rows say all that its events would, and immutable entities only ever appear.
+    fn held_events(&self, binding: &Binding, mapping: &FeedMapping) -> Option<(Block, bool)> {
+        let changes = self.capabilities.keeps_events && !mapping.feed.history && !mapping.immutable;
+        let (old, new) = (
+            self.checkpoint.held(&mapping.feed.id)?,
+            &binding.deployment.key,
+        );
+        let held = (old.exact_at?.block, old.deployment == *new);
+        (changes && old.deployment.network == new.network).then_some(held)
+    }
+
+    fn held_history(&self, mapping: &FeedMapping) -> Option<RetiredFeed> {
+        let old = self.checkpoint.held(&mapping.feed.id)?;
+        let is_whole = old.exact_at.is_some() && old.feed.history_from.is_some();
+        (is_whole && mapping.keeps_pruned_versions()).then_some(old)
+    }
+
+    fn history_gap(&self, load: &ProposedLoad<'_>, mapping: &FeedMapping) -> Option<Cause> {
+        let (old, pruned) = (self.held_history(mapping)?, load.pruned?);
+        let (held, reach) = match old.exact_at? {
+            // Another deployment's vids mean other rows, so none of its history can stay.
+            _ if old.deployment != load.binding.deployment.key => (old.feed.history_from?, 0),
+            at if at.reorgs == load.at.reorgs => (at.block, 0),
+            // The sink's last blocks may be from a fork that is gone.
+            at => (at.block, load.reorg_reach),
         };
-        for before in &old.routes {
-            let after = new
-                .routes
-                .iter()
-                .find(|after| after.feed.id == before.feed.id);
-            let has = after.and_then(|after| new.deployment.tables.get(after.table));
-            let (Some(had), Some(has)) = (old.deployment.tables.get(before.table), has) else {
-                continue;
+        let first = held - reach + 1;
+        (pruned >= first).then_some(Cause::HistoryGap {
+            held,
+            first,
+            pruned,
+        })
+    }
+
+    /// Each with the deployment that had it. SQL that names its columns has chosen what to keep.
+    fn dropped_fields(&self, binding: &Binding, mapping: &FeedMapping) -> Vec<(String, String)> {
+        let old = self.checkpoint.held(&mapping.feed.id);
+        let old =
+            old.filter(|old| old.exact_at.is_some() && old.deployment != binding.deployment.key);
+        let (Some(old), Some(table)) = (old, binding.deployment.tables.get(mapping.table)) else {
+            return Vec::new();
+        };
+        let dropped = old.feed.fields.into_iter().filter(|field| {
+            !table.columns.iter().any(|column| column.name == *field)
+                && (mapping.takes_every_field || mapping.feed.shape.position(field).is_some())
+        });
+        dropped
+            .map(|field| (field, old.deployment.hash.clone()))
+            .collect()
+    }
+
+    fn evicted(&self, mapping: &FeedMapping, load: Option<&ProposedLoad<'_>>) -> Vec<Cause> {
+        let former = former_feeds(self.checkpoint, self.plan, &mapping.feed.target);
+        let lost = former.filter(|_| !mapping.immutable).filter_map(|old| {
+            let from = old.feed.history_from?;
+            let successor =
+                load.filter(|load| load.binding.deployment.key.network == old.deployment.network);
+            let pruned = match (successor, self.former.get(&old.deployment)) {
+                (Some(load), _) => Some(load.pruned.filter(|pruned| *pruned > from)?),
+                (None, Some(state)) => Some(state.pruned_to().filter(|pruned| *pruned > from)?),
+                (None, None) => None,
             };
-            let lost = had.columns.iter().find(|field| {
-                before.feed.shape.position(&field.name).is_some()
-                    && !has.columns.iter().any(|kept| kept.name == field.name)
-            });
-            if let Some(field) = lost {
-                return Err(Error::definite(format!(
-                    "{}: the new version {} has no field `{}.{}`, whose values {} holds",
-                    new.track.key.subgraph, new.deployment.key.hash, had.name, field.name, before.feed.target
-                ))
-                .remedy(format!(
-                    "pin deployment {} in the pipeline, select the remaining fields in a transform, or {ACCEPT}",
-                    old.deployment.key.hash
-                )));
+            let subgraph = old.key.subgraph.clone();
+            Some(Cause::FormerHistory { subgraph, pruned })
+        });
+        lost.collect()
+    }
+
+    /// One loss for each cause, however many targets it has.
+    fn gather(&self, binding: &Binding, causes: impl Fn(&FeedMapping) -> Vec<Cause>) -> Vec<Loss> {
+        let mut targets: BTreeMap<Cause, Vec<&str>> = BTreeMap::new();
+        for mapping in &binding.mappings {
+            for cause in causes(mapping) {
+                targets.entry(cause).or_default().push(&mapping.feed.target);
             }
         }
-        Ok(())
+        let losses = targets.into_iter();
+        losses
+            .map(|(cause, targets)| cause.describe(binding, &targets))
+            .collect()
+    }
+}
+
+impl Cause {
+    fn describe(self, binding: &Binding, targets: &[&str]) -> Loss {
+        let (subgraph, new) = (&binding.key.subgraph, &binding.deployment.key.hash);
+        let named = list(targets);
+        let (cause, message, remedy) = match self {
+            Self::HistoryGap {
+                held,
+                first,
+                pruned,
+            } => (
+                format!("history {held}"),
+                format!(
+                    "the history in {named} would have a gap: deployment {new} has pruned blocks {first} to {pruned}"
+                ),
+                "send the history to a new table or topic".into(),
+            ),
+            Self::EventGap { held, pruned } => (
+                format!("events {held}"),
+                format!(
+                    "the events in {named} would have a gap: deployment {new} has pruned blocks {} to {pruned}, which the log no longer has either",
+                    held + 1
+                ),
+                "pin a deployment that still has those blocks, or start a new topic or sink".into(),
+            ),
+            Self::Field { name, old } => (
+                format!("field {name}"),
+                format!("the new version {new} has no field `{name}`, whose values {named} holds"),
+                format!(
+                    "pin deployment {old} in the pipeline, or select the remaining fields in a transform"
+                ),
+            ),
+            Self::FormerHistory { subgraph, pruned } => (
+                format!("former {subgraph}"),
+                match pruned {
+                    Some(block) => format!(
+                        "the edit would remove history from {named} that the source has pruned, up to block {block}"
+                    ),
+                    None => format!(
+                        "the edit would remove history from {named} whose subgraph, {subgraph}, the source no longer has"
+                    ),
+                },
+                "undo the edit, or use a new table or topic".into(),
+            ),
+        };
+        let cause = [&cause, subgraph, new].map(String::as_str).into_iter();
+        Loss::new(
+            cause.chain(targets.iter().copied()),
+            format!("{subgraph}: {message}"),
+            remedy,
+        )
+    }
+}
+
+/// What releasing a destination's WAL would put at risk.
+pub fn losses_by_release(
+    plan: &BoundPlan,
+    capabilities: Capabilities,
+    states: &SourceStates,
+) -> Vec<Loss> {
+    let losses = plan.streams.iter().filter_map(|stream| {
+        let Binding {
+            key,
+            deployment,
+            mappings,
+        } = &stream.current;
+        let needs_versions = |m: &&_| {
+            FeedMapping::keeps_pruned_versions(m) || capabilities.keeps_events && !m.immutable
+        };
+        let targets = mappings
+            .iter()
+            .map(|mapping| &**mapping)
+            .filter(needs_versions);
+        let targets = Vec::from_iter(targets.map(|mapping| mapping.feed.target.as_str()));
+        let prunes = states
+            .get(&deployment.key)
+            .is_none_or(SourceState::may_prune);
+        let message = format!(
+            "{} is pruned, so the WAL may hold the only copy of changes that {} lacks",
+            key.subgraph,
+            list(&targets)
+        );
+        let cause = ["release", &key.subgraph]
+            .into_iter()
+            .chain(targets.iter().copied());
+        (prunes && !targets.is_empty()).then(|| Loss::new(cause, message, "bring the sink back"))
+    });
+    losses.collect()
+}
+
+/// The retired feeds of a target that the plan no longer has, whose rows are to be removed. A target
+/// that the plan no longer names keeps its rows.
+pub fn former_feeds<'a>(
+    checkpoint: &'a Checkpoint,
+    plan: &'a BoundPlan,
+    target: &'a str,
+) -> impl Iterator<Item = &'a RetiredFeed> {
+    let retired = checkpoint.retired.iter();
+    retired.filter(move |old| old.feed.target == target && !plan.has_feed(&old.feed.id))
+}
+
+pub fn list(targets: &[&str]) -> String {
+    match targets {
+        [] => String::new(),
+        [only] => (*only).into(),
+        [first, second] => format!("{first} and {second}"),
+        [first, others @ ..] => format!("{first} and {} more", others.len()),
     }
 }

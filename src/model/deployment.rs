@@ -23,6 +23,17 @@ pub struct Deployment {
     pub tables: Vec<Table>,
 }
 
+impl Deployment {
+    /// Enough to ask for its state.
+    pub fn without_tables(key: &DeploymentKey) -> Self {
+        Self {
+            key: key.clone(),
+            schema: format!("sgd{}", key.id),
+            tables: Vec::new(),
+        }
+    }
+}
+
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Table {
     pub name: String,

@@ -130,6 +130,11 @@ impl Position {
         }
     }
 
+    /// Whether blocks up to the target must be read from the tables, the log having passed them.
+    pub fn lacks_blocks(&self) -> bool {
+        self.blocks.delivered < self.blocks.target
+    }
+
     /// The hash of the delivered block, which is known only when that is the head.
     pub fn hash(&self) -> Option<&str> {
         (self.blocks.delivered == self.wal.head.block).then_some(&self.wal.head.hash)

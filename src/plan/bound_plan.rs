@@ -71,4 +71,23 @@ impl BoundPlan {
             .map(|plan| &plan.current.deployment.key);
         !stream.serves() && current != Some(&stream.deployment)
     }
+
+    pub fn is_current(&self, key: &StreamKey, deployment: &DeploymentKey) -> bool {
+        self.stream(key)
+            .is_some_and(|plan| plan.current.deployment.key == *deployment)
+    }
+
+    /// The feeds of the current versions.
+    pub fn feeds(&self) -> impl Iterator<Item = &Arc<Feed>> {
+        let mappings = self.streams.iter().flat_map(|plan| &plan.current.mappings);
+        mappings.map(|mapping| &mapping.feed)
+    }
+
+    pub fn has_feed(&self, id: &FeedId) -> bool {
+        self.feeds().any(|feed| feed.id == *id)
+    }
+
+    pub fn has_target(&self, target: &str) -> bool {
+        self.feeds().any(|feed| feed.target == target)
+    }
 }

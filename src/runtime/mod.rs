@@ -1,20 +1,22 @@
-//! Runs a pipeline: tasks, timers, retries and the slot.
+//! Runs a pipeline: tasks, timers, retries and the slot. It decides nothing about rows.
 //!
 //! ```text
-//! hub (one per shard) ──transactions──► worker (one per destination) ──► engine ──► sink
-//!  ▲                                      │
-//!  └──────────────── holds ◄──────────────┘
+//! WalReader (one per shard) ──transactions──► Worker (one per destination) ◄──► Engine ──► sink
+//!  ▲                                            │  ▲
+//!  └───────────────── Demand ◄──────────────────┘  └── deployments and repairs ── Upkeep
 //! ```
 
-mod holds;
-mod hub;
+mod demand;
 mod monitor;
 mod pipeline;
 mod preflight;
 mod subscriptions;
+mod supervisor;
 mod upkeep;
+mod wal_reader;
 mod worker;
 
 pub use monitor::{DestinationReport, Monitor, Report};
 pub use pipeline::{Options, Pipeline, Resolution};
-pub use preflight::Preflight;
+pub use preflight::{DestinationCheck, Preflight};
+pub use supervisor::run;

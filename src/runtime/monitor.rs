@@ -1,4 +1,5 @@
-//! A running pipeline's state, for the progress bar, `status`, metrics and readiness.
+//! A running pipeline's state, for the progress bar, `status`, metrics and readiness. The report is
+//! stored in the source, so the names that it is serialised under must not change.
 
 use std::collections::BTreeMap;
 use std::sync::{Mutex, PoisonError};
@@ -6,13 +7,17 @@ use std::sync::{Mutex, PoisonError};
 use serde::{Deserialize, Serialize};
 
 use crate::engine::StreamReport;
+use crate::model::Error;
+use crate::sink::Destination;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Report {
     /// Another process runs the pipeline, and this one waits to take over.
     pub standby: bool,
     /// Why the pipeline cannot start, cannot read the catalog, or has stopped.
     pub error: Option<String>,
+    pub remedy: Option<String>,
     pub stopped: bool,
     pub destinations: Vec<DestinationReport>,
     /// Per shard, the bytes of log that the slot has not confirmed.
@@ -22,11 +27,21 @@ pub struct Report {
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct DestinationReport {
     pub name: String,
     pub sinks: Vec<String>,
-    /// Why the sink is being reconnected. A track has its own error for the source.
+    /// The sink's last failure. It stands until the sink has delivered again, not just reconnected.
     pub error: Option<String>,
+    pub remedy: Option<String>,
+    /// The error is definite, so nothing more is tried.
+    pub stopped: bool,
+    /// The ids of the losses that it has stopped at.
+    pub losses: Vec<String>,
+    /// A failure of the source that holds this destination up.
+    pub source_error: Option<String>,
+    /// Why its WAL is kept past `--max-retained-wal`.
+    pub held_wal: Option<String>,
     /// When the worker last came round, which it does at least every five seconds unless a call to
     /// the sink or the source is taking longer. 0 before the first time.
     pub alive_unix_millis: i64,
@@ -37,19 +52,72 @@ pub struct DestinationReport {
     pub changes_measured: u64,
     pub reverts: u64,
     pub retries: u64,
-    pub tracks: Vec<StreamReport>,
+    #[serde(rename = "tracks")]
+    pub streams: Vec<StreamReport>,
 }
 
-impl DestinationReport {
-    pub(super) fn mark_alive(&mut self) {
-        self.alive_unix_millis = chrono::Utc::now().timestamp_millis();
+impl Report {
+    pub fn to_json(&self) -> String {
+        // Plain structs with string keys always serialise.
+        serde_json::to_string(self).unwrap_or_default()
+    }
+
+    pub(super) fn set_error(&mut self, error: Option<&Error>) {
+        self.error = error.map(|error| error.message.clone());
+        self.remedy = error.and_then(|error| error.remedy.clone());
+    }
+
+    pub(super) fn stop(&mut self, error: Option<&Error>) {
+        self.stopped = true;
+        self.set_error(error);
+    }
+
+    /// Until a destination is reached, what the last run knew of it is all that is known.
+    pub(super) fn start_after(&mut self, last: Self) {
+        (self.standby, self.stopped) = (false, false);
+        self.set_error(None);
+        for old in last.destinations {
+            if let Some(new) = self
+                .destinations
+                .iter_mut()
+                .find(|new| new.name == old.name)
+            {
+                (new.streams, new.losses, new.stopped) = (old.streams, old.losses, false);
+                new.streams
+                    .iter_mut()
+                    .for_each(|stream| stream.error = None);
+            }
+        }
     }
 }
 
-#[derive(Debug, Default)]
+impl DestinationReport {
+    pub(super) fn set_error(&mut self, error: Option<&Error>) {
+        self.error = error.map(|error| error.message.clone());
+        self.remedy = error.and_then(|error| error.remedy.clone());
+    }
+}
+
+#[derive(Debug)]
 pub struct Monitor(Mutex<Report>);
 
 impl Monitor {
+    pub(super) fn new(destinations: &[Destination]) -> Self {
+        let reports = destinations.iter().map(|destination| DestinationReport {
+            name: destination.name.clone(),
+            sinks: destination
+                .sinks
+                .iter()
+                .map(|sink| sink.name.clone())
+                .collect(),
+            ..DestinationReport::default()
+        });
+        Self(Mutex::new(Report {
+            destinations: reports.collect(),
+            ..Report::default()
+        }))
+    }
+
     pub fn report(&self) -> Report {
         self.update(|report| report.clone())
     }

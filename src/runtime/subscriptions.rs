@@ -1,106 +1,101 @@
 //! Keeps a worker subscribed to just the log that its engine expects next.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, Waker};
 
 use tokio::sync::mpsc;
 
-use super::hub::{Delivery, HubHandle, WORTH_SKIPPING};
-use crate::engine::Engine;
-use crate::model::{Deployment, Lsn, Result};
+use super::wal_reader::{Delivery, WORTH_SKIPPING, WalReaderHandle};
+use crate::engine::{Event, WalRequest};
 
-pub type Hubs = BTreeMap<String, HubHandle>;
+/// By shard.
+pub type WalReaders = BTreeMap<String, WalReaderHandle>;
 
-#[derive(Default)]
-pub struct Subscriptions(Vec<Subscription>);
+pub struct Subscriptions {
+    readers: WalReaders,
+    open: Vec<Subscription>,
+}
 
 struct Subscription {
     shard: String,
-    deployments: Vec<Arc<Deployment>>,
-    /// What comes next starts here.
-    at: Lsn,
+    /// Its `from` is where the next delivery starts.
+    request: WalRequest,
     deliveries: mpsc::UnboundedReceiver<Delivery>,
 }
 
 impl Subscriptions {
-    /// Must come between anything that may start a track following, and the next delivery.
-    pub fn update(&mut self, engine: &Engine, hubs: &Hubs) {
-        let mut wanted: BTreeMap<&str, (Vec<Arc<Deployment>>, Lsn)> = BTreeMap::new();
-        for (deployment, from) in engine.following() {
-            let (deployments, earliest) = wanted
-                .entry(&deployment.key.shard)
-                .or_insert((Vec::new(), from));
-            deployments.push(deployment.clone());
-            *earliest = from.min(*earliest);
+    pub fn new(readers: WalReaders) -> Self {
+        Self {
+            readers,
+            open: Vec::new(),
         }
-        self.0.retain(|subscription| {
-            wanted
-                .get(subscription.shard.as_str())
-                .is_some_and(|(deployments, from)| {
-                    let covered = |d: &Arc<Deployment>| {
-                        subscription
-                            .deployments
-                            .iter()
-                            .any(|known| known.key == d.key)
-                    };
-                    *from >= subscription.at
-                        && from.since(subscription.at) <= WORTH_SKIPPING
-                        && deployments.iter().all(covered)
-                })
+    }
+
+    pub fn update(&mut self, wanted: &BTreeMap<String, WalRequest>) {
+        self.open.retain(|Subscription { shard, request, .. }| {
+            wanted.get(shard).is_some_and(|wanted| {
+                wanted.is_within(&request.deployments, request.from)
+                    && wanted.from.since(request.from) <= WORTH_SKIPPING
+            })
         });
-        for (shard, (deployments, at)) in wanted {
-            if let Some(hub) = hubs
-                .get(shard)
-                .filter(|_| self.0.iter().all(|known| known.shard != shard))
+        for (shard, request) in wanted {
+            if let Some(reader) = self.readers.get(shard)
+                && self.open.iter().all(|open| open.shard != *shard)
             {
-                let deliveries = hub.subscribe(deployments.clone(), at);
-                self.0.push(Subscription {
-                    shard: shard.into(),
-                    deployments,
-                    at,
+                let (shard, request, deliveries) = (
+                    shard.clone(),
+                    request.clone(),
+                    reader.subscribe(request.clone()),
+                );
+                self.open.push(Subscription {
+                    shard,
+                    request,
                     deliveries,
                 });
             }
         }
     }
 
-    /// The next delivery and its subscription. `None` for a delivery means that the hub has let go.
-    pub fn poll(&mut self, context: &mut Context<'_>) -> Poll<(usize, Option<Delivery>)> {
-        // Taking turns keeps a busy shard from starving the others.
-        let first = self.0.len().min(1);
-        self.0.rotate_left(first);
-        for (index, subscription) in self.0.iter_mut().enumerate() {
-            if let Poll::Ready(delivery) = subscription.deliveries.poll_recv(context) {
-                return Poll::Ready((index, delivery));
-            }
+    pub fn try_next(&mut self) -> Option<Event> {
+        match self.poll_next(&mut Context::from_waker(Waker::noop())) {
+            Poll::Ready(event) => Some(event),
+            Poll::Pending => None,
         }
-        Poll::Pending
     }
 
-    pub async fn hand_over(
-        &mut self,
-        (index, delivery): (usize, Option<Delivery>),
-        engine: &mut Engine,
-    ) -> Result<()> {
-        let Some(subscription) = self.0.get_mut(index) else {
-            return Ok(());
-        };
-        match delivery {
-            Some(Delivery::Transaction(transaction, _share)) => {
-                engine.apply(&subscription.shard, &transaction).await?;
-                subscription.at = transaction.end;
-            }
-            Some(Delivery::Reached(place, _share)) => subscription.at = place,
-            Some(Delivery::Failed(error)) => {
-                return engine.lose_log(&self.0.remove(index).shard, &error);
-            }
-            None => {
-                self.0.remove(index);
-                return Ok(());
-            }
+    pub fn poll_next(&mut self, context: &mut Context<'_>) -> Poll<Event> {
+        // Taking turns keeps a busy shard from starving the others.
+        let first = self.open.len().min(1);
+        self.open.rotate_left(first);
+        for (index, open) in self.open.iter_mut().enumerate() {
+            let Poll::Ready(delivery) = open.deliveries.poll_recv(context) else {
+                continue;
+            };
+            let shard = open.shard.clone();
+            return Poll::Ready(match delivery {
+                Some(Delivery::Wal {
+                    transaction,
+                    reached,
+                    ..
+                }) => {
+                    open.request.from = reached;
+                    Event::Wal {
+                        shard,
+                        transaction,
+                        reached,
+                    }
+                }
+                Some(Delivery::Failed(error)) => {
+                    self.open.remove(index);
+                    Event::WalFailed { shard, error }
+                }
+                // The reader has dropped a subscriber that was too slow. The next update makes another.
+                None => {
+                    self.open.remove(index);
+                    Event::Continue
+                }
+            });
         }
-        engine.reached(&subscription.shard, subscription.at);
-        Ok(())
+        Poll::Pending
     }
 }

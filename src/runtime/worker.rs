@@ -1,271 +1,320 @@
-//! Drives one destination's engine: when to review, work and commit, and when to start over.
+//! Drives one destination's engine: makes its events, meets its needs, and starts it over after a
+//! passing failure.
 
-use std::collections::BTreeMap;
+use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use futures_util::FutureExt;
 use tokio::sync::watch;
-use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use super::holds::{Holds, Needs};
-use super::subscriptions::{Hubs, Subscriptions};
-use super::upkeep::Orders;
-use super::{Pipeline, Resolution};
-use crate::checkpoint::Phase;
-use crate::engine::{Counters, Engine, Uncommitted};
-use crate::model::{ChainVersion, Result, StreamKey};
-use crate::plan::{BoundPlan, Deployments};
+use super::demand::Demand;
+use super::pipeline::{Pipeline, Resolution};
+use super::subscriptions::{Subscriptions, WalReaders};
+use super::upkeep::Desired;
+use crate::checkpoint::Checkpoint;
+use crate::engine::{Counters, Engine, Event, Goals, Needs, Settings, check_owner};
+use crate::model::{Error, Origin, Result};
+use crate::plan::BoundPlan;
 use crate::retry::Backoff;
-use crate::sink::{Destination, Flush};
-use crate::source::Tapped;
+use crate::sink::Destination;
 
-const REVIEW: Duration = Duration::from_secs(1);
+const TICK: Duration = Duration::from_secs(1);
 /// The longest that a busy log may put off a commit. An idle one never does.
 const LONGEST_BATCH: Duration = Duration::from_millis(250);
-/// How often a destination that gets nothing records its place, so that the slot can advance.
-const HEARTBEAT: Duration = Duration::from_secs(5);
+const REPORT: Duration = Duration::from_millis(100);
 
 pub struct Worker {
-    pub pipeline: Arc<Pipeline>,
-    pub index: usize,
-    pub destination: Destination,
-    pub hubs: Hubs,
-    pub holds: Arc<Holds>,
-    pub orders: watch::Receiver<Orders>,
-    pub stop: CancellationToken,
-}
-
-/// What outlives a connection to the sink.
-#[derive(Default)]
-struct Memory {
+    pipeline: Arc<Pipeline>,
+    index: usize,
+    settings: Settings,
+    readers: WalReaders,
+    demand: Arc<Demand>,
+    desired: watch::Receiver<Desired>,
+    stop: CancellationToken,
     sink_backoff: Backoff,
     source_backoff: Backoff,
-    started: BTreeMap<(StreamKey, i32), ChainVersion>,
-    counted: Counters,
+    /// What `--once` must deliver.
+    goals: Goals,
+}
+
+/// One connection to the sink.
+struct Session {
+    engine: Engine,
+    needs: Needs,
+    subscriptions: Subscriptions,
+    /// What the engine's plan was bound to.
+    resolution: Resolution,
+    queued: VecDeque<Event>,
+    tick_at: Instant,
+    /// Whether the source has failed since the last tick.
+    source_failed: bool,
+    /// When the log stops having priority over the engine's other work.
+    continue_at: Instant,
+    reported: (Instant, Counters),
 }
 
 impl Worker {
-    pub async fn run(mut self) -> Result<()> {
-        let mut memory = Memory::default();
+    pub fn new(
+        pipeline: &Arc<Pipeline>,
+        index: usize,
+        settings: Settings,
+        readers: &WalReaders,
+        demand: &Arc<Demand>,
+        desired: watch::Receiver<Desired>,
+        stop: &CancellationToken,
+    ) -> Self {
+        Self {
+            pipeline: pipeline.clone(),
+            index,
+            settings,
+            readers: readers.clone(),
+            demand: demand.clone(),
+            desired,
+            stop: stop.clone(),
+            sink_backoff: Backoff::default(),
+            source_backoff: Backoff::default(),
+            goals: Goals::new(),
+        }
+    }
+
+    fn destination(&self) -> &Destination {
+        &self.pipeline.destinations[self.index]
+    }
+
+    /// Runs until it is told to stop, or fails definitely. `problems` are the preflight's.
+    pub async fn run(mut self, mut problems: Vec<Error>) -> Result<()> {
+        problems.retain(|problem| !problem.is_transient());
+        let mut refusal = Error::all(problems).err();
         loop {
-            let Err(error) = self.serve(&mut memory).await else {
-                return Ok(());
+            let error = match refusal.take() {
+                Some(refusal) => refusal,
+                None => match self.connect_and_serve().await {
+                    Ok(()) => return Ok(()),
+                    Err(error) => error,
+                },
             };
-            let error = error.in_sink(&self.destination.name);
-            self.holds.failed(self.index);
+            let error = error.in_sink(&self.destination().name);
+            let retried = error.is_transient();
             self.pipeline.monitor.destination(self.index, |report| {
-                report.error = Some(error.message.clone());
-                report.retries += 1;
+                match error.origin {
+                    Origin::Source if retried => report.source_error = Some(error.message.clone()),
+                    _ => report.set_error(Some(&error)),
+                }
+                report.stopped = !retried;
+                report.retries += u64::from(retried);
             });
-            if !error.is_transient() {
+            if !retried {
+                self.demand.retention().stopped(self.index);
                 return Err(error);
             }
-            let pause = tokio::time::sleep(memory.sink_backoff.after(&error));
+            self.demand.retention().failed(self.index, Instant::now());
+            self.settings.recovering = true;
+            let pause = tokio::time::sleep(self.sink_backoff.after(&error));
             if self.stop.run_until_cancelled(pause).await.is_none() {
                 return Ok(());
             }
         }
     }
 
-    /// Works on one connection to the sink, until it is time to stop.
-    async fn serve(&mut self, memory: &mut Memory) -> Result<()> {
-        let open = async {
-            let sink = self.destination.connect(&self.pipeline.context).await?;
-            Engine::open(
-                self.pipeline.source.clone(),
-                sink,
-                self.pipeline.options.engine,
-            )
-            .await
-        };
-        let Some(engine) = self.stop.run_until_cancelled(open).await else {
+    async fn connect_and_serve(&mut self) -> Result<()> {
+        let stop = self.stop.clone();
+        let Some(session) = stop.run_until_cancelled(self.connect()).await else {
             return Ok(());
         };
-        let mut engine = engine?;
-        memory.counted = Counters::default();
-        let mut subscriptions = Subscriptions::default();
-        let mut arranged: Option<Resolution> = None;
-        let (opened, mut review_at, mut settled_at) =
-            (Instant::now(), Instant::now(), Instant::now());
-        self.orders.mark_changed();
+        let mut session = session?;
+        let outcome = self.serve(&mut session).await;
+        self.report(&mut session, outcome.is_ok());
+        let stopped_at = session.engine.losses().iter().map(|loss| loss.id.clone());
+        self.pipeline
+            .monitor
+            .destination(self.index, |report| report.losses.extend(stopped_at));
+        outcome
+    }
 
-        while !self.stop.is_cancelled() {
-            if self.orders.has_changed().unwrap_or(false) {
-                let Orders {
+    async fn connect(&mut self) -> Result<Session> {
+        let Desired {
+            resolution,
+            repairs,
+        } = self.desired.borrow_and_update().clone();
+        let Pipeline {
+            context,
+            options,
+            source,
+            store,
+            ..
+        } = &*self.pipeline;
+        let mut sink = self.destination().connect(context).await?;
+        // The preflight has done this, unless the sink was away. A claim would fence the owner.
+        if self.settings.recovering && !options.adopt {
+            let stored = sink.checkpoint().await?.unwrap_or_default();
+            check_owner(
+                &stored,
+                &self.settings.source,
+                &self.bind(&resolution, &stored).await?,
+            )?;
+        }
+        store.check_lock().map_err(Error::in_source)?;
+        let claimed = sink.claim().await?.unwrap_or_default();
+        let plan = self.bind(&resolution, &claimed).await?;
+        let (engine, needs) =
+            Engine::open(source.clone(), sink, &claimed, plan, self.settings.clone()).await?;
+        let now = Instant::now();
+        Ok(Session {
+            engine,
+            needs,
+            subscriptions: Subscriptions::new(self.readers.clone()),
+            resolution,
+            queued: [Event::Repair(repairs)].into(),
+            tick_at: now + TICK,
+            source_failed: false,
+            continue_at: now,
+            reported: (now - REPORT, Counters::default()),
+        })
+    }
+
+    async fn bind(&self, resolution: &Resolution, checkpoint: &Checkpoint) -> Result<BoundPlan> {
+        self.pipeline
+            .bind(self.destination(), resolution, checkpoint)
+            .await
+    }
+
+    async fn serve(&mut self, session: &mut Session) -> Result<()> {
+        loop {
+            self.meet_needs(session);
+            let event = self.next_event(session).await?;
+            let (continues, stops) = (
+                matches!(event, Event::Continue),
+                matches!(event, Event::Stop),
+            );
+            session.needs = session.engine.handle(event).await?;
+            if stops {
+                self.meet_needs(session);
+                return Ok(());
+            }
+            if continues {
+                session.continue_at = Instant::now() + LONGEST_BATCH;
+                if self.pipeline.options.once && session.engine.has_delivered(&mut self.goals) {
+                    session.queued.push_back(Event::Stop);
+                }
+                if session.reported.0.elapsed() >= REPORT {
+                    self.report(session, true);
+                }
+            }
+            tokio::task::consume_budget().await;
+        }
+    }
+
+    fn meet_needs(&mut self, session: &mut Session) {
+        let needs = &mut session.needs;
+        if let Some(tables) = &needs.tables {
+            self.demand.need_tables(self.index, tables);
+        }
+        // Before subscribing, since the reader first skips the log that is not retained.
+        self.demand
+            .retention()
+            .retain(self.index, std::mem::take(&mut needs.retain));
+        session.subscriptions.update(&needs.wal);
+        if let Some(error) = needs
+            .source_error
+            .as_ref()
+            .filter(|_| !session.source_failed)
+        {
+            (session.source_failed, session.tick_at) =
+                (true, Instant::now() + self.source_backoff.after(error));
+            self.demand.retention().failed(self.index, Instant::now());
+            self.pipeline.monitor.destination(self.index, |report| {
+                report.source_error = Some(error.message.clone());
+                report.retries += 1;
+            });
+        }
+    }
+
+    async fn next_event(&mut self, session: &mut Session) -> Result<Event> {
+        loop {
+            if self.stop.is_cancelled() {
+                return Ok(Event::Stop);
+            }
+            if self.desired.has_changed().unwrap_or(false) {
+                let Desired {
                     resolution,
                     repairs,
-                } = self.orders.borrow_and_update().clone();
-                if arranged.as_ref() != Some(&resolution) {
-                    let former = self.former(&mut engine, &resolution).await?;
-                    engine.arrange(self.layout(&resolution, &former)?).await?;
-                    arranged = Some(resolution);
+                } = self.desired.borrow_and_update().clone();
+                if session.resolution != resolution {
+                    let plan = self.bind(&resolution, &session.engine.checkpoint()).await?;
+                    session.queued.push_back(Event::Plan(plan));
+                    session.resolution = resolution;
                 }
-                engine.repair(&repairs).await?;
+                session.queued.push_back(Event::Repair(repairs));
             }
-            let due = Instant::now() >= review_at;
-            if due || engine.wants_review() {
-                review_at = Instant::now() + self.review(&mut engine, memory).await?;
+            if let Some(event) = session.queued.pop_front() {
+                return Ok(event);
             }
-            let worked = engine.work().await?;
-
-            if self.pipeline.options.once && engine.has_delivered(&mut memory.started) {
-                if worked {
-                    continue;
-                }
-                break;
+            let now = Instant::now();
+            if now >= session.tick_at {
+                self.tick(session, now);
+                return Ok(Event::Tick);
             }
-            // The hub skips whatever log the holds have let go of, before it streams.
-            self.holds.hold(self.index, Some(engine.holds()));
-            let mut idle = true;
-            subscriptions.update(&engine, &self.hubs);
-            let batch_ends = Instant::now() + LONGEST_BATCH;
-            while let Some(delivery) = poll_fn(|context| subscriptions.poll(context)).now_or_never()
-            {
-                subscriptions.hand_over(delivery, &mut engine).await?;
-                idle = false;
-                if engine.wants_review() || Instant::now() >= batch_ends {
-                    break;
-                }
+            if session.needs.busy {
+                let log_first = now < session.continue_at;
+                return Ok(log_first
+                    .then(|| session.subscriptions.try_next())
+                    .flatten()
+                    .unwrap_or(Event::Continue));
             }
-
-            if engine.uncommitted() == Uncommitted::Blocks {
-                engine.commit(Flush::Quick).await?;
-            }
-            if due {
-                let copying = engine.uncommitted() == Uncommitted::Load;
-                let work_at_risk = !engine.is_settled() || copying;
-                if work_at_risk
-                    || engine.uncommitted() == Uncommitted::Places
-                        && settled_at.elapsed() >= HEARTBEAT
-                {
-                    engine.commit(Flush::Durable).await?;
-                    settled_at = Instant::now();
+            tokio::select! {
+                event = poll_fn(|context| session.subscriptions.poll_next(context)) => {
+                    session.continue_at = Instant::now() + LONGEST_BATCH;
+                    return Ok(event);
                 }
-                // A sink that defers its commits may never be settled while blocks arrive.
-                if !copying {
-                    engine.probe().await?;
-                }
-                if opened.elapsed() >= REVIEW && memory.sink_backoff.reset() {
-                    tracing::info!("sink `{}` is working again", self.destination.name);
-                }
-            }
-            self.publish(&engine, memory, due || worked);
-
-            if idle && !worked && !engine.wants_review() {
-                tokio::select! {
-                    delivery = poll_fn(|context| subscriptions.poll(context)) => {
-                        subscriptions.hand_over(delivery, &mut engine).await?;
-                    }
-                    () = tokio::time::sleep_until(review_at) => {}
-                    Ok(()) = self.orders.changed() => self.orders.mark_changed(),
-                    () = self.stop.cancelled() => {}
-                }
-            } else {
-                tokio::task::consume_budget().await;
+                () = tokio::time::sleep_until(session.tick_at.into()) => {}
+                Ok(()) = self.desired.changed() => self.desired.mark_changed(),
+                () = self.stop.cancelled() => {}
             }
         }
-        engine.commit(Flush::Final).await?;
-        self.publish(&engine, memory, true);
-        Ok(())
     }
 
-    /// Returns how long until the next review.
-    async fn review(&self, engine: &mut Engine, memory: &mut Memory) -> Result<Duration> {
-        let mut needs = Needs::new();
-        for (deployment, tables) in engine.tapped() {
-            needs
-                .entry(deployment.key.shard.clone())
-                .or_default()
-                .extend(Tapped::needed_for(deployment, &tables));
-        }
-        self.holds.need(self.index, needs);
-        self.holds.hold(self.index, None);
-        let earlier = engine.trouble().cloned();
-        engine.review().await?;
-        self.holds.hold(self.index, Some(engine.holds()));
-        // The log or a read may fail between reviews, and every review then find all well.
-        if let Some(error) = engine.trouble().or(earlier.as_ref()) {
-            self.holds.failed(self.index);
+    /// The log may fail at once after every check that finds all well, so the source counts as
+    /// working again only after a whole tick without a failure.
+    fn tick(&mut self, session: &mut Session, now: Instant) {
+        session.tick_at = now + TICK;
+        session.queued.push_back(Event::Continue);
+        if !std::mem::take(&mut session.source_failed) {
             self.pipeline
                 .monitor
-                .destination(self.index, |report| report.retries += 1);
-            return Ok(memory.source_backoff.after(error));
+                .destination(self.index, |report| report.source_error = None);
+            if self.source_backoff.reset() {
+                tracing::info!("the source is working again");
+            }
         }
-        if memory.source_backoff.reset() {
-            tracing::info!("the source is working again");
-        }
-        Ok(REVIEW)
     }
 
-    fn publish(&self, engine: &Engine, memory: &mut Memory, in_full: bool) {
-        self.holds.hold(self.index, Some(engine.holds()));
-        let (now, before) = (engine.counters(), memory.counted);
-        memory.counted = now;
-        if now.advances > before.advances {
-            self.holds.progressed(self.index, is_loading(engine));
+    fn report(&mut self, session: &mut Session, working: bool) {
+        let engine = &session.engine;
+        let (now, before) = (engine.counters(), session.reported.1);
+        session.reported = (Instant::now(), now);
+        if working && self.settings.recovering && engine.is_delivering() {
+            self.settings.recovering = false;
+            if self.sink_backoff.reset() {
+                tracing::info!("sink `{}` is working again", self.destination().name);
+            }
         }
-        let tracks = in_full.then(|| engine.report());
+        let healthy = working && !self.settings.recovering;
+        if healthy && now.advances > before.advances {
+            self.demand
+                .retention()
+                .progressed(self.index, engine.is_loading(), Instant::now());
+        }
         self.pipeline.monitor.destination(self.index, |report| {
             report.changes += now.changes - before.changes;
             report.reverts += now.reverts - before.reverts;
-            report.error = None;
-            report.mark_alive();
-            if let Some(tracks) = tracks {
-                report.tracks = tracks;
+            report.alive_unix_millis = chrono::Utc::now().timestamp_millis();
+            report.streams = engine.report();
+            report.losses.clear();
+            if healthy {
+                report.set_error(None);
             }
         });
     }
-
-    /// The deployments that still serve although their subgraphs have moved on.
-    async fn former(&self, engine: &mut Engine, resolution: &Resolution) -> Result<Deployments> {
-        let superseded = engine.tracks().filter(|track| {
-            track.serves()
-                && resolution
-                    .get(&track.key.subgraph)
-                    .is_some_and(|now| now.current.key != track.deployment)
-        });
-        let superseded: Vec<_> = superseded
-            .map(|track| (track.key.subgraph.clone(), track.deployment.clone()))
-            .collect();
-        let mut former = Deployments::new();
-        for (subgraph, key) in superseded {
-            match self.pipeline.catalog.deployment(&key).await {
-                Ok(deployment) => {
-                    former.extend(deployment.map(|deployment| (subgraph, deployment)))
-                }
-                // The sink keeps its rows all the same, until the new version replaces them.
-                Err(error) => tracing::warn!(
-                    "{subgraph}: cannot go on with deployment {}: {}",
-                    key.hash,
-                    error.message
-                ),
-            }
-        }
-        Ok(former)
-    }
-
-    fn layout(&self, resolution: &Resolution, former: &Deployments) -> Result<BoundPlan> {
-        let current = resolution
-            .iter()
-            .map(|(label, now)| (label.clone(), now.current.clone()));
-        let pending = resolution
-            .iter()
-            .filter_map(|(label, now)| Some((label.clone(), now.pending.clone()?)));
-        BoundPlan::new(
-            &self.pipeline.plan,
-            &self.destination.sinks,
-            &current.collect(),
-            &pending.collect(),
-            former,
-        )
-    }
-}
-
-fn is_loading(engine: &Engine) -> bool {
-    engine
-        .tracks()
-        .any(|track| matches!(track.phase, Phase::Copy(_) | Phase::Replay { .. }))
 }

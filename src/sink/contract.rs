@@ -9,7 +9,7 @@ use crate::model::{Block, BlockRange, Change, Error, FeedId, Result, Row};
 
 /// One connection to a destination, shared by all of a pipeline's feeds into it.
 ///
-/// The runtime calls [`claim`](Self::claim) once, then any of the writing methods, then
+/// The engine calls [`claim`](Self::claim) once, then any of the writing methods, then
 /// [`commit`](Self::commit), and so on. A feed is [`prepare`](Self::prepare)d before anything else
 /// is done with it. A load of a feed is:
 ///
@@ -20,15 +20,14 @@ use crate::model::{Block, BlockRange, Change, Error, FeedId, Result, Row};
 /// 5. `finish_load`, after which its writes are at [`Stage::Live`].
 ///
 /// Commits fall anywhere between these steps, but no `write`, of any feed, is uncommitted at
-/// `begin_load`, `evict` or `finish_load`: Kafka cannot read a topic past its own open transaction.
+/// `begin_load`, `end_copy`, `evict` or `finish_load`: Kafka cannot read a topic past its own open
+/// transaction.
 ///
 /// A sink retries at most a single request, and briefly. It says whether an error is transient or
 /// definite; after either, or if a call's future is dropped, the sink is dropped, and a new one
 /// resumes from the last durable checkpoint. No call may hang for ever on a peer that has gone silent.
 #[async_trait]
 pub trait Sink: Send {
-    fn capabilities(&self) -> Capabilities;
-
     /// Every reason why these feeds could not be written. Changes nothing and fences no one.
     async fn check(&mut self, feeds: &[Arc<Feed>]) -> Vec<Error>;
 
@@ -43,7 +42,7 @@ pub trait Sink: Send {
     async fn prepare(&mut self, feed: &Arc<Feed>) -> Result<Incarnation>;
 
     /// Starts a load afresh, or with `resume` goes on with the one that the checkpoint records.
-    /// Returns false if it cannot resume; the runtime then starts a new load.
+    /// Returns false if it cannot resume; the engine then starts a new load.
     async fn begin_load(&mut self, _feed: &Arc<Feed>, _load: &Load, _resume: bool) -> Result<bool> {
         Ok(true)
     }
@@ -52,7 +51,7 @@ pub trait Sink: Send {
     /// to a later call.
     async fn write(&mut self, feed: &Arc<Feed>, stage: Stage, changes: Vec<Change>) -> Result<()>;
 
-    async fn end_copy(&mut self, _feed: &Arc<Feed>) -> Result<()> {
+    async fn end_copy(&mut self, _feed: &Arc<Feed>, _load: &Load) -> Result<()> {
         Ok(())
     }
 
@@ -104,6 +103,8 @@ pub struct Capabilities {
     pub state_only: bool,
     /// Readers see nothing of a reload until `finish_load`, so a feed can serve while it loads.
     pub stages: bool,
+    /// Its readers act on each change, so a version that came and went during a gap is owed to them.
+    pub keeps_events: bool,
     /// Wants a commit after this many changes, even within one source transaction.
     pub commit_every: Option<u64>,
 }

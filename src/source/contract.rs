@@ -71,6 +71,15 @@ impl SourceState {
         })
     }
 
+    /// The block at or below which closed versions may be missing, if any has been pruned.
+    pub fn pruned_to(&self) -> Option<Block> {
+        self.pruned.then_some(self.earliest)
+    }
+
+    pub fn may_prune(&self) -> bool {
+        self.pruned || self.history_blocks < i32::MAX
+    }
+
     /// How far back a reorg may have gone. graph-node counts a revert of many blocks as one deep,
     /// takes blocks as final after 250, and keeps at least twice that many.
     pub fn reorg_reach(&self) -> Block {
@@ -99,7 +108,7 @@ impl SourceState {
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct WalCoverage {
     pub generation: String,
     /// The slot has let go of the log before this.

@@ -194,7 +194,7 @@ async fn unless_blocking<T, F: Future<Output = Result<T>>>(
     read: impl FnOnce(Arc<Client>) -> F,
 ) -> Result<Option<T>> {
     let client = db.dedicated().await?;
-    let pid = with_timeout(client.query_typed_one("select pg_backend_pid()", &[])).await?;
+    let pid = client.query_typed_one("select pg_backend_pid()", &[]).await;
     let pid = column(&pid.map_err(classify)?, 0)?;
     let read = tokio::select! {
         read = read(client.clone()) => read?,

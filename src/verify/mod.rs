@@ -16,7 +16,7 @@ pub use self::finding::{Differences, Finding, Keys, Verdict};
 use crate::checkpoint::Checkpoint;
 use crate::model::{FeedId, Result};
 use crate::plan::{Binding, Deployments, FeedMapping, bind};
-use crate::runtime::Pipeline;
+use crate::runtime::{self, Pipeline};
 use crate::sink::{Destination, Sink};
 
 const PAUSE: Duration = Duration::from_millis(200);
@@ -236,7 +236,7 @@ impl Verifier {
         }
         let pipeline = self.pipeline.clone();
         let (run, reports) = (
-            pipeline.clone().run(CancellationToken::new()),
+            runtime::run(pipeline.clone(), CancellationToken::new()),
             &pipeline.monitor,
         );
         // Another process may have taken the lock just now, and would then never give it up.

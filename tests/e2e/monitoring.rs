@@ -26,7 +26,7 @@ impl Endpoints {
     }
 
     /// The status, then the body.
-    fn get(&self, path: &str) -> String {
+    pub fn get(&self, path: &str) -> String {
         match self
             .client
             .get(format!("http://{}{path}", self.address))

@@ -18,7 +18,7 @@ pub fn ends_exact(w: &World, run: &mut Running) {
     w.assert_mirrored(BOTH, BOTH);
 }
 
-fn slot_has_passed(source: &Db, lsn: &str) -> bool {
+pub fn slot_has_passed(source: &Db, lsn: &str) -> bool {
     source.has(&format!(
         "pg_replication_slots where confirmed_flush_lsn >= '{lsn}'"
     ))
@@ -300,18 +300,4 @@ fn a_different_plan_waits_and_takes_over_as_an_edit() {
     w.subgraph.random_blocks(2);
     ends_exact(&w, &mut second);
     w.assert_mirrored(&["pool"], &[]);
-}
-
-#[test]
-fn a_pipeline_that_cannot_start_still_releases_its_log() {
-    let w = World::new();
-    w.subgraph.random_blocks(3);
-    let tap = w.tap(&mirror(BOTH, BOTH)).arg("--max-retained-wal=4MiB");
-    tap.once().succeeds();
-    let broken = tap.clone().secret("SINK", &w.postgres.db("gone").url());
-    for (rows, released) in [(100, false), (20_000, true)] {
-        let end = unrelated_writes(&w.source, rows);
-        broken.once().fails(1, &["gone"]);
-        assert_eq!(slot_has_passed(&w.source, &end), released);
-    }
 }

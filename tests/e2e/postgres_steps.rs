@@ -147,7 +147,7 @@ impl Writer {
 
     fn end_copy(&mut self) {
         self.runtime
-            .block_on(self.sink.end_copy(&self.feed))
+            .block_on(self.sink.end_copy(&self.feed, &LOAD))
             .unwrap();
     }
 

@@ -27,7 +27,7 @@ fn fold<K: Ord>(
 
 pub fn run(seed: u64) {
     let mut random = Rng::with_seed(seed);
-    let mut subgraph = Subgraph::new(1);
+    let mut subgraph = Subgraph::new(1, "note");
     subgraph.revert(0, &mut random);
     let mut position = Position {
         wal: WalCursor {

@@ -5,6 +5,7 @@
 
 mod driver;
 mod interpreter;
+mod oracle;
 mod sink;
 mod source;
 mod subgraph;
@@ -57,7 +58,7 @@ fn sinks_equal_the_source_at_every_commit() {
             .with_test_writer()
             .init();
     }
-    let mut seen = driver::Tally::default();
+    let mut seen = source::Tally::default();
     let seeds = seeds(1000);
     for seed in seeds.clone() {
         let _seed = Seed(seed);
@@ -73,7 +74,16 @@ fn sinks_equal_the_source_at_every_commit() {
             "refused slice",
             "partial revert",
             "lost reply",
-            "history gap",
+            "accepted history gap",
+            "accepted event gap",
+            "accepted dropped field",
+            "checked events",
+            "failed start",
+            "removed deployment",
+            "graft",
+            "long load",
+            "release",
+            "refused release",
             "switch",
             "unguarded swap",
             "restore",

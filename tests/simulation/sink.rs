@@ -8,6 +8,7 @@ use graphtap::checkpoint::{Checkpoint, FeedRecord, Incarnation, StreamRecord};
 use graphtap::model::{Block, Cause, Change, Error, EventId, FeedId, Op, Result, Row};
 use graphtap::sink::{Capabilities, Feed, Flush, Keep, Load, Sink, Stage};
 
+use crate::oracle::Oracle;
 use crate::source::Model;
 use crate::subgraph::{ACCOUNT, Stored, TRANSFER};
 use crate::trace;
@@ -20,6 +21,18 @@ pub enum Kind {
     Topic,
     /// Like ClickHouse: no transactions, and the highest version of a key wins.
     Versioned,
+}
+
+impl Kind {
+    pub fn capabilities(self) -> Capabilities {
+        Capabilities {
+            atomic: self != Self::Versioned,
+            state_only: self != Self::Topic,
+            stages: self == Self::Table,
+            keeps_events: self == Self::Topic,
+            commit_every: (self == Self::Topic).then_some(4),
+        }
+    }
 }
 
 /// Per `_gs_gid`, the last change's version and its row, unless it was a delete.
@@ -37,8 +50,7 @@ pub struct Store {
     pub committed: Contents,
     /// What a crash of the sink leaves.
     pub durable: Contents,
-    /// Whether the history's start may move, because its loss was accepted.
-    pub may_lose: bool,
+    pub oracle: Oracle,
     /// All that a consumer has seen, by event id.
     pub events: HashMap<String, Row>,
 }
@@ -49,7 +61,7 @@ pub struct ModelSink {
     store: Arc<Mutex<Store>>,
     open: Contents,
     /// The events since the last commit.
-    written: Vec<(String, Row)>,
+    written: Vec<(String, Arc<Feed>, Change)>,
 }
 
 impl ModelSink {
@@ -101,15 +113,6 @@ impl ModelSink {
 
 #[async_trait]
 impl Sink for ModelSink {
-    fn capabilities(&self) -> Capabilities {
-        Capabilities {
-            atomic: self.kind != Kind::Versioned,
-            state_only: self.kind != Kind::Topic,
-            stages: self.kind == Kind::Table,
-            commit_every: (self.kind == Kind::Topic).then_some(4),
-        }
-    }
-
     async fn check(&mut self, _feeds: &[Arc<Feed>]) -> Vec<Error> {
         Vec::new()
     }
@@ -133,13 +136,19 @@ impl Sink for ModelSink {
         self.may_fail().map(|()| Incarnation::default())
     }
 
-    async fn begin_load(&mut self, feed: &Arc<Feed>, _load: &Load, resume: bool) -> Result<bool> {
+    async fn begin_load(&mut self, feed: &Arc<Feed>, load: &Load, resume: bool) -> Result<bool> {
         assert!(
             self.written.is_empty(),
             "a load began over uncommitted writes"
         );
         if !resume {
             self.open.staged.remove(&feed.id);
+            let stored = self.open.checkpoint.clone().unwrap_or_default();
+            self.store
+                .lock()
+                .unwrap()
+                .oracle
+                .load_begins(feed, load, &stored, &self.model.world());
         }
         Ok(!resume || !self.model.world().happens(10))
     }
@@ -165,7 +174,7 @@ impl Sink for ModelSink {
                     "{event} is two events"
                 );
             }
-            self.written.push((event, change.row.clone()));
+            self.written.push((event, feed.clone(), change.clone()));
             let staged = self.kind == Kind::Table && stage != Stage::Live;
             let rows = if staged {
                 &mut self.open.staged
@@ -184,6 +193,14 @@ impl Sink for ModelSink {
             }
         }
         self.leak()
+    }
+
+    async fn end_copy(&mut self, _feed: &Arc<Feed>, _load: &Load) -> Result<()> {
+        assert!(
+            self.written.is_empty(),
+            "a copy ended over uncommitted writes"
+        );
+        self.may_fail()
     }
 
     async fn finish_load(
@@ -224,10 +241,7 @@ impl Sink for ModelSink {
             .unwrap_or_default();
         assert_eq!(checkpoint.sequence, earlier.sequence + 1);
         let mut store = self.store.lock().unwrap();
-        assert!(
-            store.may_lose || !loses_history(&earlier, checkpoint),
-            "history was lost unasked"
-        );
+        store.oracle.check_commit(&earlier, checkpoint);
         if self.kind != Kind::Versioned {
             self.open.assert_exact(&self.model);
         }
@@ -235,8 +249,17 @@ impl Sink for ModelSink {
         store.committed = self.open.clone();
         if durable {
             store.durable = self.open.clone();
+            let positions = checkpoint.streams.iter().filter_map(StreamRecord::position);
+            let mut world = self.model.world();
+            world.slot.needed = positions.map(|position| position.wal.lsn).collect();
+            world.assert_slot_has_what_is_needed();
         }
-        for (event, row) in self.written.drain(..).filter(|_| self.kind == Kind::Topic) {
+        for (event, feed, Change { op, row, .. }) in
+            self.written.drain(..).filter(|_| self.kind == Kind::Topic)
+        {
+            if op != Op::Delete {
+                store.oracle.publish(&feed, parse(&row, ACCOUNT).unwrap());
+            }
             assert_eq!(
                 store.events.insert(event.clone(), row),
                 None,
@@ -247,28 +270,6 @@ impl Sink for ModelSink {
             .inspect_err(|_| self.model.world().count("lost reply"))
             .map(|()| durable)
     }
-}
-
-fn loses_history(earlier: &Checkpoint, now: &Checkpoint) -> bool {
-    let serving = |checkpoint: &Checkpoint| -> Vec<FeedRecord> {
-        checkpoint
-            .streams
-            .iter()
-            .filter(|track| track.serves())
-            .flat_map(|track| track.feeds.clone())
-            .collect()
-    };
-    let retired = earlier
-        .retired
-        .iter()
-        .filter(|old| old.exact_at.is_some())
-        .map(|old| old.feed.clone());
-    let now = serving(now);
-    serving(earlier).into_iter().chain(retired).any(|old| {
-        now.iter().any(|new| {
-            new.id == old.id && old.history_from.is_some() && new.history_from > old.history_from
-        })
-    })
 }
 
 /// Reads back `vid, block_range or block, id, amount`.
@@ -291,20 +292,20 @@ impl Contents {
     /// Every serving feed holds what the source did at the recorded block.
     pub fn assert_exact(&self, model: &Model) {
         let mut world = model.world();
-        for track in self
+        for stream in self
             .checkpoint
             .iter()
             .flat_map(|checkpoint| &checkpoint.streams)
-            .filter(|track| track.serves())
+            .filter(|stream| stream.serves())
         {
-            if track.position.events.partial > 0 {
+            if stream.position.events.partial > 0 {
                 world.count("partial revert");
                 continue;
             }
             world.count("checked commit");
             // The model's chain goes another way after a restore, which pruning can then hide for good.
-            let unknowable = world.pruned_since_restore(&track.deployment);
-            for feed in &track.feeds {
+            let unknowable = world.pruned_since_restore(&stream.deployment);
+            for feed in &stream.feeds {
                 let table = if feed.target.ends_with("transfer") {
                     TRANSFER
                 } else {
@@ -319,14 +320,14 @@ impl Contents {
                     .filter_map(|(_, row)| Some(parse(row.as_ref()?, table).unwrap()))
                     .collect();
                 let differences: Vec<_> = world
-                    .chains(&track.deployment, track.position.wal.reorgs)
-                    .map(|chain| differ(track, feed, table, &held, chain, unknowable))
+                    .chains(&stream.deployment, stream.position.wal.reorgs)
+                    .map(|chain| differ(stream, feed, table, &held, chain, unknowable))
                     .collect();
                 assert!(
                     differences.iter().any(Vec::is_empty),
                     "{} differs at {:?} in {differences:?}",
                     feed.target,
-                    track.position
+                    stream.position
                 );
             }
         }
@@ -334,7 +335,7 @@ impl Contents {
 }
 
 fn differ(
-    track: &StreamRecord,
+    stream: &StreamRecord,
     feed: &FeedRecord,
     table: usize,
     held: &[Stored],
@@ -346,7 +347,7 @@ fn differ(
     let seen = chain
         .iter()
         .filter(|row| row.table == table)
-        .filter_map(|row| row.seen_at(track.position.blocks.delivered, history));
+        .filter_map(|row| row.seen_at(stream.position.blocks.delivered, history));
     let expected: BTreeSet<Stored> = seen.filter(matches).collect();
     let unique: BTreeSet<Stored> = held.iter().copied().collect();
     assert_eq!(unique.len(), held.len(), "{} has a row twice", feed.target);

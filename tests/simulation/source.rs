@@ -1,13 +1,15 @@
-//! A model of graph-node's database, which deployments on between any two of the engine's calls.
+//! A model of graph-node's database, which moves on between any two of the engine's calls.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Instant;
 
 use async_trait::async_trait;
 use fastrand::Rng;
 use futures_util::future::BoxFuture;
 use futures_util::stream::{self, BoxStream};
 use futures_util::{FutureExt, StreamExt};
+use graphtap::engine::WalRetention;
 use graphtap::interpret::{Transaction, VersionEvent};
 use graphtap::model::{Block, Deployment, DeploymentKey, Error, Lsn, Result, Row, ScanCursor, Xid};
 use graphtap::source::{
@@ -16,9 +18,27 @@ use graphtap::source::{
 };
 use graphtap::spill::Sorter;
 
-use crate::driver::Tally;
 use crate::subgraph::{ACCOUNT, Stored, Subgraph, Write, record};
 use crate::trace;
+
+pub const SHARD: &str = "primary";
+
+/// How often each path was taken.
+pub type Tally = BTreeMap<&'static str, u64>;
+
+/// What decides how far the slot advances, and what it is judged by.
+pub struct SlotKeeper {
+    pub retention: WalRetention,
+    pub now: Instant,
+    /// What the sink's durable checkpoint needs.
+    pub needed: Vec<Lsn>,
+    /// The slot came to here by force or by a release, whatever the sink needed.
+    pub forced_to: Lsn,
+    pub released: bool,
+    pub was_restored: bool,
+    /// Whether the last progress was a load's.
+    pub loading: bool,
+}
 
 /// All that a backup holds.
 #[derive(Clone)]
@@ -27,7 +47,7 @@ pub struct Database {
     /// Commits, each ten bytes long, with the subgraph that they wrote.
     log: Vec<(Lsn, usize, Vec<Write>)>,
     pub end: Lsn,
-    /// Its lineage, and what it has confirmed.
+    /// Its generation, and what it has confirmed.
     pub slot: Option<(String, Lsn)>,
     /// Per subgraph and table, since when the log has carried it.
     tapped: BTreeMap<(usize, usize), Lsn>,
@@ -37,6 +57,7 @@ pub struct Database {
 
 pub struct World {
     pub database: Database,
+    pub slot: SlotKeeper,
     pub random: Rng,
     pub tally: Tally,
     /// Whether anything writes or fails by itself.
@@ -58,7 +79,7 @@ pub struct Model(Arc<Mutex<World>>);
 impl Model {
     pub fn new(mut random: Rng) -> Self {
         let database = Database {
-            subgraphs: vec![Subgraph::new(1)],
+            subgraphs: vec![Subgraph::new(1, "note")],
             log: Vec::new(),
             end: Lsn(100),
             slot: None,
@@ -69,6 +90,15 @@ impl Model {
         let (tally, chains) = (Tally::new(), BTreeMap::new());
         Self(Arc::new(Mutex::new(World {
             database,
+            slot: SlotKeeper {
+                retention: WalRetention::new(1, u64::MAX, Instant::now()),
+                now: Instant::now(),
+                needed: Vec::new(),
+                forced_to: Lsn(0),
+                released: false,
+                was_restored: false,
+                loading: false,
+            },
             random,
             tally,
             stormy: true,
@@ -91,6 +121,9 @@ impl Model {
         let mut world = self.world();
         while world.happens(8) {
             world.write();
+        }
+        if world.happens(10) {
+            world.advance_slot();
         }
         if world.happens(60) {
             Err(Error::transient("the source is away"))
@@ -119,6 +152,47 @@ impl World {
         *self.tally.entry(path).or_default() += 1;
     }
 
+    /// Moves the slot as far as the retention lets it, which must not be past what the sink needs.
+    pub fn advance_slot(&mut self) {
+        let (Some((_, confirmed)), slot) = (&mut self.database.slot, &mut self.slot) else {
+            return;
+        };
+        let end = self.database.end;
+        *confirmed = slot.retention.floor(SHARD, *confirmed, end, slot.now);
+        if slot.released {
+            slot.forced_to = *confirmed;
+            slot.released = *confirmed == end;
+        }
+        let is_long_load = slot.loading && end.since(*confirmed) > 100;
+        assert!(
+            !slot.loading || !slot.retention.awaits_release(0),
+            "a load that progresses was given up"
+        );
+        self.assert_slot_has_what_is_needed();
+        if is_long_load {
+            self.count("long load");
+        }
+    }
+
+    pub fn assert_slot_has_what_is_needed(&self) {
+        let confirmed = self
+            .database
+            .slot
+            .as_ref()
+            .map_or(Lsn(0), |(_, confirmed)| *confirmed);
+        let SlotKeeper {
+            needed,
+            forced_to,
+            was_restored,
+            ..
+        } = &self.slot;
+        let lacks = |from: &Lsn| (*forced_to..confirmed).contains(from);
+        assert!(
+            *was_restored || !needed.iter().any(lacks),
+            "the slot is at {confirmed}, past {needed:?}"
+        );
+    }
+
     /// One transaction on some subgraph.
     pub fn write(&mut self) {
         let last = self.database.subgraphs.len() - 1;
@@ -128,6 +202,9 @@ impl World {
             self.random.usize(..=last)
         };
         let subgraph = &mut self.database.subgraphs[which];
+        if subgraph.removed {
+            return;
+        }
         let before = subgraph.clone();
         let mut writes =
             match subgraph.head.is_some() && subgraph.earliest == 0 && self.random.u8(..150) == 0 {
@@ -221,7 +298,7 @@ impl World {
         })
     }
 
-    fn state(&mut self, key: &DeploymentKey) -> SourceState {
+    pub fn state(&mut self, key: &DeploymentKey) -> SourceState {
         let subgraph = &self.database.subgraphs[index(key)];
         self.clock += 5000;
         SourceState {
@@ -230,7 +307,7 @@ impl World {
             deepest_reorg: subgraph.deepest_reorg,
             earliest: subgraph.earliest,
             pruned: subgraph.earliest > 0,
-            history_blocks: 6,
+            history_blocks: if self.prunes { 6 } else { i32::MAX },
             lsn: self.database.end,
             xid: xid(self.database.end),
             unix_millis: self.clock,
@@ -320,12 +397,14 @@ impl World {
 #[async_trait]
 impl Source for Model {
     async fn state(&self, deployment: &Deployment) -> Result<Option<SourceState>> {
-        Ok(Some(self.call()?.state(&deployment.key)))
+        let mut world = self.call()?;
+        let removed = world.database.subgraphs[index(&deployment.key)].removed;
+        Ok((!removed).then(|| world.state(&deployment.key)))
     }
 
     async fn tap(&self, deployment: &Deployment, tables: &[usize]) -> Result<WalCoverage> {
         let mut world = self.call()?;
-        let lineage = world.random.u64(..).to_string();
+        let generation = world.random.u64(..).to_string();
         let Database {
             end, slot, tapped, ..
         } = &mut world.database;
@@ -337,9 +416,13 @@ impl Source for Model {
                 .or_insert(*end)
         });
         let tables_from = since.max().unwrap();
-        let (lineage, slot_from) = slot.get_or_insert((lineage, *end)).clone();
+        let is_new = slot.is_none();
+        let (generation, slot_from) = slot.get_or_insert((generation, *end)).clone();
+        if is_new {
+            world.slot.forced_to = slot_from;
+        }
         Ok(WalCoverage {
-            generation: lineage,
+            generation,
             slot_from,
             tables_from,
         })

@@ -27,6 +27,7 @@ impl Stored {
         let mut fields = RowBuilder::default();
         fields.push(Some(self.id.to_string().as_bytes()));
         fields.push(Some(&self.value.to_be_bytes()));
+        fields.push(None);
         Version {
             vid: self.vid,
             lower: self.lower,
@@ -97,10 +98,12 @@ pub struct Subgraph {
     /// The furthest that the head has gone back from the highest block.
     pub deepest_reorg: i32,
     pub earliest: Block,
+    pub removed: bool,
 }
 
 impl Subgraph {
-    pub fn new(id: i32) -> Self {
+    /// A version that names its last field otherwise has dropped the one before.
+    pub fn new(id: i32, last_field: &str) -> Self {
         let table = |name: &str, immutable| Table {
             name: name.into(),
             entity: name.into(),
@@ -108,6 +111,7 @@ impl Subgraph {
             columns: vec![
                 Column::new("id", Type::of(Scalar::Text)),
                 Column::new("amount", Type::of(Scalar::Int)),
+                Column::new(last_field, Type::of(Scalar::Text)),
             ],
         };
         let key = DeploymentKey {
@@ -131,7 +135,19 @@ impl Subgraph {
             highest: 0,
             deepest_reorg: 0,
             earliest: 0,
+            removed: false,
         }
+    }
+
+    /// Starts from the base's rows, without what pruning has taken from those.
+    pub fn graft(&mut self, base: &Self) {
+        *self = Self {
+            deployment: self.deployment.clone(),
+            reorgs: 0,
+            deepest_reorg: 0,
+            highest: 0,
+            ..base.clone()
+        };
     }
 
     pub fn block(&self) -> Block {

@@ -58,7 +58,6 @@ fn capabilities(destination: &Destination) -> Capabilities {
 pub struct ClickHouseSink {
     server: Server,
     pipeline: String,
-    capabilities: Capabilities,
     feeds: HashMap<FeedId, (Arc<Feed>, Arc<Layout>)>,
     /// By the statement that inserts them.
     buffers: HashMap<String, Buffer>,
@@ -78,7 +77,6 @@ impl ClickHouseSink {
         Ok(Self {
             server: Server::new(destination.required_secret()?)?,
             pipeline: context.pipeline.clone(),
-            capabilities: capabilities(destination),
             feeds: HashMap::new(),
             buffers: HashMap::new(),
             sending: JoinSet::new(),
@@ -193,10 +191,6 @@ fn in_table(error: Error, feed: &Feed) -> Error {
 
 #[async_trait]
 impl Sink for ClickHouseSink {
-    fn capabilities(&self) -> Capabilities {
-        self.capabilities
-    }
-
     async fn check(&mut self, feeds: &[Arc<Feed>]) -> Vec<Error> {
         if let Err(error) = self.server.execute("SELECT 1").await {
             return vec![error];

@@ -41,7 +41,10 @@ pub static TYPE: SinkType = SinkType {
     options: OptionsFormat::of::<FileOptions>(),
     secret: SecretKey::Optional("The `s3` secret."),
     presets: &[options::PARQUET, options::CSV],
-    capabilities: |_| Capabilities::default(),
+    capabilities: |_| Capabilities {
+        keeps_events: true,
+        ..Capabilities::default()
+    },
     connect: |destination, context| {
         Box::pin(async {
             Ok(Box::new(EventStream::new(

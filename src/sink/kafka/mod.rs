@@ -51,6 +51,7 @@ pub static TYPE: SinkType = SinkType {
 fn capabilities() -> Capabilities {
     Capabilities {
         atomic: true,
+        keeps_events: true,
         commit_every: Some(CHANGES_PER_TRANSACTION),
         ..Capabilities::default()
     }
@@ -149,10 +150,6 @@ impl Drop for KafkaSink {
 
 #[async_trait]
 impl Sink for KafkaSink {
-    fn capabilities(&self) -> Capabilities {
-        capabilities()
-    }
-
     async fn check(&mut self, feeds: &[Arc<Feed>]) -> Vec<Error> {
         let feeds = feeds.to_vec();
         match self.call(move |writer| Ok(writer.check(&feeds))).await {

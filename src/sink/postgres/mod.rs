@@ -52,6 +52,7 @@ const CAPABILITIES: Capabilities = Capabilities {
     atomic: true,
     state_only: true,
     stages: true,
+    keeps_events: false,
     commit_every: None,
 };
 
@@ -153,10 +154,6 @@ fn at(feed: &Feed) -> impl FnOnce(Error) -> Error {
 
 #[async_trait]
 impl Sink for PostgresSink {
-    fn capabilities(&self) -> Capabilities {
-        CAPABILITIES
-    }
-
     async fn check(&mut self, feeds: &[Arc<Feed>]) -> Vec<Error> {
         setup::check(&mut self.session, &self.context, feeds).await
     }
@@ -210,7 +207,7 @@ impl Sink for PostgresSink {
         written.map_err(at(feed))
     }
 
-    async fn end_copy(&mut self, feed: &Arc<Feed>) -> Result<()> {
+    async fn end_copy(&mut self, feed: &Arc<Feed>, _load: &Load) -> Result<()> {
         let route = load::end_copy(&mut self.session, &self.context.pipeline, feed).await;
         self.set_route(&feed.id, route.map_err(at(feed))?);
         Ok(())

@@ -6,7 +6,7 @@ use async_trait::async_trait;
 
 use crate::checkpoint::{Checkpoint, Incarnation};
 use crate::model::{Change, Error, FeedId, Result};
-use crate::sink::{Capabilities, Feed, Flush, Keep, Load};
+use crate::sink::{Feed, Flush, Keep, Load};
 
 /// A method that has a namesake in [`Sink`](crate::sink::Sink) has its contract too.
 #[async_trait]
@@ -25,10 +25,6 @@ pub trait EventLog: Send {
     /// appended. It must at [`Flush::Final`].
     async fn flush(&mut self, flush: Flush) -> Result<bool> {
         Ok(flush != Flush::Quick)
-    }
-
-    fn capabilities(&self) -> Capabilities {
-        Capabilities::default()
     }
 
     async fn check(&mut self, _feeds: &[Arc<Feed>]) -> Vec<Error> {

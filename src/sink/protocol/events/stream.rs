@@ -8,7 +8,7 @@ use async_trait::async_trait;
 use super::log::{CheckpointPlace, EventLog, LoadEnd};
 use crate::checkpoint::{Checkpoint, CheckpointStore, Claim, Incarnation};
 use crate::model::{Change, Error, FeedId, Result};
-use crate::sink::{Capabilities, Context, Feed, Flush, Keep, Load, Sink, Stage};
+use crate::sink::{Context, Feed, Flush, Keep, Load, Sink, Stage};
 
 pub struct EventStream<L> {
     log: L,
@@ -31,10 +31,6 @@ impl<L: EventLog> EventStream<L> {
 
 #[async_trait]
 impl<L: EventLog> Sink for EventStream<L> {
-    fn capabilities(&self) -> Capabilities {
-        self.log.capabilities()
-    }
-
     async fn check(&mut self, feeds: &[Arc<Feed>]) -> Vec<Error> {
         self.log.check(feeds).await
     }

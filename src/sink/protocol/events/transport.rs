@@ -63,6 +63,7 @@ impl Limits {
     /// Those of a sink whose transport has these limits.
     pub fn capabilities(self) -> Capabilities {
         Capabilities {
+            keeps_events: true,
             commit_every: Some(self.events as u64 * BATCHES_PER_CHECKPOINT),
             ..Capabilities::default()
         }
@@ -154,10 +155,6 @@ impl JsonLog {
 impl EventLog for JsonLog {
     fn checkpoints(&mut self) -> CheckpointPlace<'_> {
         CheckpointPlace::Source(&self.key)
-    }
-
-    fn capabilities(&self) -> Capabilities {
-        self.limits.capabilities()
     }
 
     async fn append(&mut self, feed: &Arc<Feed>, changes: Vec<Change>) -> Result<()> {

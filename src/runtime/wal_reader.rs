@@ -8,9 +8,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
-use tokio::time::{Instant, MissedTickBehavior};
+use tokio::time::{Instant, MissedTickBehavior, timeout};
 
-use super::holds::Holds;
+use super::demand::Demand;
+use crate::engine::WalRequest;
 use crate::interpret::Transaction;
 use crate::model::{Deployment, Error, Lsn, Result};
 use crate::source::{Decoder, Shard, Wal, WalEvent};
@@ -26,74 +27,108 @@ const SILENCE: Duration = Duration::from_secs(45);
 /// Skipping this much log is quicker without the stream.
 pub const WORTH_SKIPPING: u64 = 16 << 20;
 
-/// A permit is its delivery's share of the queue.
 pub enum Delivery {
-    Transaction(Arc<Transaction>, OwnedSemaphorePermit),
-    Reached(Lsn, OwnedSemaphorePermit),
+    Wal {
+        transaction: Option<Arc<Transaction>>,
+        reached: Lsn,
+        /// Its share of the queue.
+        _permit: OwnedSemaphorePermit,
+    },
     Failed(Error),
 }
 
-pub struct Subscriber {
-    deployments: Vec<Arc<Deployment>>,
-    from: Lsn,
+struct Subscriber {
+    /// Its `from` moves on with each delivery.
+    request: WalRequest,
     queue: mpsc::UnboundedSender<Delivery>,
     room: Arc<Semaphore>,
     /// How long others have had nothing to do because this one was full.
     held_up: Duration,
 }
 
-/// Where subscribers go.
-#[derive(Clone)]
-pub struct HubHandle(mpsc::UnboundedSender<Subscriber>);
+impl Subscriber {
+    fn is_idle(&self) -> bool {
+        self.room.available_permits() == QUEUE_BYTES
+    }
 
-impl HubHandle {
-    /// Every transaction on these deployments from `from` on, until the queue closes.
-    pub fn subscribe(
-        &self,
-        deployments: Vec<Arc<Deployment>>,
-        from: Lsn,
-    ) -> mpsc::UnboundedReceiver<Delivery> {
+    fn wants(&self, transaction: &Transaction) -> bool {
+        let mut ids = transaction.deployments.iter().map(|own| own.deployment);
+        transaction.commit >= self.request.from
+            && ids.any(|id| {
+                self.request
+                    .deployments
+                    .iter()
+                    .any(|wanted| wanted.key.id == id)
+            })
+    }
+
+    /// Returns whether it is still there.
+    fn send(
+        &mut self,
+        transaction: Option<Arc<Transaction>>,
+        reached: Lsn,
+        _permit: OwnedSemaphorePermit,
+    ) -> bool {
+        self.request.from = reached;
+        self.queue
+            .send(Delivery::Wal {
+                transaction,
+                reached,
+                _permit,
+            })
+            .is_ok()
+    }
+}
+
+#[derive(Clone)]
+pub struct WalReaderHandle(mpsc::UnboundedSender<Subscriber>);
+
+impl WalReaderHandle {
+    /// Every transaction that the request asks for, until the queue closes.
+    pub fn subscribe(&self, request: WalRequest) -> mpsc::UnboundedReceiver<Delivery> {
         let (queue, deliveries) = mpsc::unbounded_channel();
-        // A hub ends only when the pipeline stops.
+        let room = Arc::new(Semaphore::new(QUEUE_BYTES));
+        // A reader ends only when the pipeline stops.
         let _ = self.0.send(Subscriber {
-            deployments,
-            from,
+            request,
             queue,
-            room: Arc::new(Semaphore::new(QUEUE_BYTES)),
+            room,
             held_up: Duration::ZERO,
         });
         deliveries
     }
 }
 
-pub struct Hub {
+pub struct WalReader {
     shard: Arc<Shard>,
-    holds: Arc<Holds>,
+    demand: Arc<Demand>,
     arrivals: mpsc::UnboundedReceiver<Subscriber>,
     subscribers: Vec<Subscriber>,
 }
 
 /// One replication connection.
-struct Stream {
+struct Connection {
     wal: Wal,
     deployments: Vec<Arc<Deployment>>,
     /// Every transaction before this has been passed on.
     reached: Lsn,
     confirmed: Lsn,
+    /// The count of messages when it last rose.
     heard: (u64, Instant),
 }
 
-impl Hub {
-    pub fn new(shard: Arc<Shard>, holds: Arc<Holds>) -> (Self, HubHandle) {
+impl WalReader {
+    pub fn new(shard: Arc<Shard>, demand: Arc<Demand>) -> (Self, WalReaderHandle) {
         let (handle, arrivals) = mpsc::unbounded_channel();
+        let subscribers = Vec::new();
         (
             Self {
                 shard,
-                holds,
+                demand,
                 arrivals,
-                subscribers: Vec::new(),
+                subscribers,
             },
-            HubHandle(handle),
+            WalReaderHandle(handle),
         )
     }
 
@@ -111,11 +146,11 @@ impl Hub {
                 }
                 continue;
             }
-            match tokio::time::timeout(Duration::from_secs(2), self.arrivals.recv()).await {
+            match timeout(Duration::from_secs(2), self.arrivals.recv()).await {
                 Ok(Some(subscriber)) => self.subscribers.push(subscriber),
                 Ok(None) => return,
-                // A source that is away shows in the workers' own reviews.
-                Err(_) => drop(release(&self.shard, &self.holds, 0).await),
+                // A source that is away shows in the engines' own checks.
+                Err(_) => drop(advance_idle_slot(&self.shard, &self.demand, 0).await),
             }
         }
     }
@@ -133,45 +168,44 @@ impl Hub {
     fn earliest(&self) -> Option<Lsn> {
         self.subscribers
             .iter()
-            .map(|subscriber| subscriber.from)
+            .map(|subscriber| subscriber.request.from)
             .min()
     }
 
-    /// Streams until the subscribers need the stream to start somewhere else, or not at all.
-    async fn stream(&mut self) -> Result<()> {
-        let confirmed = release(&self.shard, &self.holds, WORTH_SKIPPING).await?;
+    async fn connect(&mut self) -> Result<Option<Connection>> {
+        let confirmed = advance_idle_slot(&self.shard, &self.demand, WORTH_SKIPPING).await?;
         let confirmed =
             confirmed.ok_or_else(|| Error::transient("the replication slot is gone"))?;
         // Postgres would start later without a word.
-        self.fail(
-            |subscriber| subscriber.from < confirmed,
-            &Error::transient("the slot has moved past the sink"),
-        );
+        let passed = Error::transient("the slot has moved past the sink");
+        self.fail(|subscriber| subscriber.request.from < confirmed, &passed);
         let Some(from) = self.earliest() else {
-            return Ok(());
+            return Ok(None);
         };
-        let deployments: Vec<_> = self
+        let wanted = self
             .subscribers
             .iter()
-            .flat_map(|s| s.deployments.iter().cloned())
-            .collect();
+            .flat_map(|subscriber| &subscriber.request.deployments);
+        let deployments = Vec::from_iter(wanted.cloned());
         let wal = Wal::start(&self.shard, from, Decoder::new(deployments.clone())).await?;
         // Now that the slot is ours, no one can have replaced it since it was looked at.
-        if self
-            .shard
-            .link()
-            .promptly(self.shard.slot())
-            .await?
-            .is_none_or(|slot| slot.confirmed > from)
-        {
+        let slot = self.shard.link().promptly(self.shard.slot()).await?;
+        if slot.is_none_or(|slot| slot.confirmed > from) {
             return Err(Error::transient("the replication slot was replaced"));
         }
-        let mut stream = Stream {
+        Ok(Some(Connection {
             wal,
             deployments,
             reached: from,
             confirmed,
             heard: (0, Instant::now()),
+        }))
+    }
+
+    /// Streams until the subscribers need the stream to start somewhere else, or not at all.
+    async fn stream(&mut self) -> Result<()> {
+        let Some(mut connection) = self.connect().await? else {
+            return Ok(());
         };
         let mut ticks = tokio::time::interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -179,29 +213,28 @@ impl Hub {
             tokio::select! {
                 biased;
                 _ = ticks.tick() => {
-                    self.tick(&mut stream).await?;
-                    if self.earliest().is_none_or(|from| from.since(stream.reached) > WORTH_SKIPPING) {
+                    self.tick(&mut connection).await?;
+                    if self.earliest().is_none_or(|from| from.since(connection.reached) > WORTH_SKIPPING) {
                         return Ok(());
                     }
                 }
                 arrival = self.arrivals.recv() => {
                     let Some(subscriber) = arrival else {
                         self.subscribers.clear();
-                        return self.tick(&mut stream).await;
+                        return self.tick(&mut connection).await;
                     };
-                    let decoded = |wanted: &Arc<Deployment>| stream.deployments.iter().any(|d| d.key == wanted.key);
-                    let fits = subscriber.from >= stream.reached && subscriber.deployments.iter().all(decoded);
+                    let fits = subscriber.request.is_within(&connection.deployments, connection.reached);
                     self.subscribers.push(subscriber);
                     if !fits {
                         return Ok(());
                     }
                 }
-                event = stream.wal.next() => match event? {
-                    WalEvent::Transaction(transaction) => self.pass_on(transaction, &mut stream).await?,
+                event = connection.wal.next() => match event? {
+                    WalEvent::Transaction(transaction) => self.pass_on(transaction, &mut connection).await?,
                     WalEvent::Keepalive { reached, wants_reply } => {
-                        stream.reached = stream.reached.max(reached.unwrap_or_default());
+                        connection.reached = connection.reached.max(reached.unwrap_or_default());
                         if wants_reply {
-                            stream.wal.reply(stream.reached, None, false).await?;
+                            connection.wal.reply(connection.reached, None, false).await?;
                         }
                     }
                 },
@@ -209,105 +242,97 @@ impl Hub {
         }
     }
 
-    async fn tick(&mut self, stream: &mut Stream) -> Result<()> {
+    async fn tick(&mut self, connection: &mut Connection) -> Result<()> {
+        let Connection {
+            wal,
+            reached,
+            confirmed,
+            heard,
+            ..
+        } = connection;
         self.subscribers.retain_mut(|subscriber| {
-            if subscriber.from >= stream.reached {
-                return !subscriber.queue.is_closed();
-            }
-            subscriber.from = stream.reached;
             // These take room too, or a stalled sink's queue would grow without end.
-            match subscriber
+            let permit = subscriber
                 .room
                 .clone()
-                .try_acquire_many_owned(size_of::<Delivery>() as u32)
-            {
-                Ok(permit) => subscriber
-                    .queue
-                    .send(Delivery::Reached(stream.reached, permit))
-                    .is_ok(),
-                Err(_) => true,
+                .try_acquire_many_owned(size_of::<Delivery>() as u32);
+            match permit {
+                Ok(permit) if subscriber.request.from < *reached => {
+                    subscriber.send(None, *reached, permit)
+                }
+                _ => !subscriber.queue.is_closed(),
             }
         });
-        if stream.heard.0 != stream.wal.messages() {
-            stream.heard = (stream.wal.messages(), Instant::now());
-        } else if stream.heard.1.elapsed() > SILENCE {
+        if heard.0 != wal.messages() {
+            *heard = (wal.messages(), Instant::now());
+        } else if heard.1.elapsed() > SILENCE {
             return Err(Error::transient(
                 "the replication connection has gone silent",
             ));
         }
-        stream.confirmed =
-            self.holds
-                .releasable(&self.shard.name, stream.confirmed, stream.reached);
-        stream
-            .wal
-            .reply(stream.reached, Some(stream.confirmed), true)
-            .await
+        *confirmed = self.demand.floor(&self.shard.name, *confirmed, *reached);
+        wal.reply(*reached, Some(*confirmed), true).await
     }
 
-    async fn pass_on(&mut self, transaction: Transaction, stream: &mut Stream) -> Result<()> {
+    async fn pass_on(
+        &mut self,
+        transaction: Transaction,
+        connection: &mut Connection,
+    ) -> Result<()> {
         let (transaction, mut index) = (Arc::new(transaction), 0);
         let share = transaction.size().min(QUEUE_BYTES) as u32;
-        let idle = |subscriber: &Subscriber| subscriber.room.available_permits() == QUEUE_BYTES;
-        let starving = self.subscribers.iter().any(idle);
+        let others_wait = self.subscribers.iter().any(Subscriber::is_idle);
+        let patience = if others_wait {
+            PATIENCE_SHARED
+        } else {
+            PATIENCE_ALONE
+        };
         while let Some(subscriber) = self.subscribers.get_mut(index) {
-            if idle(subscriber) {
+            if subscriber.is_idle() {
                 subscriber.held_up = Duration::ZERO;
             }
-            let concerns = |d: &Arc<Deployment>| {
-                transaction
-                    .deployments
-                    .iter()
-                    .any(|step| step.deployment == d.key.id)
-            };
-            if transaction.commit >= subscriber.from && subscriber.deployments.iter().any(concerns)
-            {
+            if subscriber.wants(&transaction) {
                 let started = Instant::now();
                 let permit = loop {
-                    match tokio::time::timeout(
-                        TICK,
-                        subscriber.room.clone().acquire_many_owned(share),
-                    )
-                    .await
-                    {
-                        Err(_)
-                            if started.elapsed()
-                                < if starving {
-                                    PATIENCE_SHARED
-                                } else {
-                                    PATIENCE_ALONE
-                                } =>
-                        {
-                            stream.wal.reply(stream.reached, None, false).await?
+                    match timeout(TICK, subscriber.room.clone().acquire_many_owned(share)).await {
+                        Err(_) if started.elapsed() < patience => {
+                            connection
+                                .wal
+                                .reply(connection.reached, None, false)
+                                .await?
                         }
                         waited => break waited.ok().and_then(Result::ok),
                     }
                 };
-                if starving {
+                if others_wait {
                     subscriber.held_up += started.elapsed();
                 }
                 let permit = permit.filter(|_| subscriber.held_up < PATIENCE_SHARED);
-                let delivery =
-                    permit.map(|permit| Delivery::Transaction(transaction.clone(), permit));
-                if delivery.is_none_or(|delivery| subscriber.queue.send(delivery).is_err()) {
+                if !permit.is_some_and(|permit| {
+                    subscriber.send(Some(transaction.clone()), transaction.end, permit)
+                }) {
                     self.subscribers.remove(index);
                     continue;
                 }
-                subscriber.from = transaction.end;
             }
             index += 1;
         }
-        stream.reached = stream.reached.max(transaction.end);
+        connection.reached = connection.reached.max(transaction.end);
         Ok(())
     }
 }
 
 /// Advances a slot that no stream is using, if it can go further than `at_least`. Returns where it
 /// is, if it exists.
-pub async fn release(shard: &Shard, holds: &Holds, at_least: u64) -> Result<Option<Lsn>> {
+pub async fn advance_idle_slot(
+    shard: &Shard,
+    demand: &Demand,
+    at_least: u64,
+) -> Result<Option<Lsn>> {
     let Some((slot, end)) = shard.slot_and_log_end().await? else {
         return Ok(None);
     };
-    let floor = holds.releasable(&shard.name, slot.confirmed, end);
+    let floor = demand.floor(&shard.name, slot.confirmed, end);
     if !slot.usable || floor.since(slot.confirmed) <= at_least {
         return Ok(slot.usable.then_some(slot.confirmed));
     }

@@ -5,21 +5,17 @@ use std::sync::Arc;
 use hashbrown::HashMap;
 use hashbrown::hash_map::Entry;
 
-use crate::checkpoint::Checkpoint;
 use crate::model::{Change, Op, Result};
-use crate::plan::Builders;
-use crate::plan::key_digest;
-use crate::sink::{Capabilities, Feed, Flush, Sink, Stage};
+use crate::plan::{Builders, key_digest};
+use crate::sink::{Capabilities, Feed, Sink, Stage};
 
 const BATCH_BYTES: usize = 2 << 20;
 
-pub(super) struct Output {
-    pub sink: Box<dyn Sink>,
+pub struct Batches {
     pub capabilities: Capabilities,
     pub builders: Builders,
     /// All changes since the engine opened.
     pub changes: u64,
-    changes_at_commit: u64,
     batches: Vec<Batch>,
     /// From a feed's address to its batch. A feed's stage changes only when no batch is pending.
     by_feed: HashMap<usize, usize>,
@@ -33,41 +29,36 @@ struct Batch {
     by_key: HashMap<[u8; 32], usize>,
 }
 
-impl Output {
-    pub fn new(sink: Box<dyn Sink>) -> Self {
+impl Batches {
+    pub fn new(capabilities: Capabilities) -> Self {
         Self {
-            capabilities: sink.capabilities(),
-            sink,
+            capabilities,
             builders: Builders::default(),
             changes: 0,
-            changes_at_commit: 0,
             batches: Vec::new(),
             by_feed: HashMap::new(),
             bytes: 0,
         }
     }
 
+    /// For a sink that keeps state, a change replaces the batch's earlier one to the same key.
     pub fn push(&mut self, feed: &Arc<Feed>, stage: Stage, mut change: Change) {
         self.changes += 1;
-        let index = *self
-            .by_feed
-            .entry(Arc::as_ptr(feed).addr())
-            .or_insert_with(|| {
-                let (feed, changes, by_key) = (feed.clone(), Vec::new(), HashMap::new());
-                self.batches.push(Batch {
-                    feed,
-                    stage,
-                    changes,
-                    by_key,
-                });
-                self.batches.len() - 1
+        let address = Arc::as_ptr(feed).addr();
+        let index = *self.by_feed.entry(address).or_insert(self.batches.len());
+        if index == self.batches.len() {
+            let (feed, changes, by_key) = (feed.clone(), Vec::new(), HashMap::new());
+            self.batches.push(Batch {
+                feed,
+                stage,
+                changes,
+                by_key,
             });
+        }
         let batch = &mut self.batches[index];
         if self.capabilities.state_only && stage != Stage::Copy {
             match batch.by_key.entry(key_digest(&change.row)) {
-                Entry::Vacant(entry) => {
-                    entry.insert(batch.changes.len());
-                }
+                Entry::Vacant(entry) => drop(entry.insert(batch.changes.len())),
                 Entry::Occupied(entry) => {
                     let earlier = &mut batch.changes[*entry.get()];
                     if (earlier.op, change.op) == (Op::Create, Op::Update) {
@@ -88,30 +79,17 @@ impl Output {
         self.bytes >= BATCH_BYTES
     }
 
-    /// Whether the sink wants a commit at the next chance.
-    pub fn wants_commit(&self) -> bool {
-        self.capabilities
-            .commit_every
-            .is_some_and(|most| self.changes - self.changes_at_commit >= most)
+    /// A load's chunk is about one batch, and is split only when it comes to several.
+    pub fn is_far_too_full(&self) -> bool {
+        self.bytes >= 4 * BATCH_BYTES
     }
 
-    pub async fn flush(&mut self) -> Result<()> {
+    pub async fn write_to(&mut self, sink: &mut dyn Sink) -> Result<()> {
         self.by_feed.clear();
         self.bytes = 0;
-        for Batch {
-            feed,
-            stage,
-            changes,
-            ..
-        } in std::mem::take(&mut self.batches)
-        {
-            self.sink.write(&feed, stage, changes).await?;
+        for batch in std::mem::take(&mut self.batches) {
+            sink.write(&batch.feed, batch.stage, batch.changes).await?;
         }
         Ok(())
-    }
-
-    pub async fn commit(&mut self, checkpoint: &Checkpoint, flush: Flush) -> Result<bool> {
-        self.changes_at_commit = self.changes;
-        self.sink.commit(checkpoint, flush).await
     }
 }

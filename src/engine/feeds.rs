@@ -1,0 +1,262 @@
+//! A stream's feeds, and the changes that each gets from the deployment's versions.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::batches::Batches;
+use super::loss;
+use crate::checkpoint::FeedRecord;
+use crate::interpret::{EntityChange, EntityDelta};
+use crate::model::{
+    Block, Cause, ChainVersion, Change, Deployment, EventId, Op, Result, ScanCursor, Xid,
+};
+use crate::plan::{Before, FeedMapping, RowChange, describe_id};
+use crate::sink::{Feed, Sink, Stage};
+use crate::source::{BlockRangeTable, Chunk, Scan, ScanTable};
+
+pub struct FeedSet {
+    pub deployment: Arc<Deployment>,
+    /// In order of id.
+    members: Vec<Member>,
+    /// Per table, the indexes of the members that read it.
+    by_table: BTreeMap<usize, Vec<usize>>,
+}
+
+#[derive(Clone)]
+pub struct Member {
+    pub mapping: Arc<FeedMapping>,
+    pub record: FeedRecord,
+}
+
+/// Where some version events came from.
+#[derive(Clone, Copy)]
+pub struct Provenance<'a> {
+    /// The block that a revert goes back to.
+    pub reverted_to: Option<Block>,
+    /// A state of the source that includes the events, with no revert after them.
+    pub chain_version: ChainVersion,
+    /// Whatever a transaction before this one wrote is no later than the events.
+    pub xid: Xid,
+    pub unix_millis: i64,
+    /// The tables for which the events give only the net effect, in order.
+    pub net: &'a [usize],
+}
+
+impl FeedSet {
+    pub fn new(deployment: Arc<Deployment>, members: impl IntoIterator<Item = Member>) -> Self {
+        let mut members = Vec::from_iter(members);
+        members.sort_by(|a, b| a.record.id.cmp(&b.record.id));
+        let mut by_table: BTreeMap<usize, Vec<usize>> = BTreeMap::new();
+        for (index, member) in members.iter().enumerate() {
+            by_table
+                .entry(member.mapping.table)
+                .or_default()
+                .push(index);
+        }
+        Self {
+            deployment,
+            members,
+            by_table,
+        }
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Member> {
+        self.members.iter()
+    }
+
+    /// Each member's mapping, and its record to change.
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = (&FeedMapping, &mut FeedRecord)> {
+        (self.members.iter_mut()).map(|member| (&*member.mapping, &mut member.record))
+    }
+
+    pub fn sink_feeds(&self) -> Vec<Arc<Feed>> {
+        self.iter()
+            .map(|member| member.mapping.feed.clone())
+            .collect()
+    }
+
+    /// Their targets, for a log line.
+    pub fn targets(&self) -> String {
+        loss::list(&Vec::from_iter(
+            self.iter().map(|member| member.record.target.as_str()),
+        ))
+    }
+
+    pub fn tables(&self) -> Vec<usize> {
+        self.by_table.keys().copied().collect()
+    }
+
+    fn reading(&self, table: usize) -> impl Iterator<Item = &Member> {
+        let indexes = self.by_table.get(&table).into_iter().flatten();
+        indexes.map(|index| &self.members[*index])
+    }
+
+    /// The mutable tables whose latest state some feed wants, in order.
+    pub fn latest_state_tables(&self) -> Vec<usize> {
+        let wants = |member: &Member| !member.mapping.feed.history && !member.mapping.immutable;
+        let tables = self.by_table.keys().copied();
+        tables
+            .filter(|table| self.reading(*table).any(wants))
+            .collect()
+    }
+
+    pub fn scan(&self, block: Block, from: ScanCursor) -> Scan {
+        let tables = self.by_table.keys().map(|&table| ScanTable {
+            table,
+            history: self
+                .reading(table)
+                .any(|member| member.mapping.feed.history),
+            after: self
+                .reading(table)
+                .map(|member| member.record.after)
+                .min()
+                .flatten(),
+        });
+        Scan {
+            deployment: self.deployment.clone(),
+            tables: tables.collect(),
+            block,
+            from,
+        }
+    }
+
+    /// With `net`, a table whose feeds all keep one row per entity is read for its net effect.
+    pub fn block_range_tables(&self, net: bool) -> Vec<BlockRangeTable> {
+        let by_id =
+            |member: &Member| !member.mapping.feed.history && member.mapping.sql.key_is_stable();
+        let tables = self.by_table.keys().map(|&table| BlockRangeTable {
+            table,
+            net: net && self.reading(table).all(by_id),
+        });
+        tables.collect()
+    }
+
+    /// Writes the rows of a load at `block`.
+    pub async fn write_chunk(
+        &self,
+        chunk: &Chunk,
+        block: Block,
+        batches: &mut Batches,
+        sink: &mut dyn Sink,
+    ) -> Result<()> {
+        let table = self.deployment.tables.get(chunk.table);
+        for Member { mapping, record } in self.reading(chunk.table) {
+            let wanted = chunk.versions.iter().filter(|version| {
+                (mapping.feed.history || version.upper.is_none())
+                    && Some(version.lower) > record.after
+            });
+            for version in wanted {
+                let row = mapping.row(version, &mut batches.builders);
+                let Some(row) = row.map_err(|error| mapping.blame(table, version, error))? else {
+                    continue;
+                };
+                let id = EventId {
+                    epoch: record.epoch,
+                    undone: 0,
+                    block,
+                    vid: version.vid,
+                    cause: Cause::Load,
+                };
+                let (op, unix_millis) = (Op::Read, chunk.state.unix_millis);
+                batches.push(
+                    &mapping.feed,
+                    Stage::Copy,
+                    Change {
+                        op,
+                        row,
+                        before: None,
+                        id,
+                        unix_millis,
+                    },
+                );
+                // SQL can make rows far larger than the chunk's.
+                if batches.is_far_too_full() {
+                    batches.write_to(sink).await?;
+                }
+            }
+            batches.write_to(sink).await?;
+        }
+        Ok(())
+    }
+
+    /// Batches what one block or revert did to one entity. `latest` is the change to its latest
+    /// version, and `revert_count` that of the sink before this.
+    pub fn push_delta(
+        &self,
+        (delta, latest): (&EntityDelta<'_>, Option<&EntityChange>),
+        from: Provenance<'_>,
+        (stage, revert_count): (Stage, u32),
+        batches: &mut Batches,
+    ) -> Result<()> {
+        let table = self.deployment.tables.get(delta.table);
+        let older = delta
+            .removed()
+            .and(latest.and_then(|change| change.after.as_ref()));
+        if let Some(version) = delta.doubled().or(older)
+            && let Some(Member { mapping, .. }) = self.reading(delta.table).next()
+        {
+            let (
+                Feed {
+                    subgraph, entity, ..
+                },
+                id,
+            ) = (&*mapping.feed, describe_id(table, version));
+            tracing::warn!("{subgraph}: {entity} `{id}` had two live versions; the newest wins");
+        }
+        let detail = match from.net.binary_search(&delta.table) {
+            Ok(_) => Before::KeyOnly,
+            Err(_) if batches.capabilities.state_only => Before::IfRemoved,
+            Err(_) => Before::Whole,
+        };
+        let (cause, undone, block) = match from.reverted_to {
+            Some(block) => (Cause::Revert, revert_count + 1, block),
+            None => (Cause::Block, revert_count, delta.block),
+        };
+        for Member { mapping, record } in self.reading(delta.table) {
+            let mut push = |change: &EntityChange| {
+                let Some(version) = change.after.as_ref().or(change.before.as_ref()) else {
+                    return Ok(());
+                };
+                if mapping.feed.history && Some(version.lower) <= record.after {
+                    return Ok(());
+                }
+                let changes = mapping.changes(change, detail, &mut batches.builders);
+                let changes = changes.map_err(|error| mapping.blame(table, version, error))?;
+                for RowChange {
+                    op,
+                    row,
+                    before,
+                    vid,
+                } in changes.into_iter().flatten()
+                {
+                    let (epoch, unix_millis) = (record.epoch, from.unix_millis);
+                    let id = EventId {
+                        epoch,
+                        undone,
+                        block,
+                        vid,
+                        cause,
+                    };
+                    batches.push(
+                        &mapping.feed,
+                        stage,
+                        Change {
+                            op,
+                            row,
+                            before,
+                            id,
+                            unix_millis,
+                        },
+                    );
+                }
+                Ok(())
+            };
+            if mapping.feed.history {
+                delta.history().try_for_each(|change| push(&change))?;
+            } else {
+                latest.map_or(Ok(()), push)?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,531 @@
+//! One subgraph's feeds at one position, and the transitions that concern no other stream.
+
+use std::collections::BTreeSet;
+
+use futures_util::{StreamExt, stream};
+
+use super::catch_up::Blocks;
+use super::continuity::{self, RESTORED, Resume};
+use super::feeds::{FeedSet, Member};
+use super::follower::{Follower, Lag};
+use super::load::TableCopy;
+use super::reconcile::Invalid;
+use super::report::{StreamPhase, StreamReport};
+use super::state::StreamState;
+use super::writer::{SinkWriter, Uncommitted};
+use crate::checkpoint::{Phase, StreamRecord};
+use crate::interpret::ReloadReason;
+use crate::model::{Block, DeploymentKey, Error, Head, Position, Result, ScanCursor, StreamKey};
+use crate::plan::Binding;
+use crate::sink::{Capabilities, Load, Sink};
+use crate::source::{SnapshotPoint, Source, SourceState, WalCoverage};
+
+pub struct SubgraphStream {
+    pub key: StreamKey,
+    pub feeds: FeedSet,
+    pub state: StreamState,
+    /// Whether the sink has been told of the feeds on this connection.
+    prepared: bool,
+    /// The deployment at the last check.
+    pub observed: Option<SourceState>,
+    /// A passing failure of the source, which has paused the stream since the last check began.
+    pub source_error: Option<Error>,
+    /// The block that readers see.
+    pub committed_block: Option<Block>,
+    /// What it waits for, in words.
+    pub waiting: Option<String>,
+    loaded_rows: u64,
+}
+
+impl SubgraphStream {
+    /// The binding has the record's feeds, in their order.
+    pub fn paused(record: StreamRecord, binding: Binding) -> Self {
+        let state = StreamState::paused(&record);
+        let committed_block = record.serves().then_some(record.position.blocks.delivered);
+        let members = binding.mappings.into_iter().zip(record.feeds);
+        let members = members.map(|(mapping, record)| Member { mapping, record });
+        Self {
+            key: record.key,
+            feeds: FeedSet::new(binding.deployment, members),
+            state,
+            prepared: false,
+            observed: None,
+            source_error: None,
+            committed_block,
+            waiting: None,
+            loaded_rows: 0,
+        }
+    }
+
+    pub fn deployment(&self) -> &DeploymentKey {
+        &self.feeds.deployment.key
+    }
+
+    pub fn serves(&self) -> bool {
+        matches!(self.state, StreamState::Streaming(_))
+    }
+
+    pub fn record(&self) -> StreamRecord {
+        StreamRecord {
+            key: self.key.clone(),
+            deployment: self.deployment().clone(),
+            phase: self.state.phase(),
+            position: self.state.position().cloned().unwrap_or_default(),
+            feeds: self
+                .feeds
+                .iter()
+                .map(|member| member.record.clone())
+                .collect(),
+        }
+    }
+
+    pub fn binding(&self) -> Binding {
+        Binding {
+            key: self.key.clone(),
+            deployment: self.feeds.deployment.clone(),
+            mappings: self
+                .feeds
+                .iter()
+                .map(|member| member.mapping.clone())
+                .collect(),
+        }
+    }
+
+    /// How soon its changes should be committed.
+    pub fn urgency(&self) -> Uncommitted {
+        if self.serves() {
+            Uncommitted::Blocks
+        } else {
+            Uncommitted::Load
+        }
+    }
+
+    pub fn load(&self) -> Load {
+        let epochs = self.feeds.iter().map(|member| member.record.epoch);
+        Load {
+            epoch: epochs.max().unwrap_or_default(),
+            block: self
+                .state
+                .position()
+                .map_or(0, |position| position.blocks.delivered),
+        }
+    }
+
+    /// A source that fails for now pauses only the streams that need it.
+    pub fn tolerate<T>(&mut self, result: Result<T>) -> Result<Option<T>> {
+        match result.map_err(Error::in_source) {
+            Err(error) if error.is_transient() => {
+                self.state.pause();
+                self.source_error = Some(error);
+                Ok(None)
+            }
+            other => other.map(Some),
+        }
+    }
+
+    pub fn wait(&mut self, reason: String) {
+        if self.waiting.is_none() {
+            tracing::info!("{}: {reason}", self.key.subgraph);
+        }
+        self.waiting = Some(reason);
+    }
+
+    /// Says what it waits for, if `block` is below that of the version that it replaces.
+    pub fn has_reached(&mut self, block: Block, required: Option<Block>) -> bool {
+        let Some(required) = required.filter(|required| block < *required) else {
+            return true;
+        };
+        let hash = &self.deployment().hash;
+        self.wait(format!(
+            "keeping the old data until deployment {hash} (now at block {block}) reaches block {required}"
+        ));
+        false
+    }
+
+    /// Whether a load could begin at this state of the source.
+    pub fn may_start(&mut self, state: &SourceState, required: Option<Block>) -> Result<bool> {
+        state.allows(&self.key)?;
+        let (confirmations, hash) = (self.key.confirmations, &self.deployment().hash);
+        match state.head.as_ref().map(|head| head.block.saturating_sub_unsigned(confirmations)) {
+            None => self.wait(format!(
+                "waiting for deployment {hash} to have a head: it is being grafted or copied, or has indexed no block yet"
+            )),
+            Some(block) if confirmations > 0 && block < state.earliest => {
+                self.wait(format!("waiting for its first block to have {confirmations} confirmations"))
+            }
+            Some(block) => return Ok(self.has_reached(block, required)),
+        }
+        Ok(false)
+    }
+
+    /// Whether the sink can take the feeds. If not, a pending version becomes `Rejected`.
+    pub async fn fits(&mut self, sink: &mut dyn Sink, pending: bool) -> Result<bool> {
+        match sink
+            .check(&self.feeds.sink_feeds())
+            .await
+            .into_iter()
+            .next()
+        {
+            None => Ok(true),
+            Some(error) if pending && !error.is_transient() => {
+                (self.state, self.waiting) = (StreamState::Rejected, None);
+                self.wait(format!(
+                    "its pending version cannot be loaded: {}",
+                    error.message
+                ));
+                Ok(false)
+            }
+            Some(error) => Err(error),
+        }
+    }
+
+    async fn tap(&mut self, source: &dyn Source) -> Result<Option<WalCoverage>> {
+        let coverage = source
+            .tap(&self.feeds.deployment, &self.feeds.tables())
+            .await;
+        self.tolerate(coverage)
+    }
+
+    /// Makes the log carry the tables, and then finds a state that it continues from.
+    pub async fn take_snapshot_point(
+        &mut self,
+        source: &dyn Source,
+    ) -> Result<Option<(SnapshotPoint, WalCoverage)>> {
+        let Some(coverage) = self.tap(source).await? else {
+            return Ok(None);
+        };
+        let point = source.snapshot_point(&self.feeds.deployment).await;
+        Ok(self.tolerate(point)?.map(|point| (point, coverage)))
+    }
+
+    /// From `Waiting` to `Copying`. The feeds have been prepared, and have the load's epoch.
+    pub async fn begin_copy(
+        &mut self,
+        position: Position,
+        source: &dyn Source,
+        sink: &mut dyn Sink,
+    ) -> Result<()> {
+        let (subgraph, block) = (&self.key.subgraph, position.blocks.delivered);
+        tracing::info!(
+            "{subgraph}: loading {} at block {block}",
+            self.feeds.targets()
+        );
+        self.state = StreamState::Copying(TableCopy::paused(position, ScanCursor::START));
+        for feed in self.feeds.sink_feeds() {
+            sink.begin_load(&feed, &self.load(), false).await?;
+        }
+        (self.prepared, self.waiting) = (true, None);
+        self.resume_copy(source);
+        Ok(())
+    }
+
+    fn resume_copy(&mut self, source: &dyn Source) {
+        if let StreamState::Copying(copy) = &mut self.state {
+            let scan = self.feeds.scan(copy.position.blocks.delivered, copy.cursor);
+            let is_done = copy.cursor.table >= scan.tables.len();
+            copy.chunks = Some(if is_done {
+                stream::empty().boxed()
+            } else {
+                source.scan(scan)
+            });
+        }
+    }
+
+    /// Writes one chunk. Once none is left, it returns a state of the source that all are before.
+    pub async fn copy_chunk(&mut self, writer: &mut SinkWriter) -> Result<Option<SourceState>> {
+        let (StreamState::Copying(copy), tables) = (&mut self.state, self.feeds.tables().len())
+        else {
+            return Ok(None);
+        };
+        if copy.cursor.table >= tables {
+            return Ok(self.observed.clone());
+        }
+        let chunk = match copy.next_chunk().await {
+            Ok(chunk) => chunk,
+            Err(error) => return self.tolerate(Err(error)),
+        };
+        let (block, sink) = (copy.position.blocks.delivered, &mut *writer.sink);
+        self.feeds
+            .write_chunk(&chunk, block, &mut writer.batches, sink)
+            .await?;
+        self.loaded_rows += chunk.versions.len() as u64;
+        writer.changed(Uncommitted::Load);
+        Ok((chunk.next.table >= tables).then_some(chunk.state))
+    }
+
+    /// From `Copying` to `Replaying`.
+    pub async fn end_copy(&mut self, last: &SourceState, writer: &mut SinkWriter) -> Result<()> {
+        for feed in self.feeds.sink_feeds() {
+            writer.sink.end_copy(&feed, &self.load()).await?;
+        }
+        if let StreamState::Copying(copy) = &self.state {
+            let (until, pruned) = copy.replay_bounds(last);
+            let follower = Follower::paused(copy.position.clone(), self.key.confirmations, false);
+            self.state = StreamState::Replaying {
+                follower,
+                until,
+                pruned,
+            };
+        }
+        writer.changed(Uncommitted::Load);
+        Ok(())
+    }
+
+    /// From `Replaying` to `Streaming`, once the sink has replaced its rows. It takes in the feeds
+    /// that were already served from the same deployment, which are at the same block.
+    pub fn begin_streaming(&mut self, joined: Option<Self>) {
+        let waiting = StreamState::Waiting { inherited: None };
+        let (StreamState::Replaying { mut follower, .. } | StreamState::Streaming(mut follower)) =
+            std::mem::replace(&mut self.state, waiting)
+        else {
+            return;
+        };
+        let (subgraph, block) = (&self.key.subgraph, follower.position.blocks.delivered);
+        tracing::info!(
+            "{subgraph}: loaded {}; streaming from block {block}",
+            self.feeds.targets()
+        );
+        if let Some(Self {
+            feeds,
+            state: StreamState::Streaming(other),
+            ..
+        }) = joined
+        {
+            let (own, other) = (follower.position, other.position);
+            let revert_count = own.events.revert_count.max(other.events.revert_count);
+            let mut position = if other.wal.lsn > own.wal.lsn {
+                other
+            } else {
+                own
+            };
+            position.events.revert_count = revert_count;
+            follower = Follower::paused(position, self.key.confirmations, true);
+            let members = self.feeds.iter().chain(feeds.iter()).cloned();
+            self.feeds = FeedSet::new(feeds.deployment.clone(), members);
+        }
+        (self.state, self.waiting) = (StreamState::Streaming(follower), None);
+    }
+
+    /// Decides whether and how a stream that has begun goes on. Returns what must be loaded again.
+    pub async fn check(
+        &mut self,
+        state: &SourceState,
+        source: &dyn Source,
+        writer: &mut SinkWriter,
+        catch_up_bytes: u64,
+    ) -> Result<Vec<Invalid>> {
+        let (phase, capabilities) = (self.state.phase(), writer.capabilities());
+        let position = self.state.position().cloned().unwrap_or_default();
+        let mut lost = continuity::check_server(phase, &position, state, capabilities);
+        if lost.is_none() && continuity::is_behind(state, &position) {
+            // The log can show a commit just before the tables do. Taking a snapshot point waits for that.
+            let point = source.snapshot_point(&self.feeds.deployment).await;
+            let behind = self
+                .tolerate(point)?
+                .filter(|point| continuity::is_behind(&point.state, &position));
+            lost = behind.map(|_| RESTORED);
+        } else if lost.is_none() && self.state.is_paused() {
+            let invalid = self.prepare_sink(&mut *writer.sink).await?;
+            if !invalid.is_empty() {
+                return Ok(invalid);
+            }
+            lost = self.resume(state, source, writer, catch_up_bytes).await?;
+        } else if let (None, Some(follower)) = (lost, self.state.follower_mut()) {
+            match follower.check_lag(state, catch_up_bytes) {
+                Lag::Small => {}
+                Lag::Backlog => self.skip_wal(state, source).await?,
+                Lag::Lost(reason) => lost = Some(reason),
+            }
+        }
+        Ok(Vec::from_iter(lost.map(Invalid::Position)))
+    }
+
+    /// Tells the sink of a stored stream's feeds, and finds those whose targets have been replaced.
+    async fn prepare_sink(&mut self, sink: &mut dyn Sink) -> Result<Vec<Invalid>> {
+        let (load, serves, mut invalid) = (self.load(), self.serves(), Vec::new());
+        for Member { mapping, record } in self.feeds.iter().filter(|_| !self.prepared) {
+            if sink.prepare(&mapping.feed).await? != record.incarnation {
+                tracing::warn!(
+                    "{} was dropped or replaced, or its rows were changed",
+                    record.target
+                );
+                invalid.push(Invalid::Feed(record.id.clone()));
+            } else if !serves && !sink.begin_load(&mapping.feed, &load, true).await? {
+                tracing::warn!(
+                    "{}: reloading, because the sink cannot resume its load",
+                    self.key.subgraph
+                );
+                return Ok(vec![Invalid::Feed(record.id.clone())]);
+            }
+        }
+        self.prepared = invalid.is_empty();
+        Ok(invalid)
+    }
+
+    async fn resume(
+        &mut self,
+        state: &SourceState,
+        source: &dyn Source,
+        writer: &mut SinkWriter,
+        catch_up_bytes: u64,
+    ) -> Result<Option<ReloadReason>> {
+        let (phase, capabilities) = (self.state.phase(), writer.capabilities());
+        let (Some(coverage), Some(position)) = (self.tap(source).await?, self.state.position_mut())
+        else {
+            return Ok(None);
+        };
+        let resume = continuity::resume(phase, position, state, &coverage, capabilities);
+        let skips = continuity::is_level(state, position)
+            || state.lsn.since(position.wal.lsn) > catch_up_bytes;
+        match (resume, self.state.follower_mut()) {
+            (Resume::Reload(reason), _) => return Ok(Some(reason)),
+            (_, None) => self.resume_copy(source),
+            (Resume::FromWal, Some(follower)) => {
+                follower.resume_wal(Some(state));
+                if skips {
+                    self.skip_wal(state, source).await?;
+                }
+            }
+            (Resume::FromTables(reason), Some(follower)) => {
+                match source.snapshot_point(&self.feeds.deployment).await {
+                    Ok(point) if continuity::can_read_tables(&point.state, &follower.position) => {
+                        follower.start_catch_up(point, Some(coverage.generation));
+                    }
+                    point => return Ok(self.tolerate(point)?.map(|_| reason)),
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    /// Catches up from the tables if they allow it. If not, the log will do.
+    async fn skip_wal(&mut self, state: &SourceState, source: &dyn Source) -> Result<()> {
+        // Moving the position on would hide a gap in the log that was read so far.
+        self.verify_wal(source).await?;
+        let follower = self.state.follower_mut();
+        let Some(follower) =
+            follower.filter(|follower| follower.follows_wal() && follower.may_catch_up(state))
+        else {
+            return Ok(());
+        };
+        match source.snapshot_point(&self.feeds.deployment).await {
+            Ok(point) if follower.may_catch_up(&point.state) => {
+                follower.start_catch_up(point, None)
+            }
+            Err(error) if !error.is_transient() => return Err(error.in_source()),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// Makes sure that the log which was read carried all of the tables. A prune rebuild that no
+    /// guard saw leaves no sign in it. This must come before what was read is committed.
+    pub async fn verify_wal(&mut self, source: &dyn Source) -> Result<()> {
+        let follower = self.state.follower_mut();
+        let Some((unverified, follower)) = follower.and_then(|f| Some((f.unverified()?, f))) else {
+            return Ok(());
+        };
+        let error = match source
+            .covers(
+                &self.feeds.deployment,
+                &self.feeds.tables(),
+                unverified.from,
+            )
+            .await
+        {
+            Ok(true) => {
+                follower.mark_verified();
+                return Ok(());
+            }
+            Ok(false) => Error::transient(format!(
+                "a table of {} has left the publication: it was dropped or altered, or rebuilt with no guard",
+                self.key.subgraph
+            )),
+            Err(error) => error,
+        };
+        // Changes that were written can be taken back only by dropping the sink's transaction.
+        match unverified.applied {
+            true => Err(error.in_source()),
+            false => self.tolerate::<()>(Err(error)).map(drop),
+        }
+    }
+
+    /// The next blocks from the tables, if it needs any.
+    pub async fn read_blocks(
+        &mut self,
+        source: &dyn Source,
+        capabilities: Capabilities,
+    ) -> Result<Option<Blocks>> {
+        let net = self.state.is_exact() && capabilities.atomic && capabilities.state_only;
+        let (Some(follower), Some(state)) = (self.state.follower_mut(), &self.observed) else {
+            return Ok(None);
+        };
+        let blocks = follower.read_blocks(source, state, &self.feeds, net).await;
+        Ok(self.tolerate(blocks)?.flatten())
+    }
+
+    /// After a transaction's changes have been delivered or `withheld`. A revert has `reorgs`.
+    pub fn move_head(&mut self, head: Head, reorgs: Option<i32>, withheld: bool, unix_millis: i64) {
+        let Some(follower) = self.state.follower_mut() else {
+            return;
+        };
+        follower.applied_unix_millis = Some(unix_millis);
+        let Some(reorgs) = reorgs else {
+            return follower.advance(head, withheld);
+        };
+        for (_, record) in self.feeds.iter_mut() {
+            record.after = record.after.map(|after| after.min(head.block));
+        }
+        follower.revert(head, reorgs, withheld);
+    }
+
+    pub fn follows_wal_of(&self, shard: &str) -> bool {
+        self.deployment().shard == shard && self.state.follower().is_some_and(Follower::follows_wal)
+    }
+
+    pub fn needs_tables(&self) -> bool {
+        let both = self.state.follower().zip(self.observed.as_ref());
+        both.is_some_and(|(follower, state)| follower.needs_tables(state))
+    }
+
+    pub fn report(&self) -> StreamReport {
+        let (follower, source) = (self.state.follower(), self.observed.as_ref());
+        let position = self
+            .state
+            .position()
+            .filter(|_| self.state.phase() != Phase::Wait);
+        let behind =
+            source.filter(|state| state.chain_version() > position.map(Position::chain_version));
+        let lag = behind.zip(follower.and_then(|follower| follower.applied_unix_millis));
+        let sinks = BTreeSet::from_iter(self.feeds.iter().map(|member| &member.mapping.feed.sink));
+        let (phase, load_progress) = match &self.state {
+            StreamState::Waiting { .. } | StreamState::Rejected => (StreamPhase::Waiting, None),
+            StreamState::Copying(copy) => (StreamPhase::Loading, Some(copy.progress)),
+            StreamState::Replaying { .. } => (StreamPhase::Replaying, None),
+            StreamState::Streaming(follower) if follower.follows_wal() => {
+                (StreamPhase::Streaming, None)
+            }
+            StreamState::Streaming(_) => (StreamPhase::CatchingUp, None),
+        };
+        StreamReport {
+            key: self.key.clone(),
+            deployment: self.deployment().clone(),
+            sinks: sinks.into_iter().cloned().collect(),
+            phase,
+            block: self.committed_block,
+            head: source.and_then(|state| Some(state.head.as_ref()?.block)),
+            lsn: position.map(|position| position.wal.lsn),
+            lag_bytes: source
+                .zip(position)
+                .map_or(0, |(state, at)| state.lsn.since(at.wal.lsn)),
+            lag_seconds: lag.map_or(0, |(state, at)| state.unix_millis - at).max(0) as f64 / 1000.0,
+            load_progress,
+            loaded_rows: self.loaded_rows,
+            waiting: self.waiting.clone(),
+            error: self
+                .source_error
+                .as_ref()
+                .map(|error| error.message.clone()),
+        }
+    }
+}

@@ -1,0 +1,125 @@
+//! The engine's connection to the sink, and what has and has not been committed to it.
+
+use std::collections::BTreeMap;
+
+use super::batches::Batches;
+use crate::checkpoint::Checkpoint;
+use crate::model::{Lsn, Result};
+use crate::sink::{Capabilities, Flush, Sink};
+
+/// How often a destination that gets no changes records its place, so that the slot can advance.
+const TICKS_PER_HEARTBEAT: u32 = 5;
+
+/// What has changed since the last commit. Each is committed sooner than the one before it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Uncommitted {
+    Nothing,
+    /// Only places in the log: at the next heartbeat.
+    Lsn,
+    /// A load's work, which no reader waits for: at the next tick.
+    Load,
+    /// What readers see: at once.
+    Blocks,
+}
+
+pub struct SinkWriter {
+    pub sink: Box<dyn Sink>,
+    pub batches: Batches,
+    pub uncommitted: Uncommitted,
+    /// Of the last commit.
+    pub sequence: u64,
+    /// Per shard, the earliest place in the log that the last durable checkpoint needs.
+    pub durable_lsns: BTreeMap<String, Lsn>,
+    /// The commits that had something new.
+    pub advances: u64,
+    /// Whether any changes have been made durable.
+    pub has_delivered: bool,
+    is_durable: bool,
+    changes_at_commit: u64,
+    ticks_since_durable: u32,
+}
+
+impl SinkWriter {
+    pub fn new(sink: Box<dyn Sink>, capabilities: Capabilities, claimed: &Checkpoint) -> Self {
+        // What a claim finds may not be durable yet, so it releases no log until it is.
+        let shards = claimed
+            .streams
+            .iter()
+            .map(|stream| stream.deployment.shard.clone());
+        Self {
+            batches: Batches::new(capabilities),
+            sink,
+            uncommitted: Uncommitted::Nothing,
+            sequence: claimed.sequence,
+            durable_lsns: shards.map(|shard| (shard, Lsn::default())).collect(),
+            advances: 0,
+            has_delivered: false,
+            is_durable: claimed.streams.is_empty(),
+            changes_at_commit: 0,
+            ticks_since_durable: 0,
+        }
+    }
+
+    pub fn capabilities(&self) -> Capabilities {
+        self.batches.capabilities
+    }
+
+    pub fn changed(&mut self, what: Uncommitted) {
+        self.uncommitted = self.uncommitted.max(what);
+    }
+
+    /// Whether the sink's transaction is as large as it likes them.
+    pub fn wants_commit(&self) -> bool {
+        let changes = self.batches.changes - self.changes_at_commit;
+        self.capabilities()
+            .commit_every
+            .is_some_and(|most| changes >= most)
+    }
+
+    /// Counts a tick, and says whether a durable commit is due at it.
+    pub fn tick(&mut self) -> bool {
+        self.ticks_since_durable += 1;
+        match self.uncommitted {
+            Uncommitted::Nothing => !self.is_durable,
+            Uncommitted::Lsn => !self.is_durable || self.ticks_since_durable >= TICKS_PER_HEARTBEAT,
+            Uncommitted::Load | Uncommitted::Blocks => true,
+        }
+    }
+
+    pub async fn write_batches(&mut self) -> Result<()> {
+        self.batches.write_to(&mut *self.sink).await
+    }
+
+    /// The batches must have been written.
+    pub async fn commit(&mut self, mut checkpoint: Checkpoint, flush: Flush) -> Result<()> {
+        self.sequence += 1;
+        checkpoint.sequence = self.sequence;
+        self.is_durable = self.sink.commit(&checkpoint, flush).await?;
+        let moved = self.uncommitted > Uncommitted::Nothing
+            || self.batches.changes > self.changes_at_commit;
+        self.advances += u64::from(moved);
+        (self.uncommitted, self.changes_at_commit) = (Uncommitted::Nothing, self.batches.changes);
+        if self.is_durable {
+            self.ticks_since_durable = 0;
+            self.has_delivered = self.batches.changes > 0;
+            self.durable_lsns.clear();
+            for stream in &checkpoint.streams {
+                if let Some(position) = stream.position() {
+                    lower_to(
+                        &mut self.durable_lsns,
+                        &stream.deployment.shard,
+                        position.wal.lsn,
+                    );
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+pub fn lower_to(lsns: &mut BTreeMap<String, Lsn>, shard: &str, lsn: Lsn) {
+    match lsns.get_mut(shard) {
+        Some(earliest) => *earliest = lsn.min(*earliest),
+        None => drop(lsns.insert(shard.into(), lsn)),
+    }
+}
