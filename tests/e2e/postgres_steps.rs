@@ -275,7 +275,10 @@ fn one_writer_at_a_time_and_none_past_a_moved_checkpoint() {
     let (_postgres, db) = sink_database();
     let mut writer = Writer::start(&db, "p");
     writer.load(&[(1, "a")]);
-    assert!(Writer::try_start(&db, "p").is_err_and(|error| error.is_transient()));
+    let mut earlier = std::mem::replace(&mut writer, Writer::start(&db, "p"));
+    earlier.write(Stage::Live, &[(2, "a")]);
+    assert!(earlier.commit().unwrap_err().is_transient());
+    assert_eq!(notes(&db), "a1");
 
     db.run("update graphtap.checkpoints set sequence = sequence + 1");
     writer.write(Stage::Live, &[(2, "a")]);

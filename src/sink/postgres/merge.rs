@@ -1,188 +1,242 @@
-//! Makes a feed's rows in its table equal to its staging table, touching only those that differ.
-//! It all happens in the open transaction, so readers see the old rows or the new ones.
+//! Applies a table of new rows to a feed's table, touching only the rows that differ. The new rows
+//! are a load's, or a whole transaction's changes to a table that has constraints between rows.
+//!
+//! The subgraph's rows keep such constraints at every block, but not between two changes. Postgres
+//! checks a foreign key when a statement ends, so the changes of all such tables go into one
+//! statement. It checks a unique index row by row, so there the deletes come first, and a row whose
+//! value another one takes is removed and put back, with the user's own columns.
 
-use super::fit::{Fit, names};
-use super::ledger::Feeder;
-use super::load::staging_table;
+use super::catalog::{Target, contended_indexes, is_constrained};
+use super::hazards::overruled;
+use super::request::{Request, requirement};
+use super::rows::{RowSql, among, assignments_to, differ, join, kept, staging_table};
 use super::session::Session;
-use super::setup::replace_key;
-use super::table::{Table, join};
-use super::types::{self, cast};
-use super::writer::Mapping;
 use crate::database::{ident, literal};
-use crate::model::{CHAIN_COLUMN, GID_COLUMN, Result};
-use crate::sink::{Feed, Keep};
+use crate::model::{CHAIN_COLUMN, Error, GID_COLUMN, Result};
+use crate::sink::Keep;
+use crate::sink::protocol::table::{RowSet, place};
 
-pub async fn merge(session: &mut Session, pipeline: &str, feed: &Feed, keep: Keep) -> Result<()> {
-    reshape(session, pipeline, feed, keep).await?;
-    let (table, feeder) = &Table::of_prepared(session, feed).await?;
-    let fit = Fit {
-        table,
-        feed,
-        pipeline,
-    };
-    let mapping = Mapping::for_table(&fit)?;
-    let (name, same_key, staging) = (&table.name, &mapping.same_key, staging_table(&feed.id));
-    let kept = kept(feed, keep);
-    session.execute(&format!("analyze {staging}")).await?;
-    if feeder.adopting && fit.key_has_gid() {
-        session.execute(&claim_matches(&fit, &staging)).await?;
-    }
+/// Keeps a merge's sorts and hashes off the disk.
+pub const WORK_MEM: &str = "select set_config('work_mem', '32MB', true)
+    where pg_size_bytes(current_setting('work_mem')) < pg_size_bytes('32MB')";
 
-    // With one feeder, rows of a feed that it replaces, or whose registration was lost, go too.
-    let own = match fit.exclusive() {
-        true => format!("not ({})", table.foreign()),
-        false => table.written_by(&feed.id),
-    };
-    let vanished = format!("not exists (select from {staging} s where {same_key})");
-    let delete = format!("delete from {name} t where {vanished} and {own} and not {kept}");
-    session.execute(&delete).await?;
-
-    // Images compare for any type, and tell 1.0 from 1.00.
-    let stored = mapping.list(|name, _| format!("t.{name}"));
-    let columns = feed.shape.columns.iter();
-    let stored_types = columns.filter_map(|column| table.column(&column.name));
-    let new = mapping.columns.iter().zip(stored_types);
-    let new = new.map(|((_, value), column)| format!("({value})::{}", column.ty.full));
-    let update = format!(
-        "update {name} t set {} from {staging} s
-         where {same_key} and record_image_ne(row({stored}), row({})) and {}",
-        mapping.list(|name, value| format!("{name} = {value}")),
-        join(new, ", "),
-        mapping.gives_way(|_, value| value.into()),
-    );
-    session.execute(&update).await?;
-
-    let absent = format!("{staging} s where not exists (select from {name} t where {same_key})");
-    let mut insert = mapping.insert(&absent);
-    if fit.shared() && !fit.key_has_gid() {
-        insert = format!("{insert} {}", mapping.on_conflict());
-    }
-    session.execute(&insert).await?;
-
-    if feeder.adopting && table.has_gid() {
-        settle_unmatched(session, table, feeder, &kept).await?;
-    }
-    Ok(())
+pub struct Merge {
+    place: String,
+    pub before: Vec<String>,
+    /// Statements in the order that they must run, each with a name for it and what it returns.
+    steps: Vec<(String, String, String)>,
+    /// The steps must be one statement with those of the other such merges.
+    joint: bool,
+    /// A condition to require once the steps have run.
+    check: Option<(String, Error)>,
+    pub after: String,
 }
 
-/// Gives the table the columns and the key of the feed's new shape.
-async fn reshape(session: &mut Session, pipeline: &str, feed: &Feed, keep: Keep) -> Result<()> {
-    let overrides = types::overrides(session, feed).await?;
-    let (table, _) = &Table::of_prepared(session, feed).await?;
-    let fit = Fit {
-        table,
-        feed,
-        pipeline,
-    };
-    if let Some(problem) = fit.problems(&overrides).into_iter().next() {
-        return Err(problem);
-    }
-    let rekey = fit.key().is_none() && !fit.shared();
-    if rekey {
-        let delete = format!(
-            "delete from {} t where not ({}) and not {}",
-            table.name,
-            table.foreign(),
-            kept(feed, keep)
+impl Merge {
+    /// `stale` holds for the rows, called `t`, that are to go.
+    fn new(target: &Target, sql: &RowSql, source: &str, stale: &str) -> Self {
+        let (table, same_key, id) = (&sql.table, &sql.same_key, &target.feed.id);
+        let gives_way = sql.gives_way(|column| column.value.clone());
+        let mut steps = Vec::new();
+        let mut step = |statement: String, returning: &str| {
+            let name = ident(&format!("{id}_{}", steps.len()));
+            steps.push((name.clone(), statement, returning.into()));
+            name
+        };
+        step(format!("delete from {table} t where {stale}"), "1");
+
+        let own_columns = target.table.columns.iter().map(|column| &column.name);
+        let own_columns = own_columns.filter(|name| {
+            target.feed.shape.position(name).is_none()
+                && !target.table.details.computed.contains(name)
+        });
+        let own_columns: Vec<_> = own_columns.map(|name| ident(name)).enumerate().collect();
+        let own = |item: fn(usize, &str) -> String| {
+            join(own_columns.iter().map(|(n, name)| item(*n, name)), "")
+        };
+        let mut displaced = Vec::new();
+        for index in contended_indexes(target) {
+            let changes = differ(&assignments_to(target, &index.reads));
+            let equal = assignments_to(target, &index.columns);
+            let mut delete = format!(
+                "delete from {table} t using {source} where {same_key} and {gives_way} and {changes}"
+            );
+            if index.by_equality && !index.loosely_collated && !equal.is_empty() {
+                let taken = equal.iter().map(|c| format!("t.{} = {}", c.name, c.stored));
+                delete += &format!(
+                    " and exists (select from {source} where {})",
+                    join(taken, " and ")
+                );
+            }
+            let returning = format!("s.*{}", own(|n, name| format!(", t.{name} as own{n}")));
+            displaced.push(format!("select * from {}", step(delete, &returning)));
+        }
+
+        let set = sql.list(|c| format!("{} = {}", c.name, c.value));
+        let differs = differ(&sql.columns);
+        let matching = format!("{same_key} and {differs} and {gives_way}");
+        step(
+            format!("update {table} t set {set} from {source} where {matching}"),
+            "1",
         );
-        session.execute(&delete).await?;
-    }
-    let alterations = fit.alterations(&overrides).join(", ");
-    if !alterations.is_empty() {
-        let alter = format!("alter table {} {alterations}", table.name);
-        session.execute(&alter).await?;
-    }
-    if rekey {
-        replace_key(session, table, feed, &fit.wanted_key()).await?;
-    }
-    Ok(())
-}
 
-/// SQL that holds for the rows, called `t`, that outlive the load.
-fn kept(feed: &Feed, keep: Keep) -> String {
-    match keep {
-        Keep::Nothing => "false".into(),
-        Keep::Everything => "true".into(),
-        Keep::ClosedBy { column, block } => {
-            let range = join(names(feed, &[column]).iter().map(|name| ident(name)), "");
-            format!(
-                r"coalesce(substring(t.{range}::text from ',(\d+)\)$')::numeric <= {block}, false)"
-            )
+        let absent = format!("{source} where not exists (select from {table} t where {same_key})");
+        let raced = target.shared() && !target.key_has_gid();
+        let on_conflict = if raced {
+            sql.on_conflict()
+        } else {
+            String::new()
+        };
+        step(format!("{} {on_conflict}", sql.insert(&absent)), "1");
+
+        if !displaced.is_empty() {
+            let put_back = format!(
+                "insert into {table} ({}{}) overriding system value select {}{} from ({}) s",
+                sql.list(|c| c.name.clone()),
+                own(|_, name| format!(", {name}")),
+                sql.list(|c| c.value.clone()),
+                own(|n, _| format!(", s.own{n}")),
+                displaced.join(" union all "),
+            );
+            step(put_back, "1");
+        }
+
+        let place = place(&target.feed);
+        let gone = format!("not exists (select from {table} t where {stale})");
+        let check = (
+            format!("{gone} and {}", sql.arrived(source)),
+            overruled(target).at(&place),
+        );
+        Self {
+            place,
+            before: Vec::new(),
+            steps,
+            joint: is_constrained(target),
+            check: (!target.table.details.triggers.is_empty()).then_some(check),
+            after: String::new(),
         }
     }
-}
 
-/// Gives our `_gs_gid` to one foreign row of each key and chain, so that it is updated in place
-/// and keeps its extra columns.
-fn claim_matches(fit: &Fit, staging: &str) -> String {
-    let Fit { table, feed, .. } = *fit;
-    let key = feed
-        .shape
-        .key
-        .iter()
-        .copied()
-        .filter(|&n| n != feed.shape.gid());
-    let mut by: Vec<usize> = key.collect();
-    if by.is_empty() {
-        by.extend(feed.shape.position(if feed.history { "vid" } else { "id" }));
+    /// For a table of changes, in which a delete has no vid.
+    pub fn of_changes(target: &Target, changes: &str) -> Result<Self> {
+        let sql = RowSql::for_table(target)?;
+        let source = format!("(select * from {changes} where vid is not null) s");
+        let stale = format!(
+            "exists (select from {changes} s where s.vid is null and {})
+             and not exists (select from {source} where {})",
+            sql.removes, sql.same_key
+        );
+        Ok(Self::new(target, &sql, &source, &stale))
     }
-    let mut matches: Vec<String> = by
-        .iter()
-        .filter_map(|&n| {
-            let column = feed.shape.columns.get(n)?;
-            let value = cast(
-                &format!("s.c{n}"),
-                column.ty,
-                &table.column(&column.name)?.ty,
-            );
-            Some(format!("t.{} = {value}", ident(&column.name)))
+
+    pub fn of_load(target: &Target, keep: Keep, dropped: &[String]) -> Result<Self> {
+        let (sql, staging) = (RowSql::for_table(target)?, staging_table(&target.feed.id));
+        let (table, source) = (&sql.table, format!("{staging} s"));
+        let (own, kept) = (among(target.own_rows()), kept(&target.feed, keep));
+        let vanished = format!("not exists (select from {source} where {})", sql.same_key);
+        let mut before = vec![WORK_MEM.into(), format!("analyze {staging}")];
+
+        let writable = |name: &&String| target.table.column(name).is_some_and(|c| !c.generated);
+        let dropped: Vec<_> = dropped.iter().filter(writable).map(|n| ident(n)).collect();
+        if !dropped.is_empty() {
+            let set = join(dropped.iter().map(|name| format!("{name} = null")), ", ");
+            let any = format!("num_nonnulls({}) > 0", dropped.join(", "));
+            before.push(format!("update {table} t set {set} where {own} and {any}"));
+        }
+
+        let mut unclaimed = "false".into();
+        if target.registered()?.adopting && target.table.has_gid() {
+            if target.key_has_gid() {
+                before.push(claim_matches(target, &sql, &source));
+            }
+            // History that the source has pruned matches nothing, and becomes this feed's as it is.
+            unclaimed = left_to_adopt(target);
+            before.push(format!(
+                "update {table} t set {GID_COLUMN} = {} || replace(gen_random_uuid()::text, '-', '')
+                 where {vanished} and {unclaimed} and {kept} and {}",
+                literal(&format!("{}-", target.feed.id)),
+                on_chain(target, &target.feed.deployment.network),
+            ));
+        }
+        let stale = format!("{vanished} and ({own} and not {kept} or {unclaimed})");
+        Ok(Self {
+            before,
+            after: format!("drop table {staging}"),
+            ..Self::new(target, &sql, &source, &stale)
         })
-        .collect();
-    matches.push(match matches.is_empty() {
-        true => "false".into(),
-        false => on_chain(table, &feed.deployment.network),
-    });
-    let (name, gid) = (&table.name, feed.shape.gid());
-    format!(
-        "update {name} t set {GID_COLUMN} = found.gid from (
-            select distinct on (s.c{gid}) s.c{gid} as gid, t.tableoid as part, t.ctid as place
-            from {name} t join {staging} s on {}
-            where {} and not exists (
-                select from {name} own where own.{GID_COLUMN} = s.c{gid} collate \"default\")) found
-         where t.tableoid = found.part and t.ctid = found.place",
-        matches.join(" and "),
-        table.foreign(),
-    )
+    }
 }
 
-fn on_chain(table: &Table, network: &str) -> String {
-    match table.column(CHAIN_COLUMN) {
+pub async fn apply(session: &mut Session, merges: Vec<Merge>) -> Result<()> {
+    let (mut definitions, mut order, mut places) = (Vec::new(), Vec::new(), Vec::new());
+    for merge in &merges {
+        let alone = merge.steps.iter().filter(|_| !merge.joint);
+        let statements = merge.before.iter().chain(alone.map(|step| &step.1));
+        for statement in statements {
+            let request = Request::once(&**statement, []);
+            session.at(&*merge.place).change(request).await?;
+        }
+        for (name, statement, returning) in merge.steps.iter().filter(|_| merge.joint) {
+            definitions.push(format!("{name} as ({statement} returning {returning})"));
+            order.push(format!("(select count(*) from {name})"));
+        }
+        places.extend(merge.joint.then_some(&*merge.place));
+    }
+    if !definitions.is_empty() {
+        // Each step runs to its end when it is counted.
+        let sql = format!(
+            "with {} select {}",
+            definitions.join(", "),
+            order.join(", ")
+        );
+        let request = Request::once(sql, []);
+        session.at(places.join(", ")).change(request).await?;
+    }
+    for merge in merges {
+        let session = session.at(merge.place);
+        if let Some((condition, error)) = merge.check {
+            let request = Request::once(requirement(&condition), []);
+            session.queue(request.or(error)).await?;
+        }
+        session.change(Request::once(merge.after, [])).await?;
+    }
+    Ok(())
+}
+
+fn on_chain(target: &Target, network: &str) -> String {
+    match target.table.column(CHAIN_COLUMN) {
         Some(_) => format!("t.{CHAIN_COLUMN}::text = {}", literal(network)),
         None => "true".into(),
     }
 }
 
-/// Deletes the foreign rows that matched nothing and that no other feed may yet claim. Those that
-/// are history which the source has pruned become this feed's.
-async fn settle_unmatched(
-    session: &mut Session,
-    table: &Table,
-    feeder: &Feeder,
-    kept: &str,
-) -> Result<()> {
-    let waiting = table.feeders.iter();
-    let waiting = waiting.filter(|other| other.adopting && other.id != feeder.id);
-    let unclaimed =
-        waiting.map(|other| format!(" and ({}) is not true", on_chain(table, &other.network)));
-    let left = format!("{}{}", table.foreign(), join(unclaimed, ""));
-    let (name, prefix) = (&table.name, literal(&format!("{}-", feeder.id)));
-    let ours = on_chain(table, &feeder.network);
-    let keep = format!(
-        "update {name} t set {GID_COLUMN} = {prefix} || replace(gen_random_uuid()::text, '-', '')
-         where {left} and {kept} and {ours}"
-    );
-    session.execute(&keep).await?;
-    let delete = format!("delete from {name} t where {left}");
-    session.execute(&delete).await.map(drop)
+/// Holds where `t` is foreign, and no other feed may yet claim it.
+fn left_to_adopt(target: &Target) -> String {
+    let others = target.table.registrations.iter();
+    let waiting = others.filter(|other| other.adopting && other.feed != target.feed.id);
+    let theirs =
+        waiting.map(|other| format!(" and ({}) is not true", on_chain(target, &other.network)));
+    format!("({}{})", among(RowSet::Foreign), join(theirs, ""))
+}
+
+/// Gives our `_gs_gid` to one foreign row of each key and chain, so that it is updated in place
+/// and keeps its extra columns.
+fn claim_matches(target: &Target, sql: &RowSql, source: &str) -> String {
+    let (feed, table, gid) = (&target.feed, &sql.table, target.feed.shape.gid());
+    let by = assignments_to(target, &target.adoption_key()).into_iter();
+    let mut matches: Vec<_> = by.map(|c| format!("t.{} = {}", c.name, c.value)).collect();
+    matches.push(match matches.is_empty() {
+        true => "false".into(),
+        false => on_chain(target, &feed.deployment.network),
+    });
+    format!(
+        "update {table} t set {GID_COLUMN} = found.gid from (
+            select distinct on (s.c{gid}) s.c{gid} as gid, t.tableoid as part, t.ctid as place
+            from {table} t join {source} on {}
+            where {} and not exists (
+                select from {table} own where own.{GID_COLUMN} = s.c{gid} collate \"default\")) found
+         where t.tableoid = found.part and t.ctid = found.place",
+        matches.join(" and "),
+        among(RowSet::Foreign),
+    )
 }

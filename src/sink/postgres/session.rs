@@ -2,6 +2,10 @@
 //!
 //! Postgres runs them in order, and a failure aborts the transaction, so nothing after a failed
 //! statement takes effect. The failure comes out of whichever call next waits.
+//!
+//! Behind a pooler each transaction may get another server process, which other clients share. So
+//! every statement is in a transaction, which makes its own settings and takes its own locks. Only
+//! a direct connection keeps prepared statements.
 
 use std::collections::{HashMap, VecDeque};
 use std::pin::Pin;
@@ -9,40 +13,44 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::future::{BoxFuture, MaybeDone, maybe_done};
-use futures_util::{FutureExt, SinkExt, poll};
+use futures_util::{FutureExt, SinkExt, TryStreamExt, poll};
+use serde::de::DeserializeOwned;
 use tokio_postgres::error::SqlState;
-use tokio_postgres::types::ToSql;
-use tokio_postgres::{Client, CopyInSink, Row, Statement};
+use tokio_postgres::{Client, CopyInSink, Row, SimpleQueryMessage, Statement};
 
-use crate::database::{Database, classify};
+use super::errors::explain;
+use super::request::{Param, Request};
+use crate::database::{Database, column, literal};
 use crate::model::{Error, Result};
 
-pub type Params<'a> = &'a [&'a (dyn ToSql + Sync)];
-type Reply = BoxFuture<'static, Result<(), tokio_postgres::Error>>;
+type Reply = BoxFuture<'static, Result<Vec<Row>, tokio_postgres::Error>>;
 
 const MAX_QUEUED_BYTES: usize = 4 << 20;
 const MAX_QUEUED_STATEMENTS: usize = 256;
 
-/// - Read-only by default, so that a write whose `BEGIN` was cancelled cannot commit by itself.
-/// - `work_mem` keeps a batch's `unnest` off the disk.
-/// - Keepalives make the server free the pipeline's lock when this host vanishes.
-const SETTINGS: &str = "
-    set default_transaction_read_only = on;
-    set client_min_messages = warning;
-    set tcp_keepalives_idle = 20;
-    set tcp_keepalives_interval = 5;
-    set tcp_keepalives_count = 4;
-    select set_config('work_mem', '32MB', false)
-     where pg_size_bytes(current_setting('work_mem')) < pg_size_bytes('32MB');
-    select set_config('synchronous_commit', 'on', false)
-     where current_setting('synchronous_commit') = 'off'";
+/// The connection's pings keep the timeout away, so it ends only the transaction of a process that
+/// is frozen or cut off.
+const SETTINGS: &str =
+    "set local idle_in_transaction_session_timeout = '30s'; set local graphtap.transaction = open";
 
+/// A statement that is sent before `BEGIN` is answered must change nothing unless this holds: were
+/// the `BEGIN` cancelled, it would commit by itself.
+pub const IN_TRANSACTION: &str = "current_setting('graphtap.transaction', true) = 'open'";
+
+/// The idle timeout does not count a `COPY`'s wait for data, so keepalives stand in for it.
+const COPY_SETTINGS: &str = "set local tcp_keepalives_idle = 15; \
+    set local tcp_keepalives_interval = 5; set local tcp_keepalives_count = 3";
 const COPY_HEADER: &[u8] = b"PGCOPY\n\xff\r\n\0\0\0\0\0\0\0\0\0";
 const COPY_TRAILER: &[u8] = b"\xff\xff";
+
+const QUICK_COMMIT: &str = "set local synchronous_commit = off; commit";
+const DURABLE_COMMIT: &str = "select set_config('synchronous_commit', 'on', true)
+    where current_setting('synchronous_commit') = 'off'; commit";
 
 struct Queued {
     place: Arc<str>,
     bytes: usize,
+    unmet: Option<Error>,
     reply: MaybeDone<Reply>,
 }
 
@@ -52,102 +60,220 @@ struct OpenCopy {
     stream: Pin<Box<CopyInSink<Bytes>>>,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Transaction {
+    None,
+    /// Its `BEGIN` has not been answered.
+    Requested,
+    Open,
+}
+
 pub struct Session {
     client: Arc<Client>,
-    statements: HashMap<String, Statement>,
+    settings: String,
+    /// What a transaction that writes does after its settings.
+    writer_setup: String,
+    /// `None` behind a pooler.
+    statements: Option<HashMap<Arc<str>, Statement>>,
+    /// What the next statements are about, for their errors.
+    place: Arc<str>,
     queued: VecDeque<Queued>,
     queued_bytes: usize,
     copy: Option<OpenCopy>,
-    in_transaction: bool,
+    transaction: Transaction,
 }
 
 impl Session {
     pub async fn open(database: &Database) -> Result<Self> {
-        let client = database.connect().await?;
-        client.batch_execute(SETTINGS).await.map_err(explain)?;
+        let connection = database.connect_stateless().await?;
         Ok(Self {
-            client,
-            statements: HashMap::new(),
+            client: connection.client,
+            settings: format!("{}; {SETTINGS}", connection.transaction_settings),
+            writer_setup: String::new(),
+            statements: connection.direct.then(HashMap::new),
+            place: "the database".into(),
             queued: VecDeque::new(),
             queued_bytes: 0,
             copy: None,
-            in_transaction: false,
+            transaction: Transaction::None,
         })
     }
 
-    pub fn in_transaction(&self) -> bool {
-        self.in_transaction
+    pub fn at(&mut self, place: impl Into<Arc<str>>) -> &mut Self {
+        self.place = place.into();
+        self
     }
 
-    /// Sends the request that `send` makes, in the open transaction or a new one.
-    pub async fn queue<F, T>(
-        &mut self,
-        place: &Arc<str>,
-        bytes: usize,
-        send: impl FnOnce(Arc<Client>) -> F,
-    ) -> Result<()>
-    where
-        F: Future<Output = Result<T, tokio_postgres::Error>> + Send + 'static,
-    {
-        self.begin().await;
+    /// From now on every transaction that writes holds this advisory lock, by which the next writer
+    /// finds it, and checks deferrable constraints when it commits.
+    pub fn become_writer(&mut self, lock: i64) {
+        self.writer_setup =
+            format!("set constraints all deferred; select pg_advisory_xact_lock({lock})");
+    }
+
+    /// A request is sent when its future is first polled.
+    async fn push(&mut self, bytes: usize, unmet: Option<Error>, reply: Reply) -> Result<()> {
+        let mut reply = maybe_done(reply);
+        let _ = poll!(&mut reply);
+        let unsent = matches!(reply, MaybeDone::Done(Err(_)));
+        self.queued_bytes += bytes;
+        self.queued.push_back(Queued {
+            place: self.place.clone(),
+            bytes,
+            unmet,
+            reply,
+        });
+        // It has not aborted the transaction, so a COMMIT must never be queued behind it.
+        match unsent {
+            true => self.drain().await,
+            false => Ok(()),
+        }
+    }
+
+    async fn push_sql(&mut self, sql: String) -> Result<()> {
+        let (client, bytes) = (self.client.clone(), sql.len());
+        let reply = async move { client.batch_execute(&sql).await.map(|()| Vec::new()) };
+        self.push(bytes, None, reply.boxed()).await
+    }
+
+    async fn push_request(&mut self, request: Request) -> Result<()> {
+        let (client, bytes) = (self.client.clone(), request.bytes());
+        let known = self.statements.as_ref().and_then(|s| s.get(&request.sql));
+        let statement = known.filter(|_| request.reused).cloned();
+        let Request { sql, params, .. } = request;
+        let reply = async move {
+            let rows = match statement {
+                Some(statement) => client.query_raw(&statement, params).await?,
+                None => {
+                    let typed = params.into_iter().map(|param| {
+                        let ty = param.ty.clone();
+                        (param, ty)
+                    });
+                    client.query_typed_raw(&sql, typed).await?
+                }
+            };
+            rows.try_collect().await
+        };
+        self.push(bytes, request.unmet, reply.boxed()).await
+    }
+
+    /// Waits until the queue has room, and prepares the statement if that is worth while.
+    async fn make_ready(&mut self, request: &Request) -> Result<()> {
         self.end_copy().await?;
         while self.queued_bytes > MAX_QUEUED_BYTES || self.queued.len() > MAX_QUEUED_STATEMENTS {
             self.wait_for_oldest().await?;
         }
-        let reply = send(self.client.clone()).map(|reply| reply.map(drop));
-        self.push(place.clone(), bytes, reply.boxed()).await;
-        // A request that failed before it was sent has not aborted the transaction, so a COMMIT
-        // must never be queued behind it.
-        let last = self.queued.back().map(|last| &last.reply);
-        if matches!(last, Some(MaybeDone::Done(Err(_)))) {
+        let known = self.statements.as_ref();
+        if request.reused && known.is_some_and(|known| !known.contains_key(&request.sql)) {
             self.drain().await?;
+            let types: Vec<_> = request.params.iter().map(|p| p.ty.clone()).collect();
+            let statement = self.client.prepare_typed(&request.sql, &types).await;
+            let statement = statement.map_err(|error| explain(error).at(&self.place))?;
+            (self.statements.get_or_insert_default()).insert(request.sql.clone(), statement);
         }
         Ok(())
     }
 
-    /// A request is sent when its future is first polled.
-    async fn push(&mut self, place: Arc<str>, bytes: usize, reply: Reply) {
-        let mut reply = maybe_done(reply);
-        let _ = poll!(&mut reply);
-        self.queued_bytes += bytes;
-        self.queued.push_back(Queued {
-            place,
-            bytes,
-            reply,
-        });
+    /// Returns whether it began one. A plain `BEGIN` leaves a read-only database read-only.
+    async fn begin(&mut self, writes: bool) -> Result<bool> {
+        if self.transaction != Transaction::None {
+            return Ok(false);
+        }
+        self.transaction = Transaction::Requested;
+        let (settings, setup) = (
+            &self.settings,
+            if writes { &*self.writer_setup } else { "" },
+        );
+        let sql = format!("begin isolation level read committed; {settings}; {setup}");
+        self.push_sql(sql).await.map(|()| true)
     }
 
-    async fn push_sql(&mut self, sql: &'static str) {
-        let client = self.client.clone();
-        let reply = async move { client.batch_execute(sql).await };
-        self.push("the transaction".into(), 0, reply.boxed()).await;
+    /// Begins a transaction whose reads all see one moment. `first` runs before that moment.
+    pub async fn begin_snapshot(&mut self, first: &str) -> Result<()> {
+        self.transaction = Transaction::Requested;
+        let settings = &self.settings;
+        let sql = format!("begin isolation level repeatable read, read only; {first}; {settings}");
+        self.push_sql(sql).await
     }
 
-    pub async fn begin(&mut self) {
-        if !std::mem::replace(&mut self.in_transaction, true) {
-            self.push_sql("begin read write").await;
+    /// Makes sure that a transaction is open, which costs a round trip once per transaction.
+    async fn open_transaction(&mut self) -> Result<()> {
+        self.begin(true).await?;
+        match self.transaction {
+            Transaction::Open => self.end_copy().await,
+            _ => self.drain().await,
         }
     }
 
-    pub async fn commit(&mut self, durable: bool) -> Result<()> {
-        self.end_copy().await?;
-        if std::mem::take(&mut self.in_transaction) {
-            let quick = "set local synchronous_commit = off; commit";
-            self.push_sql(if durable { "commit" } else { quick }).await;
-        }
+    /// Sends a statement that changes nothing, or tests [`IN_TRANSACTION`], in a transaction that
+    /// writes.
+    pub async fn queue(&mut self, request: Request) -> Result<()> {
+        self.make_ready(&request).await?;
+        self.begin(true).await?;
+        self.push_request(request).await
+    }
+
+    /// Sends any statement, in a transaction that writes.
+    pub async fn change(&mut self, request: Request) -> Result<()> {
+        self.open_transaction().await?;
+        self.queue(request).await
+    }
+
+    /// Runs statements that have no parameters, in a transaction that writes.
+    pub async fn run(&mut self, sql: impl Into<String>) -> Result<()> {
+        self.open_transaction().await?;
+        self.push_sql(sql.into()).await?;
         self.drain().await
     }
 
-    async fn wait_for_oldest(&mut self) -> Result<()> {
+    /// Holds a lock on `name` until the transaction ends.
+    pub async fn lock(&mut self, name: &str) -> Result<()> {
+        let sql = "select pg_advisory_xact_lock(hashtextextended('graphtap sink ' || $1, 0))";
+        self.queue(Request::reused(sql, [Param::text(name)])).await
+    }
+
+    /// After a failure the transaction may still be open, for `rollback` to end.
+    pub async fn commit(&mut self, durable: bool) -> Result<()> {
+        self.end_copy().await?;
+        let sql = if durable {
+            DURABLE_COMMIT
+        } else {
+            QUICK_COMMIT
+        };
+        self.push_sql(sql.into()).await?;
+        self.drain().await?;
+        self.transaction = Transaction::None;
+        Ok(())
+    }
+
+    /// Works after a failure too, and forgets the errors that are still queued.
+    pub async fn rollback(&mut self) -> Result<()> {
+        (self.copy, self.queued_bytes) = (None, 0);
+        self.queued.clear();
+        self.end("rollback").await?;
+        self.drain().await
+    }
+
+    async fn end(&mut self, sql: &str) -> Result<()> {
+        match std::mem::replace(&mut self.transaction, Transaction::None) {
+            Transaction::None => Ok(()),
+            _ => self.push_sql(sql.into()).await,
+        }
+    }
+
+    async fn wait_for_oldest(&mut self) -> Result<Vec<Row>> {
         let Some(mut oldest) = self.queued.pop_front() else {
-            return Ok(());
+            return Ok(Vec::new());
         };
         self.queued_bytes -= oldest.bytes;
         (&mut oldest.reply).await;
-        match oldest.reply {
-            MaybeDone::Done(Err(error)) => Err(explain(error).at(oldest.place)),
-            _ => Ok(()),
-        }
+        let reply = Pin::new(&mut oldest.reply).take_output();
+        reply.unwrap_or(Ok(Vec::new())).map_err(|error| {
+            let unmet = oldest
+                .unmet
+                .filter(|_| error.code() == Some(&SqlState::DIVISION_BY_ZERO));
+            unmet.unwrap_or_else(|| explain(error).at(oldest.place))
+        })
     }
 
     async fn drain(&mut self) -> Result<()> {
@@ -155,16 +281,106 @@ impl Session {
         while !self.queued.is_empty() {
             self.wait_for_oldest().await?;
         }
+        if self.transaction == Transaction::Requested {
+            self.transaction = Transaction::Open;
+        }
         Ok(())
     }
 
+    /// The rows of the last request. All take one round trip, in the open transaction or their own.
+    pub async fn read(&mut self, requests: impl IntoIterator<Item = Request>) -> Result<Vec<Row>> {
+        let requests = Vec::from_iter(requests);
+        for request in &requests {
+            self.make_ready(request).await?;
+        }
+        let alone = self.begin(false).await?;
+        for request in requests {
+            self.push_request(request).await?;
+        }
+        let mut replies = self.queued.len();
+        if alone {
+            self.end("commit").await?;
+        }
+        let mut rows = Vec::new();
+        while replies > 0 {
+            match self.wait_for_oldest().await {
+                Ok(reply) => (rows, replies) = (reply, replies - 1),
+                Err(error) if alone => return self.rollback().await.and(Err(error)),
+                Err(error) => return Err(error),
+            }
+        }
+        self.drain().await.map(|()| rows)
+    }
+
+    /// The first value of the last request, which is JSON as text. No row is `null`.
+    pub async fn json<T: DeserializeOwned>(
+        &mut self,
+        requests: impl IntoIterator<Item = Request>,
+    ) -> Result<T> {
+        let rows = self.read(requests).await?;
+        let text = rows.first().map(|row| column::<Option<&str>>(row, 0));
+        let text = text.transpose()?.flatten().unwrap_or("null");
+        serde_json::from_str(text)
+            .map_err(|error| Error::definite(format!("{}: it is unreadable: {error}", self.place)))
+    }
+
+    /// Whether `select` finds a row.
+    pub async fn exists(&mut self, select: &str) -> Result<bool> {
+        let request = Request::once(format!("{select} limit 1"), []);
+        Ok(!self.read([request]).await?.is_empty())
+    }
+
+    /// Runs statements whose failure leaves an open transaction usable, and returns the first value
+    /// of each row. Unless `keep` is given, which takes a transaction that writes, they are undone.
+    pub async fn attempt(
+        &mut self,
+        sql: &str,
+        keep: bool,
+    ) -> Result<Result<Vec<String>, tokio_postgres::Error>> {
+        let alone = self.begin(keep).await? && !keep;
+        self.run("savepoint attempt").await?;
+        let result = self.client.simple_query(sql).await;
+        match (alone, keep && result.is_ok()) {
+            (true, _) => self.rollback().await?,
+            (false, true) => self.run("release attempt").await?,
+            (false, false) => self.run("rollback to attempt; release attempt").await?,
+        }
+        let value = |message| match message {
+            SimpleQueryMessage::Row(row) => row.try_get(0).ok().flatten().map(String::from),
+            _ => None,
+        };
+        Ok(result.map(|messages| messages.into_iter().filter_map(value).collect()))
+    }
+
+    /// Takes back what default privileges gave other roles on a new table or view, except `kept`.
+    pub async fn revoke_defaults(&mut self, relation: &str, kept: &str) -> Result<()> {
+        let sql = format!(
+            "select coalesce(to_json(string_agg(format('revoke %s on %s from %s', privilege_type,
+                 oid::regclass, coalesce(nullif(grantee, 0)::regrole::text, 'public')), ';')), 'null')::text
+             from pg_class, aclexplode(relacl)
+             where oid = {}::regclass and grantee <> relowner and privilege_type <> {}",
+            literal(relation),
+            literal(kept)
+        );
+        match self
+            .json::<Option<String>>([Request::once(sql, [])])
+            .await?
+        {
+            Some(revocations) => self.run(revocations).await,
+            None => Ok(()),
+        }
+    }
+
     /// Sends binary tuples, going on with the open `COPY` if it is the same one.
-    pub async fn copy(&mut self, place: &Arc<str>, sql: &str, tuples: Bytes) -> Result<()> {
-        let failed = |error| explain(error).at(place);
+    pub async fn copy(&mut self, sql: &str, tuples: Bytes) -> Result<()> {
+        let place = self.place.clone();
+        let failed = |error| explain(error).at(&place);
         let mut copy = match self.copy.take_if(|copy| copy.sql == sql) {
             Some(copy) => copy,
             None => {
-                self.begin().await;
+                self.end_copy().await?;
+                self.begin(true).await?;
+                self.push_sql(COPY_SETTINGS.into()).await?;
                 self.drain().await?;
                 let mut stream = Box::pin(self.client.copy_in(sql).await.map_err(failed)?);
                 stream.feed(COPY_HEADER.into()).await.map_err(failed)?;
@@ -181,111 +397,10 @@ impl Session {
         let Some(mut copy) = self.copy.take() else {
             return Ok(());
         };
-        let failed = |error: tokio_postgres::Error| match error.code() {
-            // The load starts again, through a staging table.
-            Some(&SqlState::UNIQUE_VIOLATION) => {
-                Error::transient("the table gained a key during its load").at(&copy.place)
-            }
-            _ => explain(error).at(&copy.place),
-        };
+        let failed = |error| explain(error).at(&copy.place);
         let trailer = COPY_TRAILER.into();
         copy.stream.feed(trailer).await.map_err(failed)?;
         copy.stream.as_mut().finish().await.map_err(failed)?;
         Ok(())
-    }
-
-    pub async fn prepare(&mut self, sql: &str) -> Result<Statement> {
-        self.drain().await?;
-        self.client.prepare(sql).await.map_err(explain)
-    }
-
-    /// Prepares on first use, so `sql` should not vary.
-    pub async fn statement(&mut self, sql: &str) -> Result<Statement> {
-        if let Some(statement) = self.statements.get(sql) {
-            return Ok(statement.clone());
-        }
-        let statement = self.prepare(sql).await?;
-        self.statements.insert(sql.to_owned(), statement.clone());
-        Ok(statement)
-    }
-
-    pub async fn query(&mut self, sql: &str, params: Params<'_>) -> Result<Vec<Row>> {
-        let statement = self.statement(sql).await?;
-        self.drain().await?;
-        self.client.query(&statement, params).await.map_err(explain)
-    }
-
-    /// The answer of a query that gives one boolean.
-    pub async fn ask(&mut self, sql: &str, params: Params<'_>) -> Result<bool> {
-        let rows = self.query(sql, params).await?;
-        Ok(rows.first().is_some_and(|row| row.get(0)))
-    }
-
-    /// Whether `select` finds a row.
-    pub async fn exists(&mut self, select: &str) -> Result<bool> {
-        self.drain().await?;
-        let sql = format!("{select} limit 1");
-        let rows = self.client.query_typed(&sql, &[]).await;
-        Ok(!rows.map_err(explain)?.is_empty())
-    }
-
-    /// Runs one statement in the open transaction or a new one, and counts the rows it changed.
-    pub async fn execute(&mut self, sql: &str) -> Result<u64> {
-        self.begin().await;
-        self.drain().await?;
-        self.client.execute_typed(sql, &[]).await.map_err(explain)
-    }
-
-    /// Makes a request whose failure leaves an open transaction usable.
-    pub async fn attempt<T, F>(
-        &mut self,
-        send: impl FnOnce(Arc<Client>) -> F,
-    ) -> Result<Result<T, tokio_postgres::Error>>
-    where
-        F: Future<Output = Result<T, tokio_postgres::Error>>,
-    {
-        self.drain().await?;
-        if !self.in_transaction {
-            return Ok(send(self.client.clone()).await);
-        }
-        self.execute("savepoint attempt").await?;
-        let result = send(self.client.clone()).await;
-        if result.is_err() {
-            self.execute("rollback to attempt").await?;
-        }
-        self.execute("release attempt").await?;
-        Ok(result)
-    }
-
-    /// Holds a lock on `name` until the transaction ends.
-    pub async fn lock(&mut self, name: &str) -> Result<()> {
-        self.begin().await;
-        let sql = "select pg_advisory_xact_lock(hashtextextended('graphtap sink ' || $1, 0))";
-        self.query(sql, &[&name]).await.map(drop)
-    }
-}
-
-/// Adds to [`classify`] what a new connection cures, because it looks at the tables afresh.
-pub fn explain(error: tokio_postgres::Error) -> Error {
-    const CHANGED_UNDER_US: [SqlState; 6] = [
-        SqlState::UNDEFINED_TABLE,
-        SqlState::UNDEFINED_COLUMN,
-        SqlState::INVALID_SCHEMA_NAME,
-        SqlState::INVALID_COLUMN_REFERENCE,
-        SqlState::DUPLICATE_SCHEMA,
-        SqlState::DUPLICATE_TABLE,
-    ];
-    let Some(cause) = error.as_db_error() else {
-        return classify(error);
-    };
-    match (cause.schema(), cause.table(), cause.column()) {
-        (Some("graphtap"), Some("checkpoints"), Some("sequence")) => {
-            Error::transient("something else has changed this pipeline's checkpoint")
-        }
-        (Some("pg_catalog"), ..) if *cause.code() == SqlState::UNIQUE_VIOLATION => {
-            Error::transient("something else is creating the same schema or table")
-        }
-        _ if CHANGED_UNDER_US.contains(cause.code()) => Error::transient(classify(error).message),
-        _ => classify(error),
     }
 }

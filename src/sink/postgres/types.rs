@@ -1,26 +1,16 @@
 //! Which Postgres types hold which of our values, and the casts between them.
 
-use std::collections::BTreeMap;
-
-use super::session::{Session, explain};
-use super::table::{SqlType, options};
-use crate::model::{Column, Error, Result, Scalar, Type, printable};
-use crate::sink::Feed;
-
-/// A feed's `schema_override`, by column.
-pub type Overrides = BTreeMap<String, SqlType>;
+use super::errors::explain;
+use super::session::Session;
+use crate::database::literal;
+use crate::model::{Error, Result, Scalar, Type, printable};
+use crate::sink::protocol::table::SqlType;
 
 pub fn natural(ty: Type) -> SqlType {
     SqlType {
         full: ty.postgres_name(),
         base: ty.postgres_name(),
     }
-}
-
-/// The type of a column that graphtap creates.
-pub fn wanted(column: &Column, overrides: &Overrides) -> SqlType {
-    let overridden = overrides.get(&column.name).cloned();
-    overridden.unwrap_or_else(|| natural(column.ty))
 }
 
 /// Whether `wide` holds every value of `narrow` exactly.
@@ -72,20 +62,8 @@ pub fn cast(value: &str, from: Type, to: &SqlType) -> String {
     }
 }
 
-/// Asks Postgres for the types that `schema_override` names, and whether it has the casts.
-pub async fn overrides(session: &mut Session, feed: &Feed) -> Result<Overrides> {
-    let mut overrides = Overrides::new();
-    for column in &feed.shape.columns {
-        if let Some(name) = options(feed)?.schema_override.get(&column.name) {
-            let place = format!("`schema_override` of `{}`", printable(&column.name));
-            let ty = resolve(session, column.ty, name).await;
-            overrides.insert(column.name.clone(), ty.map_err(|error| error.at(place))?);
-        }
-    }
-    Ok(overrides)
-}
-
-async fn resolve(session: &mut Session, from: Type, name: &str) -> Result<SqlType> {
+/// Asks Postgres for the type that `schema_override` names, and whether it has the cast.
+pub async fn resolve(session: &mut Session, from: Type, name: &str) -> Result<SqlType> {
     let unknown = || {
         Error::definite(format!("the database has no type `{}`", printable(name)))
             .remedy("name a Postgres type, such as jsonb or numeric(78,0)")
@@ -101,27 +79,25 @@ async fn resolve(session: &mut Session, from: Type, name: &str) -> Result<SqlTyp
     {
         return Err(unknown());
     }
-    let described = session.attempt(|client| async move {
-        let parse = "select $1::text::regtype::oid";
-        let oid: u32 = client.query_one(parse, &[&name]).await?.get(0);
-        let probe = client.prepare(&format!("select null::{name}")).await?;
-        let modifier = probe.columns().first().map(|only| only.type_modifier());
-        let format = "select format_type(oid, case when typtype <> 'd' then $2::integer end),
-                             format_type(case when typtype = 'd' then typbasetype else oid end, -1)
-                      from pg_type where oid = $1";
-        client.query_one(format, &[&oid, &modifier]).await
-    });
-    let row = described.await?;
-    let row = row.map_err(|cause| unless_transient(cause, unknown()))?;
-    let ty = SqlType {
-        full: row.get(0),
-        base: row.get(1),
-    };
-    let source = from.postgres_name();
+    // Only a plan spells out a type with its limits, short of making a column of it.
+    let sql = format!(
+        "select unnest(array[format_type(coalesce(nullif(typbasetype, 0), oid), -1), format_type(oid, null)])
+         from pg_type where oid = {}::regtype;
+         explain (verbose, costs off, format json) select null::{name}",
+        literal(name)
+    );
+    let described = session.attempt(&sql, false).await?;
+    let described = described.map_err(|cause| unless_transient(cause, unknown()))?;
+    let [base, unlimited, plan] = <[String; 3]>::try_from(described).map_err(|_| unknown())?;
+    let plan: serde_json::Value = serde_json::from_str(&plan).map_err(|_| unknown())?;
+    let output = plan[0]["Plan"]["Output"][0].as_str();
+    let full = output.and_then(|output| output.strip_prefix("NULL::"));
+    let full = full.map_or(unlimited, String::from);
+    let (ty, source) = (SqlType { full, base }, from.postgres_name());
     let sql = format!("select {}", cast(&format!("null::{source}"), from, &ty));
-    let castable = session.attempt(|client| async move { client.prepare(&sql).await });
     let no_cast = Error::definite(format!("Postgres cannot cast {source} to {}", ty.full))
         .remedy("convert the value in a transform");
-    (castable.await?).map_err(|cause| unless_transient(cause, no_cast))?;
+    let castable = session.attempt(&sql, false).await?;
+    castable.map_err(|cause| unless_transient(cause, no_cast))?;
     Ok(ty)
 }

@@ -1,3 +1,4 @@
 //! The ways to keep a destination exact, each written once for all the sinks that work that way.
 
 pub mod events;
+pub mod table;

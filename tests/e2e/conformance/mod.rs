@@ -16,7 +16,7 @@ macro_rules! conformance {
     ($subject:ty: $($scenario:ident),*) => {
         $(#[test]
         fn $scenario() {
-            super::$scenario::<$subject>();
+            $crate::conformance::$scenario::<$subject>();
         })*
     };
 }

@@ -1,17 +1,27 @@
 use super::Subject;
 use crate::support::*;
 
-struct Table(Db, Proxy);
+struct Table<const POOLED: bool> {
+    db: Db,
+    proxy: Proxy,
+    _pooler: Option<PgBouncer>,
+}
 
-impl Subject for Table {
+impl<const POOLED: bool> Subject for Table<POOLED> {
     const COMMIT: &str = "; commit";
 
     fn start(world: &World) -> Self {
-        Self(world.sink.clone(), Proxy::to(world.postgres.port))
+        let pooler = POOLED.then(|| PgBouncer::to(&world.postgres));
+        let port = pooler.as_ref().map_or(world.postgres.port, |p| p.port);
+        Self {
+            db: world.sink.clone(),
+            proxy: Proxy::to(port),
+            _pooler: pooler,
+        }
     }
 
     fn proxy(&self) -> &Proxy {
-        &self.1
+        &self.proxy
     }
 
     fn keys(&self) -> String {
@@ -19,13 +29,18 @@ impl Subject for Table {
     }
 
     fn secret(&self) -> String {
-        self.0.url_via(&self.1)
+        self.db.url_via(&self.proxy)
     }
 
     fn accounts(&self) -> Vec<String> {
-        let rows = self.0.try_rows("select id || ' ' || balance from account");
+        let rows = self.db.try_rows("select id || ' ' || balance from account");
         rows.into_iter().flatten().flatten().flatten().collect()
     }
 }
 
-conformance!(Table);
+conformance!(Table<false>);
+
+/// Through PgBouncer in transaction mode.
+mod pooled {
+    conformance!(super::Table<true>);
+}

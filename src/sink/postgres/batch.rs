@@ -1,0 +1,161 @@
+//! Rows on their way to the server: tuples for `COPY`, or one binary array per column for a
+//! statement, which then serves one row or thousands. Only lists are parsed on the way.
+
+use std::fmt::Write;
+
+use bytes::{BufMut, Bytes};
+use chrono::{DateTime, Datelike};
+use tokio_postgres::types::Type as PgType;
+
+use super::request::Param;
+use super::session::IN_TRANSACTION;
+use crate::model::{Change, Error, Op, Result, Scalar, Shape, Type, Value};
+
+/// One statement takes this much, or one row.
+const MAX_BYTES: usize = 2 << 20;
+
+/// Cuts changes into runs of at most `max_rows` and about [`MAX_BYTES`].
+pub fn split<'a>(
+    changes: impl IntoIterator<Item = &'a Change>,
+    max_rows: usize,
+) -> Vec<Vec<&'a Change>> {
+    let (mut runs, mut bytes) = (Vec::<Vec<_>>::new(), 0);
+    for change in changes {
+        match runs.last_mut() {
+            Some(run) if run.len() < max_rows && bytes < MAX_BYTES => run.push(change),
+            _ => {
+                runs.push(vec![change]);
+                bytes = 0;
+            }
+        }
+        bytes += change.row.encoded().len();
+    }
+    runs
+}
+
+pub fn copy_tuples(shape: &Shape, changes: &[&Change], with_vid: bool) -> Bytes {
+    let size = changes.iter().map(|change| change.row.encoded().len() + 14);
+    let mut tuples = Vec::with_capacity(size.sum());
+    for change in changes {
+        tuples.put_u16(shape.columns.len() as u16 + u16::from(with_vid));
+        tuples.put_slice(change.row.encoded());
+        if with_vid {
+            tuples.put_i32(8);
+            tuples.put_i64(change.id.vid);
+        }
+    }
+    tuples.into()
+}
+
+/// The columns that a statement takes.
+pub struct Arrays {
+    /// By index in the feed; `None` is not sent.
+    types: Vec<Option<Type>>,
+    /// One more column has each row's vid, or NULL for a delete.
+    with_vid: bool,
+}
+
+impl Arrays {
+    pub fn new(shape: &Shape, sent: impl Fn(usize) -> bool, with_vid: bool) -> Self {
+        let columns = shape.columns.iter().enumerate();
+        let types = columns.map(|(n, column)| sent(n).then_some(column.ty));
+        Self {
+            types: types.collect(),
+            with_vid,
+        }
+    }
+
+    /// The rows as a `FROM` item called `s`, whose columns are `c0`, `c1` and so on.
+    pub fn source(&self) -> String {
+        let sent = self.types.iter().enumerate();
+        let sent = sent.filter_map(|(n, ty)| Some((format!("c{n}"), ty.as_ref()?.postgres_name())));
+        let vid = self.with_vid.then(|| ("vid".into(), "bigint".into()));
+        let columns = (1..).zip(sent.chain(vid));
+        let columns = columns.map(|(n, (name, ty))| format!("unnest(${n})::{ty} as {name}"));
+        let columns = Vec::from_iter(columns).join(", ");
+        format!("(select {columns} where {IN_TRANSACTION}) s")
+    }
+
+    pub fn params(&self, changes: &[&Change]) -> Result<Vec<Param>> {
+        // An array cannot hold lists, so those go as text.
+        let scalar = |ty: Type| if ty.list { Scalar::Text } else { ty.scalar };
+        let array = |scalar: Scalar| {
+            // Dimensions, flags, element type, length and lower bound.
+            let header = [1, 1, scalar.postgres_oids().0, changes.len() as u32, 1];
+            (scalar, header.map(u32::to_be_bytes).concat())
+        };
+        let types = self.types.iter();
+        let mut arrays: Vec<_> = types.map(|ty| ty.map(scalar).map(array)).collect();
+        let mut vids = self.with_vid.then(|| array(Scalar::Int8));
+        let mut text = String::new();
+        for change in changes {
+            let columns = arrays.iter_mut().zip(&self.types);
+            for ((array, ty), mut field) in columns.zip(change.row.fields()) {
+                let Some(((_, array), ty)) = array.as_mut().zip(*ty) else {
+                    continue;
+                };
+                if ty.list && field.is_some() {
+                    text.clear();
+                    write_literal(Value::decode(ty, field)?, &mut text)?;
+                    field = Some(text.as_bytes());
+                }
+                put_field(array, field);
+            }
+            if let Some((_, array)) = &mut vids {
+                let vid = change.id.vid.to_be_bytes();
+                put_field(array, (change.op != Op::Delete).then_some(&vid));
+            }
+        }
+        let param = |(scalar, array): (Scalar, _)| {
+            let ty = PgType::from_oid(scalar.postgres_oids().1);
+            Param::new(ty.unwrap_or(PgType::UNKNOWN), Some(array))
+        };
+        Ok(arrays
+            .into_iter()
+            .flatten()
+            .chain(vids)
+            .map(param)
+            .collect())
+    }
+}
+
+fn put_field(array: &mut Vec<u8>, field: Option<&[u8]>) {
+    array.put_i32(field.map_or(-1, |value| value.len() as i32));
+    array.extend_from_slice(field.unwrap_or_default());
+}
+
+/// Appends the text that Postgres reads as this list, or as this item of one.
+fn write_literal(value: Value<'_>, out: &mut String) -> Result<()> {
+    // Writing to a String cannot fail.
+    let _ = match value {
+        Value::Null => out.write_str("NULL"),
+        Value::Boolean(_) | Value::Int(_) | Value::Int8(_) => return value.write_text(out),
+        Value::Numeric(number) => {
+            let plain = number.to_plain_string();
+            let (whole, fraction) = plain.split_once('.').unwrap_or((&plain, ""));
+            write!(out, "{whole}.{fraction:0<0$}", number.scale.into())
+        }
+        Value::Text(text) => write!(
+            out,
+            "\"{}\"",
+            text.replace('\\', r"\\").replace('"', "\\\"")
+        ),
+        Value::Bytes(bytes) => write!(out, r"\\x{}", hex::encode(bytes)),
+        Value::Timestamp(micros) => {
+            let time = DateTime::from_timestamp_micros(micros);
+            let time = time.ok_or_else(|| Error::definite("a timestamp is out of range"))?;
+            let ((common_era, year), rest) = (time.year_ce(), time.format("%m-%d %T%.6f"));
+            let era = if common_era { "AD" } else { "BC" };
+            write!(out, "{year:04}-{rest}+00 {era}")
+        }
+        Value::List(list) => {
+            out.push('{');
+            for (n, item) in list.items().enumerate() {
+                out.push_str(if n > 0 { "," } else { "" });
+                write_literal(item?, out)?;
+            }
+            out.write_char('}')
+        }
+    };
+    Ok(())
+}

@@ -1,0 +1,364 @@
+//! The sink's `graphtap` schema: checkpoints, progress, and which feed feeds which table.
+
+use std::sync::{Arc, LazyLock};
+
+use serde::{Deserialize, Serialize};
+use tokio_postgres::error::SqlState;
+
+use super::ddl::create_schema;
+use super::errors::explain;
+use super::request::{Param, Request, requirement};
+use super::session::{IN_TRANSACTION, Session};
+use crate::checkpoint::Incarnation;
+use crate::model::{Error, FeedId, Result, printable};
+use crate::sink::protocol::table::{
+    Baseline, Commit, Fence, LoadPath, Progress, Registration, RunningLoad,
+};
+
+pub const PLACE: &str = "the schema `graphtap`";
+
+/// Of the rows of `graphtap.feeds`.
+const FORMAT: u32 = 1;
+
+/// Each table's name, columns, and the privilege that default privileges may give other roles on it.
+/// `checkpoints.sequence` is the fence. `feeds.relation` is a `regclass`, so that it survives a dump.
+pub const TABLES: [(&str, &str, &str); 3] = [
+    (
+        "checkpoints",
+        "pipeline text primary key,
+         sequence bigint not null,
+         checkpoint text not null",
+        "",
+    ),
+    (
+        "progress",
+        "pipeline text,
+         subgraph text,
+         confirmations bigint,
+         deployment text not null,
+         network text not null,
+         block_number integer,
+         block_hash bytea,
+         updated_at timestamptz not null,
+         primary key (pipeline, subgraph, confirmations)",
+        "SELECT",
+    ),
+    (
+        "feeds",
+        "feed text primary key,
+         format integer not null,
+         pipeline text not null,
+         network text not null,
+         target text not null,
+         relation regclass not null,
+         made boolean not null,
+         adopting boolean not null,
+         incarnation uuid not null default gen_random_uuid(),
+         loaded boolean not null default false,
+         load text,
+         route text",
+        "",
+    ),
+];
+
+/// The columns that version 0.1 did not have.
+const MIGRATION: &str = "
+    alter table graphtap.feeds
+    add if not exists revision text not null default '',
+    add if not exists empty boolean not null default false,
+    add if not exists staging bigint,
+    add if not exists baseline jsonb,
+    add if not exists unwatched_since xid";
+
+const IS_MIGRATED: &str = "
+    select from pg_attribute
+    where attrelid = to_regclass('graphtap.feeds') and attname = 'unwatched_since'";
+
+/// The clock gives a fence that no earlier writer holds, even after a restore.
+const CLAIM: &str = "
+    with marked as (
+        update graphtap.feeds f set unwatched_since = c.xmin from graphtap.checkpoints c
+        where c.pipeline = $1 and f.pipeline = $1 and f.unwatched_since is null)
+    insert into graphtap.checkpoints as stored
+    values ($1, extract(epoch from clock_timestamp()) * 1000000, 'null')
+    on conflict (pipeline) do update set sequence = greatest(excluded.sequence, stored.sequence + 1)
+    returning sequence::text";
+
+static SAVE: LazyLock<Arc<str>> = LazyLock::new(|| {
+    let sql = format!(
+        "with saved as (
+            update graphtap.checkpoints set sequence = sequence + 1, checkpoint = coalesce($3, checkpoint)
+            where pipeline = $1 and sequence = $2 and {IN_TRANSACTION} returning pipeline),
+         moved as (
+            insert into graphtap.progress
+            select pipeline, subgraph, confirmations, deployment, network,
+                   block_number, decode(block_hash, 'hex'), clock_timestamp()
+            from saved, json_to_recordset($4) new (subgraph text, confirmations int8, deployment text,
+                                                   network text, block_number int4, block_hash text)
+            on conflict (pipeline, subgraph, confirmations) do update
+            set deployment = excluded.deployment, network = excluded.network, updated_at = excluded.updated_at,
+                block_number = excluded.block_number, block_hash = excluded.block_hash
+            where excluded.block_number is not null or progress.block_number is null)
+         {}",
+        requirement("exists (table saved)")
+    );
+    sql.into()
+});
+
+const REGISTER: &str = "
+    insert into graphtap.feeds select * from json_populate_record(null::graphtap.feeds, $1)
+    on conflict (feed) do update
+    set (format, pipeline, network, target, relation, made, adopting, incarnation, revision, loaded,
+         load, route, staging, baseline, unwatched_since)
+      = (excluded.format, excluded.pipeline, excluded.network, excluded.target, excluded.relation,
+         excluded.made, excluded.adopting, excluded.incarnation, excluded.revision, excluded.loaded,
+         excluded.load, excluded.route, excluded.staging, excluded.baseline, excluded.unwatched_since)";
+
+fn fenced() -> Error {
+    Error::transient("something else has changed this pipeline's checkpoint")
+}
+
+pub async fn has_table(session: &mut Session, name: &str) -> Result<bool> {
+    let sql = "select 'true' from pg_tables where schemaname = 'graphtap' and tablename = $1";
+    let request = Request::reused(sql, [Param::text(name)]);
+    Ok(session.json::<Option<bool>>([request]).await?.is_some())
+}
+
+pub async fn checkpoint(session: &mut Session, pipeline: &str) -> Result<Option<String>> {
+    if !has_table(session, "checkpoints").await? {
+        return Ok(None);
+    }
+    let sql = "select to_json(checkpoint)::text from graphtap.checkpoints
+               where pipeline = $1 and checkpoint <> 'null'";
+    session
+        .json([Request::reused(sql, [Param::text(pipeline)])])
+        .await
+}
+
+/// Waits a little for an earlier writer's transaction, and then ends it. Whoever claims holds the
+/// pipeline's lock in the source, so that writer is frozen, cut off, or about to stop.
+async fn displace_writer(session: &mut Session, pipeline: &str) -> Result<()> {
+    let sql = "select hashtextextended('graphtap writer ' || $1, 0)::text";
+    let lock: i64 = session
+        .json([Request::once(sql, [Param::text(pipeline)])])
+        .await?;
+    let wait = format!("set local lock_timeout = '3s'; select pg_advisory_xact_lock({lock})");
+    // Only the role that logged in may end its processes, not one that it became.
+    let end = format!(
+        "set local role none;
+         select pg_terminate_backend(pid) from pg_locks join pg_database d on d.oid = database
+         where locktype = 'advisory' and granted and objsubid = 1 and datname = current_database()
+           and (classid::int8 << 32 | objid::int8) = {lock}"
+    );
+    for _ in 0..2 {
+        match session.attempt(&wait, false).await? {
+            Ok(_) => {
+                session.become_writer(lock);
+                return Ok(());
+            }
+            Err(error) if error.code() == Some(&SqlState::LOCK_NOT_AVAILABLE) => {}
+            Err(error) => return Err(explain(error)),
+        }
+        // If this role may not, that transaction's idle timeout does it.
+        let _ = session.attempt(&end, false).await?;
+    }
+    let pipeline = printable(pipeline);
+    let cause = format!("another connection is writing the pipeline `{pipeline}` to this database");
+    Err(Error::transient(cause).remedy("this one takes over when that one's transaction ends"))
+}
+
+pub async fn claim(session: &mut Session, pipeline: &str) -> Result<Fence> {
+    displace_writer(session, pipeline).await?;
+    session.lock("bookkeeping").await?;
+    create_schema(session, "graphtap").await?;
+    for (name, columns, public) in TABLES {
+        if !has_table(session, name).await? {
+            let table = format!("graphtap.{name}");
+            session
+                .run(format!("create table {table} ({columns})"))
+                .await?;
+            session.revoke_defaults(&table, public).await?;
+        }
+    }
+    if !session.exists(IS_MIGRATED).await? {
+        session.run(MIGRATION).await?;
+    }
+    let fence = session
+        .json([Request::once(CLAIM, [Param::text(pipeline)])])
+        .await?;
+    session.commit(true).await?;
+    Ok(Fence(fence))
+}
+
+/// Queues all of a commit but the `COMMIT`.
+pub async fn save(session: &mut Session, pipeline: &str, commit: &Commit<'_>) -> Result<()> {
+    let pipeline = Param::text(pipeline);
+    if !commit.filled.is_empty() {
+        let feeds: Vec<_> = commit.filled.iter().map(|feed| &feed.0).collect();
+        let sql = format!(
+            "update graphtap.feeds set empty = false
+             where feed in (select json_array_elements_text($1)) and {IN_TRANSACTION}"
+        );
+        session
+            .queue(Request::once(sql, [Param::json(&feeds)]))
+            .await?;
+    }
+    if let Some(keys) = &commit.keys {
+        let keys: Vec<_> = keys
+            .iter()
+            .map(|k| (&k.subgraph, k.confirmations))
+            .collect();
+        let sql = format!(
+            "delete from graphtap.progress where pipeline = $1 and {IN_TRANSACTION}
+             and jsonb_build_array(subgraph, confirmations) not in (select jsonb_array_elements($2::jsonb))"
+        );
+        session
+            .queue(Request::once(sql, [pipeline.clone(), Param::json(&keys)]))
+            .await?;
+    }
+    let params = [
+        pipeline,
+        Param::int8(commit.fence.0),
+        Param::optional_text(commit.checkpoint.as_deref()),
+        Param::json(&commit.progress),
+    ];
+    session
+        .queue(Request::reused(SAVE.clone(), params).or(fenced()))
+        .await
+}
+
+/// The progress rows, once `check` and the fence have held.
+pub async fn probe(
+    session: &mut Session,
+    pipeline: &str,
+    fence: Fence,
+    check: Request,
+) -> Result<Vec<Progress>> {
+    let ours = "exists (select from graphtap.checkpoints where pipeline = $1 and sequence = $2)";
+    let ours = Request::reused(
+        requirement(ours),
+        [Param::text(pipeline), Param::int8(fence.0)],
+    );
+    let progress = "
+        select coalesce(json_agg(p), '[]')::text from (
+            select subgraph, confirmations, deployment, network, block_number,
+                   encode(block_hash, 'hex') as block_hash
+            from graphtap.progress where pipeline = $1 and confirmations between 0 and 4294967295) p";
+    let progress = Request::reused(progress, [Param::text(pipeline)]);
+    session.json([check, ours.or(fenced()), progress]).await
+}
+
+/// A row of `graphtap.feeds`.
+#[derive(Serialize, Deserialize)]
+struct FeedRow {
+    feed: String,
+    format: u32,
+    pipeline: String,
+    network: String,
+    target: String,
+    relation: String,
+    made: bool,
+    adopting: bool,
+    incarnation: String,
+    #[serde(default)]
+    revision: String,
+    loaded: bool,
+    #[serde(default)]
+    empty: bool,
+    load: Option<String>,
+    route: Option<String>,
+    staging: Option<u64>,
+    baseline: Option<Baseline>,
+    unwatched_since: Option<String>,
+}
+
+const ROUTES: [(&str, LoadPath); 3] = [
+    ("staging", LoadPath::Staged),
+    ("keyless", LoadPath::Keyless),
+    ("direct", LoadPath::Direct),
+];
+
+/// The registrations whose `column` is `value`, and whose table still has its name.
+pub async fn registrations(
+    session: &mut Session,
+    column: &str,
+    value: &str,
+) -> Result<Vec<Registration>> {
+    let sql = format!(
+        "select coalesce(json_agg(f), '[]')::text from graphtap.feeds f
+         where {column} = $1 and relation = to_regclass(target)"
+    );
+    let rows: Vec<FeedRow> = session
+        .json([Request::reused(sql, [Param::text(value)])])
+        .await?;
+    let registration = |row: FeedRow| {
+        if row.format != FORMAT {
+            let cause = format!(
+                "graphtap.feeds has format {}, and this graphtap reads format {FORMAT}",
+                row.format
+            );
+            return Err(Error::definite(cause).remedy("upgrade graphtap"));
+        }
+        let route = ROUTES
+            .iter()
+            .find(|(name, _)| row.route.as_deref() == Some(name));
+        Ok(Registration {
+            feed: FeedId(row.feed),
+            pipeline: row.pipeline,
+            network: row.network,
+            table: row.target,
+            created_table: row.made,
+            adopting: row.adopting,
+            incarnation: Incarnation {
+                rows: row.incarnation,
+                revision: row.revision,
+            },
+            loaded: row.loaded,
+            empty: row.empty,
+            load: row.load.zip(route).map(|(name, &(_, path))| RunningLoad {
+                name,
+                path,
+                staging: row.staging,
+            }),
+            baseline: row.baseline,
+            unwatched_since: row.unwatched_since,
+        })
+    };
+    rows.into_iter().map(registration).collect()
+}
+
+pub async fn register(session: &mut Session, registration: Registration) -> Result<()> {
+    let load = registration.load.as_ref();
+    let route = ROUTES
+        .iter()
+        .find(|(_, path)| load.is_some_and(|load| load.path == *path));
+    let row = FeedRow {
+        feed: registration.feed.0,
+        format: FORMAT,
+        pipeline: registration.pipeline,
+        network: registration.network,
+        target: registration.table.clone(),
+        relation: registration.table,
+        made: registration.created_table,
+        adopting: registration.adopting,
+        incarnation: registration.incarnation.rows,
+        revision: registration.incarnation.revision,
+        loaded: registration.loaded,
+        empty: registration.empty,
+        load: load.map(|load| load.name.clone()),
+        route: route.map(|(name, _)| (*name).into()),
+        staging: load.and_then(|load| load.staging),
+        baseline: registration.baseline,
+        unwatched_since: registration.unwatched_since,
+    };
+    session
+        .change(Request::reused(REGISTER, [Param::json(&row)]))
+        .await
+}
+
+pub async fn unregister(session: &mut Session, feed: &FeedId) -> Result<()> {
+    let sql = "delete from graphtap.feeds where feed = $1";
+    session
+        .change(Request::once(sql, [Param::text(&feed.0)]))
+        .await
+}

@@ -1,0 +1,216 @@
+//! A sink table as Postgres's catalog describes it.
+
+use std::sync::{Arc, LazyLock};
+
+use serde::Deserialize;
+
+use super::guard::{BINDS_ROLE, IS_CHILD, Part, SIGNATURE};
+use super::request::{Param, Request};
+use super::session::Session;
+use super::types;
+use crate::database::ident;
+use crate::model::{Column, Error, GID_COLUMN, Result, Type, printable};
+use crate::sink::protocol::table::{self, Dialect, Key, SqlType, TableColumn, names};
+
+pub type Table = table::Table<Details>;
+pub type Target = table::Target<Details>;
+
+static DESCRIBE: LazyLock<Arc<str>> = LazyLock::new(|| {
+    let sql = include_str!("describe.sql").replace("{signature}", &SIGNATURE);
+    let sql = sql.replace("{binds_role}", BINDS_ROLE);
+    sql.replace("{is_child}", IS_CHILD).into()
+});
+
+#[derive(Deserialize)]
+struct Description {
+    oid: u32,
+    is_table: bool,
+    owned: bool,
+    columns: Vec<TableColumn>,
+    #[serde(flatten)]
+    details: Details,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Details {
+    /// In order of OID.
+    pub parts: Vec<Part>,
+    /// The sink's, quoted.
+    pub role: String,
+    pub missing_privileges: Vec<String>,
+    /// The columns that are `GENERATED ALWAYS AS` an expression.
+    pub computed: Vec<String>,
+    /// The columns whose collation takes different texts as equal.
+    pub loosely_collated: Vec<String>,
+    pub unlogged: Vec<String>,
+    pub foreign_partitions: Vec<String>,
+    /// The tables that inherit from it and are no partitions.
+    pub children: Vec<String>,
+    /// The rules that replace a statement, or that `ON CONFLICT` cannot go with.
+    pub rules: Vec<String>,
+    /// The user's triggers and rules that are enabled.
+    pub triggers: Vec<String>,
+    /// Those that bind this role, if row security does.
+    pub policies: Option<Vec<Policy>>,
+    pub foreign_keys: Vec<ForeignKey>,
+    /// Unique and exclusion indexes, the primary key first.
+    pub indexes: Vec<Index>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Policy {
+    pub name: String,
+    /// As `pg_policy.polcmd`.
+    pub command: char,
+    pub permissive: bool,
+    /// Whether its `USING` is `true`, if it has one.
+    pub shows_all: Option<bool>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct ForeignKey {
+    pub name: String,
+    /// The table that refers.
+    pub table: String,
+    /// That is the described one.
+    pub outgoing: bool,
+    pub other_schema: String,
+    pub other_table: String,
+    pub on_delete: Action,
+    pub on_update: Action,
+    pub deferrable: bool,
+    pub referenced: Vec<String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+pub enum Action {
+    #[serde(rename = "a")]
+    None,
+    #[serde(rename = "r")]
+    Restrict,
+    #[serde(rename = "c")]
+    Cascade,
+    #[serde(rename = "n")]
+    SetNull,
+    #[serde(rename = "d")]
+    SetDefault,
+}
+
+impl ForeignKey {
+    /// Checked at the end of each statement. `RESTRICT` is never deferred.
+    pub fn immediate(&self) -> bool {
+        !self.deferrable || [self.on_delete, self.on_update].contains(&Action::Restrict)
+    }
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Index {
+    pub name: String,
+    pub primary: bool,
+    /// Checked row by row.
+    pub immediate: bool,
+    /// `ON CONFLICT` can use it.
+    pub arbiter: bool,
+    /// Its key, less the expressions.
+    pub columns: Vec<String>,
+    /// Every column that it depends on.
+    pub reads: Vec<String>,
+    /// Two rows conflict only if they are equal, and not NULL, in `columns`.
+    pub by_equality: bool,
+    pub loosely_collated: bool,
+    /// A foreign key or a view relies on it.
+    pub depended_on: bool,
+}
+
+impl Dialect for Details {
+    fn quote(name: &str) -> String {
+        ident(name)
+    }
+
+    fn natural(ty: Type) -> SqlType {
+        types::natural(ty)
+    }
+
+    fn holds(wide: &str, narrow: &str) -> bool {
+        types::holds(wide, narrow)
+    }
+
+    fn definition(column: &Column, ty: &SqlType) -> String {
+        let opaque = column.name == GID_COLUMN && ty.full == "text";
+        let collation = if opaque { " collate \"C\"" } else { "" };
+        format!("{} {}{collation}", ident(&column.name), ty.full)
+    }
+}
+
+pub fn quoted_name(schema: &str, table: &str) -> String {
+    format!("{}.{}", ident(schema), ident(table))
+}
+
+/// The table, without its registrations.
+pub async fn describe(session: &mut Session, schema: &str, table: &str) -> Result<Option<Table>> {
+    let request = Request::reused(DESCRIBE.clone(), [schema, table].map(Param::text));
+    let Some(found) = session.json::<Option<Description>>([request]).await? else {
+        return Ok(None);
+    };
+    if !found.is_table {
+        let cause = format!("`{schema}.{table}` exists, but is not a table");
+        return Err(Error::definite(printable(&cause)).remedy("give the sink another `table`"));
+    }
+    let (name, mut details) = (quoted_name(schema, table), found.details);
+    for root in details
+        .parts
+        .iter_mut()
+        .filter(|part| part.oid == found.oid)
+    {
+        root.name = Some(name.clone());
+    }
+    let stored = |part: &Part| Some((part.oid.into(), part.file?.into()));
+    let key = |index: &Index| Key {
+        columns: index.columns.clone(),
+        primary: index.primary,
+    };
+    let other = |key: &ForeignKey| format!("{}.{}", key.other_schema, key.other_table);
+    Ok(Some(Table {
+        name,
+        id: found.oid.into(),
+        storage: details.parts.iter().filter_map(stored).collect(),
+        owned: found.owned,
+        columns: found.columns,
+        keys: details
+            .indexes
+            .iter()
+            .filter(|i| i.arbiter)
+            .map(key)
+            .collect(),
+        linked: details.foreign_keys.iter().map(other).collect(),
+        plain: details.indexes.iter().all(|i| i.primary && !i.depended_on)
+            && details.foreign_keys.is_empty()
+            && details.triggers.is_empty()
+            && details.policies.is_none(),
+        registrations: Vec::new(),
+        details,
+    }))
+}
+
+/// The indexes under which a row may need a value that another row gives up in the same transaction.
+pub fn contended_indexes(target: &Target) -> impl Iterator<Item = &Index> {
+    let shape = &target.feed.shape;
+    let mut identities = vec![vec![GID_COLUMN.to_owned()]];
+    identities.extend(target.key().map(<[String]>::to_vec));
+    identities.extend(shape.widens.then(|| names(shape, &shape.key)));
+    target.table.details.indexes.iter().filter(move |index| {
+        let within = |key: &Vec<String>| key.iter().all(|name| index.columns.contains(name));
+        index.immediate
+            && index
+                .reads
+                .iter()
+                .any(|name| shape.position(name).is_some())
+            && !identities.iter().any(within)
+    })
+}
+
+/// Whether a constraint that holds at every block could fail between two statements.
+pub fn is_constrained(target: &Target) -> bool {
+    let mut foreign_keys = target.table.details.foreign_keys.iter();
+    foreign_keys.any(ForeignKey::immediate) || contended_indexes(target).next().is_some()
+}

@@ -1,0 +1,223 @@
+//! Creates and alters the feeds' tables, and checks beforehand that it may.
+
+use std::sync::{Arc, LazyLock};
+
+use regex::Regex;
+use tokio_postgres::error::SqlState;
+
+use super::catalog::{Details, Target, quoted_name};
+use super::errors::explain;
+use super::merge::WORK_MEM;
+use super::request::{Param, Request};
+use super::rows::{join, options, quoted_list};
+use super::session::Session;
+use super::types::{cast, natural};
+use super::views::Dependents;
+use crate::database::{ident, literal};
+use crate::model::{Error, Result, nearest, printable};
+use crate::sink::Feed;
+use crate::sink::protocol::table::{Alteration, Dialect, Overrides, names, place};
+
+const MAX_NAME_BYTES: usize = 63;
+
+/// Matches `schema.table`. graph-node shares `public`, where only its own tables are off limits.
+static GRAPH_NODES: LazyLock<Option<Regex>> = LazyLock::new(|| {
+    Regex::new(
+        r"(?x)^(sgd\d+|prune\d+|chain\d+|subgraphs|info|sharded|primary_public|shard_.+_subgraphs)\.
+        |^public\.(deployment_schemas|unused_deployments|active_copies|chains|ens_names|db_version
+        |ethereum_(networks|blocks)|eth_call_(cache|meta)|large_notifications
+        |__diesel_schema_migrations)$",
+    )
+    .ok()
+});
+
+/// Whether the role may create a table in the schema, or else the schema.
+const MAY_CREATE: &str = "
+    select coalesce((select has_schema_privilege(oid, 'create') and has_schema_privilege(oid, 'usage')
+                     from pg_namespace where nspname = $1),
+                    has_database_privilege(current_database(), 'create'))::text";
+
+/// A sink of `{entity}` may name a column that only some entities have.
+pub fn unknown_columns(feeds: &[Arc<Feed>]) -> Vec<Error> {
+    let mut sinks: indexmap::IndexMap<&str, (&Feed, Vec<&String>)> = indexmap::IndexMap::new();
+    for feed in feeds {
+        let (_, columns) = sinks.entry(&feed.sink).or_insert((feed, Vec::new()));
+        columns.extend(feed.shape.columns.iter().map(|column| &column.name));
+    }
+    let mut problems = Vec::new();
+    for (sink, (feed, columns)) in sinks {
+        let Ok(options) = options(feed) else { continue };
+        let overridden = options.schema_override.keys();
+        let conditional = options.conditional_upsert_column.iter();
+        let named = (overridden.map(|name| ("schema_override", name)))
+            .chain(conditional.map(|name| ("conditional_upsert_column", name)));
+        for (key, name) in named.filter(|(_, name)| !columns.contains(name)) {
+            let cause = format!("`{key}` names `{name}`, which is not a column");
+            let unknown = Error::definite(printable(&cause)).remedy(nearest(name, &columns));
+            problems.push(unknown.in_sink(sink));
+        }
+    }
+    problems
+}
+
+pub async fn check_names(session: &mut Session, feed: &Feed) -> Result<()> {
+    let options = options(feed)?;
+    let columns = feed.shape.columns.iter().map(|column| &column.name);
+    let mut all = [&options.schema, &options.table].into_iter().chain(columns);
+    let illegal =
+        |name: &&String| name.is_empty() || name.len() > MAX_NAME_BYTES || name.contains('\0');
+    if let Some(name) = all.find(illegal) {
+        let cause = format!("Postgres cannot hold the name `{}`", printable(name));
+        let remedy = format!("use a name of 1 to {MAX_NAME_BYTES} bytes");
+        return Err(Error::definite(cause).remedy(remedy).at(place(feed)));
+    }
+    let schema = options.schema.as_str();
+    let is_graph_nodes =
+        "select from pg_tables where schemaname = 'public' and tablename = 'deployment_schemas'";
+    let owner = if schema == "graphtap" {
+        "graphtap"
+    } else if schema.starts_with("pg_") || schema == "information_schema" {
+        "Postgres"
+    } else if (GRAPH_NODES.as_ref()).is_none_or(|own| own.is_match(&feed.target))
+        && session.exists(is_graph_nodes).await?
+    {
+        "graph-node"
+    } else {
+        return Ok(());
+    };
+    let trespass = Error::definite(format!("it points into {owner}'s own schemas"));
+    let remedy = "give the sink another `schema`, or another database";
+    Err(trespass.remedy(remedy).at(place(feed)))
+}
+
+pub async fn check_may_create(session: &mut Session, schema: &str) -> Result<()> {
+    let request = Request::reused(MAY_CREATE, [Param::text(schema)]);
+    if session.json([request]).await? {
+        return Ok(());
+    }
+    let schema = printable(&ident(schema));
+    Err(Error::definite(format!(
+        "the sink's role lacks the privilege to create tables in the schema {schema}"
+    ))
+    .remedy(format!(
+        "GRANT USAGE, CREATE ON SCHEMA {schema} TO that role, or GRANT CREATE ON DATABASE \
+         if there is no such schema"
+    )))
+}
+
+/// Looks first, because `IF NOT EXISTS` needs the right to create even when there is nothing to do.
+pub async fn create_schema(session: &mut Session, schema: &str) -> Result<()> {
+    let exists = format!(
+        "select from pg_namespace where nspname = {}",
+        literal(schema)
+    );
+    if !session.exists(&exists).await? {
+        session.lock("schemas").await?;
+        if !session.exists(&exists).await? {
+            session
+                .run(format!("create schema {}", ident(schema)))
+                .await?;
+        }
+    }
+    Ok(())
+}
+
+pub async fn create(session: &mut Session, feed: &Feed, overrides: &Overrides) -> Result<()> {
+    let options = options(feed)?;
+    create_schema(session, &options.schema).await?;
+    let columns = feed.shape.columns.iter().map(|column| {
+        let ty = overrides.get(&column.name).cloned();
+        Details::definition(column, &ty.unwrap_or_else(|| natural(column.ty)))
+    });
+    let (name, columns) = (
+        quoted_name(&options.schema, &options.table),
+        join(columns, ", "),
+    );
+    let key = quoted_list(&names(&feed.shape, &feed.key()));
+    let create = format!("create table {name} ({columns}, primary key ({key}))");
+    session.run(create).await?;
+    session.revoke_defaults(&name, "SELECT").await
+}
+
+pub async fn alter(session: &mut Session, target: &Target, what: Alteration<'_>) -> Result<()> {
+    let table = &target.table;
+    if let Alteration::Columns = what {
+        let dependents = Dependents::find(session, target).await?;
+        dependents.drop_views(session).await?;
+        session.run(alter_columns(target)).await?;
+        return dependents.create_views(session).await;
+    }
+    if let Some(key) = table.details.indexes.iter().find(|index| index.primary) {
+        let nullable = key.columns.iter();
+        let nullable = nullable.map(|name| format!(", alter column {} drop not null", ident(name)));
+        let (name, constraint, nullable) = (&table.name, ident(&key.name), join(nullable, ""));
+        let sql = format!("alter table {name} drop constraint {constraint}{nullable}");
+        session.run(sql).await?;
+    }
+    let Alteration::Key(key) = what else {
+        return Ok(());
+    };
+    let newest = table.column("vid").map_or("ctid", |_| "vid");
+    add_key(
+        session,
+        &target.feed,
+        &table.name,
+        &quoted_list(key),
+        newest,
+    )
+    .await
+}
+
+fn alter_columns(target: &Target) -> String {
+    let definition = |column| Details::definition(column, &target.wanted_type(column));
+    let added = target
+        .missing()
+        .map(|column| format!("add column {}", definition(column)));
+    let retyped = target.mistyped().map(|(column, stored)| {
+        let (name, to) = (ident(&column.name), target.wanted_type(column));
+        let value = match stored.ty == natural(column.ty) {
+            true => cast(&name, column.ty, &to),
+            false => format!("{name}::{}", to.base),
+        };
+        format!("alter column {name} type {} using {value}", to.full)
+    });
+    format!(
+        "alter table {} {}",
+        target.table.name,
+        join(added.chain(retyped), ", ")
+    )
+}
+
+/// Where a key repeats, the row with the highest `newest` stays.
+pub async fn add_key(
+    session: &mut Session,
+    feed: &Feed,
+    table: &str,
+    key: &str,
+    newest: &str,
+) -> Result<()> {
+    let add = format!("alter table {table} add primary key ({key})");
+    match session.attempt(&add, true).await? {
+        Err(error) if error.code() == Some(&SqlState::UNIQUE_VIOLATION) => {}
+        result => {
+            return result
+                .map(drop)
+                .map_err(|error| explain(error).at(place(feed)));
+        }
+    }
+    session.run(WORK_MEM).await?;
+    let remove = format!(
+        "with older as (delete from {table} where ctid = any (array(
+            select ctid from (
+                select ctid, row_number() over (partition by {key} order by {newest} desc, ctid desc)
+                from {table}) ranked
+            where row_number > 1)) returning 1)
+         select count(*)::text from older"
+    );
+    let older: u64 = session.json([Request::once(remove, [])]).await?;
+    tracing::warn!(
+        "{}: the load found more than one live version of a key; the newest wins over {older} older",
+        place(feed)
+    );
+    session.run(add).await
+}

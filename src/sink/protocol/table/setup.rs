@@ -1,0 +1,213 @@
+//! Examines a feed's table, creates it, and finds out what has happened to it.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use super::description::Dialect;
+use super::misfits;
+use super::registration::{Registration, new_incarnation, revised};
+use super::store::{Alteration, Store};
+use super::target::{Target, place};
+use crate::checkpoint::Incarnation;
+use crate::model::{Error, Result, printable};
+use crate::sink::{Context, Feed};
+
+pub async fn find<S: Store>(
+    store: &mut S,
+    pipeline: &str,
+    feed: &Arc<Feed>,
+) -> Result<Option<Target<S::Details>>> {
+    let overrides = store.overrides(feed).await?;
+    Ok(store.describe(feed).await?.map(|table| Target {
+        feed: feed.clone(),
+        pipeline: pipeline.into(),
+        overrides,
+        table,
+    }))
+}
+
+/// The target of a feed that has been prepared.
+pub async fn open<S: Store>(
+    store: &mut S,
+    pipeline: &str,
+    feed: &Arc<Feed>,
+) -> Result<Target<S::Details>> {
+    let dropped = || Error::transient("it has been dropped").at(place(feed));
+    let target = find(store, pipeline, feed).await?.ok_or_else(dropped)?;
+    store.watch(&target.table)?;
+    Ok(target)
+}
+
+/// Every reason why the table cannot be trusted with the feed's rows.
+pub async fn problems<S: Store>(store: &mut S, target: &Target<S::Details>) -> Result<Vec<Error>> {
+    let mut problems = misfits::of_columns(target);
+    problems.extend(misfits::of_key(target));
+    problems.extend(store.hazards(target).await?);
+    Ok(Vec::from_iter(
+        problems.into_iter().map(|p| p.at(place(&target.feed))),
+    ))
+}
+
+/// Whether the feed has yet to take over rows that no pipeline wrote, which it needs leave for.
+async fn adopts<S: Store>(store: &mut S, target: &Target<S::Details>, may: bool) -> Result<bool> {
+    let unsettled = target.registration().is_none_or(|own| own.adopting);
+    let adopts = unsettled && store.has_rows(target, target.foreign_rows()).await?;
+    if adopts && !may {
+        return Err(Error::definite("it holds rows that no graphtap pipeline wrote")
+            .remedy(
+                "`graphtap run --adopt` takes them over, and deletes those that the source lacks; \
+                 or give the sink another table",
+            )
+            .at(place(&target.feed)));
+    }
+    Ok(adopts)
+}
+
+pub async fn check<S: Store>(store: &mut S, context: &Context, feeds: &[Arc<Feed>]) -> Vec<Error> {
+    let mut all = match store.check(feeds).await {
+        Ok(problems) => problems,
+        Err(error) => return vec![error],
+    };
+    let mut new_columns = HashMap::new();
+    for feed in feeds {
+        let mut found = Vec::new();
+        let checked = async {
+            if let Some(target) = find(store, &context.pipeline, feed).await? {
+                found = problems(store, &target).await?;
+                return adopts(store, &target, context.adopt).await.map(drop);
+            }
+            let overrides = store.overrides(feed).await?;
+            for column in &feed.shape.columns {
+                let natural = S::Details::natural(column.ty);
+                let ty = &overrides.get(&column.name).unwrap_or(&natural).full;
+                let first = new_columns.entry((&feed.target, &column.name));
+                let first = first.or_insert_with(|| ty.clone());
+                if first != ty {
+                    let name = printable(&column.name);
+                    let cause = format!("its feeds give `{name}` as {first} and as {ty}");
+                    let remedy = "cast them to one type, or give each its own table";
+                    found.push(Error::definite(cause).remedy(remedy).at(place(feed)));
+                }
+            }
+            store.may_create(feed).await
+        };
+        let failure = checked.await.err();
+        for problem in found.into_iter().chain(failure) {
+            if !all.contains(&problem) {
+                all.push(problem);
+            }
+        }
+    }
+    all
+}
+
+/// The incarnation that the feed has now, given what has happened to its table since the baseline.
+async fn incarnation<S: Store>(store: &mut S, target: &Target<S::Details>) -> Result<Incarnation> {
+    let Some(own) = target.registration() else {
+        return Ok(new_incarnation());
+    };
+    let intact = match target.baseline() {
+        _ if own.empty => true,
+        // A narrower type may be one that a user chose, and may have rounded the values.
+        None => !own.loaded || target.mistyped().next().is_none(),
+        Some(known) => {
+            let mut intact = target.stored().all(|(_, _, column)| {
+                (known.columns.get(&column.name)).is_some_and(|(id, _)| *id == column.id)
+            });
+            for (part, file) in &known.storage {
+                if target.table.storage.get(part) != Some(file) {
+                    if !store.has_rows(target, target.own_rows()).await? {
+                        return Ok(new_incarnation());
+                    }
+                    intact = intact && store.moved_intact(target, *part).await?;
+                }
+            }
+            intact
+        }
+    };
+    Ok(match intact {
+        true => own.incarnation.clone(),
+        false => revised(&own.incarnation),
+    })
+}
+
+/// Makes the table exist and be watched, with the feed registered on it.
+pub async fn prepare<S: Store>(
+    store: &mut S,
+    context: &Context,
+    feed: &Arc<Feed>,
+) -> Result<Target<S::Details>> {
+    store.lock(feed).await?;
+    let (mut target, created_table, adopting);
+    if let Some(found) = find(store, &context.pipeline, feed).await? {
+        target = found;
+        store.watch(&target.table)?;
+        Error::all(problems(store, &target).await?)?;
+        adopting = adopts(store, &target, context.adopt).await?;
+        created_table = target.table.created();
+    } else {
+        let overrides = store.overrides(feed).await?;
+        store.create(feed, &overrides).await?;
+        target = open(store, &context.pipeline, feed).await?;
+        (created_table, adopting) = (true, false);
+    }
+    let known = target.registration().cloned();
+    let fresh = || Registration {
+        feed: feed.id.clone(),
+        pipeline: context.pipeline.clone(),
+        network: feed.deployment.network.clone(),
+        table: target.table.name.clone(),
+        created_table,
+        adopting,
+        incarnation: Incarnation::default(),
+        loaded: false,
+        empty: true,
+        load: None,
+        baseline: None,
+        unwatched_since: None,
+    };
+    let own = Registration {
+        incarnation: incarnation(store, &target).await?,
+        baseline: Some(target.table.baseline()),
+        unwatched_since: None,
+        ..known.unwrap_or_else(fresh)
+    };
+    register(store, &mut target, own).await?;
+    let joins = target.shared() && target.key().is_none();
+    if let Some(key) = target.shared_key().filter(|_| joins) {
+        alter(store, &mut target, Alteration::Key(&key)).await?;
+    }
+    Ok(target)
+}
+
+pub async fn register<S: Store>(
+    store: &mut S,
+    target: &mut Target<S::Details>,
+    registration: Registration,
+) -> Result<()> {
+    let all = &mut target.table.registrations;
+    if !all.contains(&registration) {
+        store.register(&registration).await?;
+        all.retain(|other| other.feed != registration.feed);
+        all.push(registration);
+    }
+    Ok(())
+}
+
+/// Alters the table, and moves its feeds' baselines, so that none takes this for a user's doing.
+pub async fn alter<S: Store>(
+    store: &mut S,
+    target: &mut Target<S::Details>,
+    what: Alteration<'_>,
+) -> Result<()> {
+    let before = Some(target.table.baseline());
+    store.alter(target, what).await?;
+    *target = open(store, &target.pipeline, &target.feed).await?;
+    for mut registration in target.table.registrations.clone() {
+        if registration.baseline == before {
+            registration.baseline = Some(target.table.baseline());
+            register(store, target, registration).await?;
+        }
+    }
+    Ok(())
+}

@@ -1,1 +1,0 @@
-//! The Postgres sink among people's own tables, views, policies and poolers.
