@@ -11,7 +11,7 @@ use serde::Deserialize;
 
 use super::encoding::{Encoding, Envelope, JsonValues};
 use super::protocol::events::{
-    self, CheckpointPlace, Event, EventLog, EventStream, Limits, SendError, Transport,
+    self, Event, EventLog, EventStream, Fence, Limits, SendError, Transport,
 };
 use super::{
     AnyOptions, Capabilities, Feed, OptionsFormat, Preset, SecretKey, SinkOptions, SinkPlan,
@@ -42,7 +42,12 @@ pub static BLACKHOLE: SinkType = SinkType {
     presets: &[],
     capabilities: |_| Capabilities::default(),
     connect: |_, context| {
-        Box::pin(async { Ok(Box::new(EventStream::new(context, Blackhole)) as _) })
+        Box::pin(async {
+            Ok(EventStream::boxed(
+                Fence::new(context, "blackhole"),
+                Blackhole,
+            ))
+        })
     },
 };
 
@@ -98,10 +103,6 @@ struct Blackhole;
 
 #[async_trait]
 impl EventLog for Blackhole {
-    fn checkpoints(&mut self) -> CheckpointPlace<'_> {
-        CheckpointPlace::Source("blackhole")
-    }
-
     async fn append(&mut self, _feed: &Arc<Feed>, _changes: Vec<Change>) -> Result<()> {
         Ok(())
     }

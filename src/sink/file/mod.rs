@@ -31,8 +31,10 @@ use self::root::Root;
 use self::s3::Bucket;
 use self::writer::FileWriter;
 use super::json::add_member;
-use super::protocol::events::{CheckpointPlace, Checkpoints, EventLog, EventStream, LoadEnd};
-use super::{Capabilities, Context, Destination, Feed, Flush, OptionsFormat, SecretKey, SinkType};
+use super::protocol::events::{Checkpoints, EventLog, EventStream, Fence, LoadEnd};
+use super::{
+    Capabilities, Context, Destination, Feed, Flush, OptionsFormat, SecretKey, Sink, SinkType,
+};
 use crate::checkpoint::{self, Checkpoint, Incarnation};
 use crate::model::{Change, Error, Result, RowBuilder, printable};
 
@@ -45,14 +47,7 @@ pub static TYPE: SinkType = SinkType {
         keeps_events: true,
         ..Capabilities::default()
     },
-    connect: |destination, context| {
-        Box::pin(async {
-            Ok(Box::new(EventStream::new(
-                context,
-                FileSink::new(context, destination)?,
-            )) as _)
-        })
-    },
+    connect: |destination, context| Box::pin(async { FileSink::connect(destination, context) }),
 };
 
 /// How many times `batch_size` may wait in all, when many feeds each stay below it.
@@ -88,7 +83,8 @@ struct Waiting {
 }
 
 impl FileSink {
-    fn new(context: &Context, destination: &Destination) -> Result<Self> {
+    fn connect(destination: &Destination, context: &Context) -> Result<Box<dyn Sink>> {
+        let fence = Fence::new(context, &format!("file {}", destination.name));
         let (mut roots, mut buckets) = (BTreeMap::new(), BTreeMap::new());
         for sink in &destination.sinks {
             let FileOptions { path, .. } = sink.options.get()?;
@@ -102,10 +98,10 @@ impl FileSink {
             let bucket = name.and_then(|name| buckets.get(name)).cloned();
             roots.insert(
                 sink.name.clone(),
-                Arc::new(Root::new(&context.pipeline, path, bucket)),
+                Arc::new(Root::new(&context.pipeline, path, bucket, &fence)),
             );
         }
-        Ok(Self {
+        let sink = Self {
             pipeline: context.pipeline.clone(),
             roots,
             inventories: BTreeMap::new(),
@@ -115,7 +111,8 @@ impl FileSink {
             sequence: chrono::Utc::now().timestamp_nanos_opt().unwrap_or_default(),
             builder: RowBuilder::default(),
             probes: (0, Instant::now()),
-        })
+        };
+        Ok(EventStream::boxed(fence, sink))
     }
 
     fn root(&self, feed: &Feed) -> Result<Arc<Root>> {
@@ -213,8 +210,8 @@ impl Checkpoints for FileSink {
 
 #[async_trait]
 impl EventLog for FileSink {
-    fn checkpoints(&mut self) -> CheckpointPlace<'_> {
-        CheckpointPlace::Own(self)
+    fn checkpoints(&mut self) -> Option<&mut dyn Checkpoints> {
+        Some(self)
     }
 
     async fn check(&mut self, feeds: &[Arc<Feed>]) -> Vec<Error> {

@@ -10,6 +10,7 @@ use super::disk::{self, io_error};
 use super::s3::Bucket;
 use crate::model::{Error, Result, digest, printable};
 use crate::sink::ENTITY_PLACEHOLDER;
+use crate::sink::protocol::events::Fence;
 
 /// For graphtap's own files. Readers of Hive's layout skip a folder that starts with `_`.
 pub const OWN_FOLDER: &str = "_graphtap";
@@ -20,6 +21,7 @@ pub struct Root {
     pub writer: String,
     /// As much of `path` as is the same for every entity.
     folder: String,
+    fence: Arc<Fence>,
 }
 
 /// A file that is not yet published. Dropping it removes it.
@@ -38,7 +40,12 @@ pub fn own_file(folder: &str, name: &str) -> String {
 }
 
 impl Root {
-    pub fn new(pipeline: &str, path: &str, bucket: Option<Arc<Bucket>>) -> Self {
+    pub fn new(
+        pipeline: &str,
+        path: &str,
+        bucket: Option<Arc<Bucket>>,
+        fence: &Arc<Fence>,
+    ) -> Self {
         let folder = match path.split_once(ENTITY_PLACEHOLDER) {
             Some((fixed, _)) => fixed.rsplit_once('/').map_or(".", |(folder, _)| folder),
             None => path,
@@ -47,6 +54,7 @@ impl Root {
             bucket,
             writer: digest([pipeline, path], 12),
             folder: folder.into(),
+            fence: fence.clone(),
         }
     }
 
@@ -106,6 +114,7 @@ impl Root {
     }
 
     pub async fn publish(&self, path: &str, draft: Draft) -> Result<()> {
+        self.fence.check()?;
         match (draft.name, &self.bucket) {
             (Some(name), _) => disk::publish(path, draft.file, name).await,
             (None, Some(bucket)) => bucket.upload(path, draft.file).await,

@@ -3,6 +3,8 @@
 #[cfg(feature = "clickhouse")]
 mod clickhouse;
 mod connecting;
+#[cfg(all(feature = "file", feature = "webhook"))]
+mod events;
 #[cfg(feature = "file")]
 mod file;
 mod health;

@@ -1,7 +1,11 @@
 //! Receivers of `webhook` and `print` events: reloads, refusals and size.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use serde_json::Value;
 
+use crate::monitoring::Endpoints;
 use crate::support::*;
 
 fn to(receiver: &Receiver) -> String {
@@ -204,4 +208,35 @@ fn an_endpoint_that_is_gone_stops_the_sink_and_its_reply_is_shown_without_secret
         assert!(!output.stderr.contains(hidden), "{hidden:?}");
     }
     assert_eq!(receiver.calls().len(), 1);
+}
+
+#[test]
+fn a_webhook_that_always_refuses_is_blocked_throughout_with_the_start_of_its_reply() {
+    let w = World::new();
+    let accepts = Arc::new(AtomicBool::new(false));
+    let accepting = accepts.clone();
+    let receiver = Receiver::answering(move |_, _| match accepting.load(Ordering::SeqCst) {
+        true => (200, String::new()),
+        false => (400, r#"{"error": "balance must be a number"}"#.into()),
+    });
+    let http = Endpoints::new();
+    let tap = w.tap(&pipeline_to(&to(&receiver), &["account"], &[]));
+    w.subgraph.block(&[]);
+    let mut run = tap.clone().env("GRAPHTAP_LISTEN", &http.address).run();
+    run.until("it is ready", || http.is_ready());
+    w.subgraph.block(&[set("account", "a")]);
+    let is_blocked = || {
+        let status = tap.on_file(&["status"]).stdout.clone();
+        status.contains("blocked") && status.contains("balance must be a number")
+    };
+    run.until("status says why", is_blocked);
+    let calls = receiver.call_count();
+    while receiver.call_count() < calls + 3 {
+        w.subgraph.block(&[]);
+        assert!(!http.is_ready() && is_blocked());
+    }
+
+    accepts.store(true, Ordering::SeqCst);
+    run.until("it is ready again", || http.is_ready());
+    w.subgraph.assert_latest_rows("account", &receiver.state());
 }

@@ -99,6 +99,10 @@ impl Receiver {
         self.calls.lock().unwrap().clone()
     }
 
+    pub fn call_count(&self) -> usize {
+        self.calls.lock().unwrap().len()
+    }
+
     /// What the accepted calls held, in order.
     pub fn events(&self) -> Vec<Value> {
         let accepted = self.calls().into_iter().filter(|call| call.accepted);

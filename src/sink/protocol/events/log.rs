@@ -8,17 +8,22 @@ use crate::checkpoint::{Checkpoint, Incarnation};
 use crate::model::{Change, Error, FeedId, Result};
 use crate::sink::{Feed, Flush, Keep, Load};
 
-/// A method that has a namesake in [`Sink`](crate::sink::Sink) has its contract too.
+/// A method that has a namesake in [`Sink`](crate::sink::Sink) has its contract too. The
+/// [`Fence`](super::Fence) is checked before each call that writes; one that makes several requests
+/// checks it before each.
 #[async_trait]
 pub trait EventLog: Send {
-    fn checkpoints(&mut self) -> CheckpointPlace<'_>;
-
     /// Adds the changes in order. They need not be durable before [`flush`](Self::flush).
     async fn append(&mut self, feed: &Arc<Feed>, changes: Vec<Change>) -> Result<()>;
 
     /// Adds a marker to the target of `feed`, behind everything appended so far.
     async fn mark(&mut self, _feed: &Arc<Feed>, _end: &LoadEnd) -> Result<()> {
         Ok(())
+    }
+
+    /// Without this, the checkpoint is kept in the source.
+    fn checkpoints(&mut self) -> Option<&mut dyn Checkpoints> {
+        None
     }
 
     /// Returns true to have the checkpoint written, once no crash can leave it ahead of what was
@@ -38,13 +43,6 @@ pub trait EventLog: Send {
     async fn probe(&mut self) -> Result<()> {
         Ok(())
     }
-}
-
-pub enum CheckpointPlace<'a> {
-    /// In graph-node's database, under a key that is stored and so must never change. It tells this
-    /// destination from the pipeline's others.
-    Source(&'a str),
-    Own(&'a mut dyn Checkpoints),
 }
 
 /// A destination's own place for the checkpoint.

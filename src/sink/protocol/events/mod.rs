@@ -9,13 +9,15 @@
 //!
 //! A sink that sends JSON somewhere implements [`Transport`], as `print` does, and is built with
 //! [`over`]. One with a format or checkpoints of its own implements [`EventLog`], as `file` does,
-//! and is built with [`EventStream::new`].
+//! and is built with [`EventStream::boxed`].
 
+mod fence;
 mod log;
 mod marker;
 mod stream;
 mod transport;
 
-pub use log::{CheckpointPlace, Checkpoints, EventLog, LoadEnd};
+pub use fence::Fence;
+pub use log::{Checkpoints, EventLog, LoadEnd};
 pub use stream::EventStream;
 pub use transport::{Event, Limits, SendError, Transport, over};

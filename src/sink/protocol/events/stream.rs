@@ -5,27 +5,23 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 
-use super::log::{CheckpointPlace, EventLog, LoadEnd};
-use crate::checkpoint::{Checkpoint, CheckpointStore, Claim, Incarnation};
+use super::fence::Fence;
+use super::log::{EventLog, LoadEnd};
+use crate::checkpoint::{Checkpoint, Incarnation};
 use crate::model::{Change, Error, FeedId, Result};
-use crate::sink::{Context, Feed, Flush, Keep, Load, Sink, Stage};
+use crate::sink::{Feed, Flush, Keep, Load, Sink, Stage};
 
 pub struct EventStream<L> {
     log: L,
-    source: Arc<dyn CheckpointStore>,
-    claim: Option<Box<dyn Claim>>,
+    fence: Arc<Fence>,
     /// The feeds that have rows in the log, apart from those of a load under way.
     loaded: BTreeSet<FeedId>,
 }
 
-impl<L: EventLog> EventStream<L> {
-    pub fn new(context: &Context, log: L) -> Self {
-        Self {
-            log,
-            source: context.store.clone(),
-            claim: None,
-            loaded: BTreeSet::new(),
-        }
+impl<L: EventLog + 'static> EventStream<L> {
+    pub fn boxed(fence: Arc<Fence>, log: L) -> Box<dyn Sink> {
+        let loaded = BTreeSet::new();
+        Box::new(Self { log, fence, loaded })
     }
 }
 
@@ -37,18 +33,16 @@ impl<L: EventLog> Sink for EventStream<L> {
 
     async fn checkpoint(&mut self) -> Result<Option<Checkpoint>> {
         match self.log.checkpoints() {
-            CheckpointPlace::Source(key) => self.source.read(key).await,
-            CheckpointPlace::Own(own) => own.read().await,
+            Some(own) => own.read().await,
+            None => self.fence.read().await,
         }
     }
 
     async fn claim(&mut self) -> Result<Option<Checkpoint>> {
+        self.fence.claim()?;
         let checkpoint = match self.log.checkpoints() {
-            CheckpointPlace::Source(key) => {
-                self.claim = Some(self.source.claim(key)?);
-                self.source.read(key).await?
-            }
-            CheckpointPlace::Own(own) => own.claim().await?,
+            Some(own) => own.claim().await?,
+            None => self.fence.read().await?,
         };
         if let Some(checkpoint) = &checkpoint {
             let serving = checkpoint.streams.iter().filter(|stream| stream.serves());
@@ -60,10 +54,12 @@ impl<L: EventLog> Sink for EventStream<L> {
     }
 
     async fn prepare(&mut self, feed: &Arc<Feed>) -> Result<Incarnation> {
+        self.fence.check()?;
         self.log.prepare(feed).await
     }
 
     async fn write(&mut self, feed: &Arc<Feed>, _: Stage, changes: Vec<Change>) -> Result<()> {
+        self.fence.check()?;
         self.log.append(feed, changes).await
     }
 
@@ -81,6 +77,7 @@ impl<L: EventLog> Sink for EventStream<L> {
             keep,
             replaces: !self.loaded.insert(feed.id.clone()),
         };
+        self.fence.check()?;
         self.log.mark(feed, &end).await
     }
 
@@ -96,24 +93,18 @@ impl<L: EventLog> Sink for EventStream<L> {
             keep: Keep::Nothing,
             replaces: true,
         };
+        self.fence.check()?;
         self.log.mark(feed, &end).await
     }
 
     async fn commit(&mut self, checkpoint: &Checkpoint, flush: Flush) -> Result<bool> {
+        self.fence.check()?;
         if !self.log.flush(flush).await? {
             return Ok(false);
         }
         match self.log.checkpoints() {
-            CheckpointPlace::Source(_) => {
-                let unclaimed = || Error::transient("the checkpoint has not been claimed");
-                self.claim
-                    .as_ref()
-                    .ok_or_else(unclaimed)?
-                    .write(checkpoint)
-                    .await
-                    .map(|()| true)
-            }
-            CheckpointPlace::Own(own) => own.commit(checkpoint, flush).await,
+            Some(own) => own.commit(checkpoint, flush).await,
+            None => self.fence.write(checkpoint).await.map(|()| true),
         }
     }
 

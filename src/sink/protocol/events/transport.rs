@@ -6,7 +6,8 @@ use std::time::Duration;
 use async_trait::async_trait;
 use tokio::time::Instant;
 
-use super::log::{CheckpointPlace, EventLog, LoadEnd};
+use super::fence::Fence;
+use super::log::{EventLog, LoadEnd};
 use super::marker;
 use super::stream::EventStream;
 use crate::model::{Change, Error, FeedId, Result};
@@ -91,19 +92,20 @@ impl From<Error> for SendError {
     }
 }
 
-/// The sink that sends through `transport`. `key` is that of [`CheckpointPlace::Source`].
+/// The sink that sends through `transport`. `key` is that of [`Fence::new`].
 pub fn over(context: &Context, key: &str, transport: impl Transport) -> Box<dyn Sink> {
+    let fence = Fence::new(context, key);
     let log = JsonLog {
-        key: key.into(),
+        fence: fence.clone(),
         limits: transport.limits(),
         transport: Box::new(transport),
         sent: 0,
     };
-    Box::new(EventStream::new(context, log))
+    EventStream::boxed(fence, log)
 }
 
 struct JsonLog {
-    key: String,
+    fence: Arc<Fence>,
     transport: Box<dyn Transport>,
     limits: Limits,
     /// Batches since the last checkpoint.
@@ -135,6 +137,7 @@ impl JsonLog {
     async fn send(&mut self, events: &[Event<'_>]) -> Result<(), SendError> {
         let (mut failing_since, mut backoff) = (None, Backoff::default());
         loop {
+            self.fence.check()?;
             let error = match self.transport.send(events).await {
                 Err(SendError::Other(error)) if error.is_transient() && self.sent > 0 => error,
                 result => return result.map(|()| self.sent += 1),
@@ -153,8 +156,6 @@ impl JsonLog {
 
 #[async_trait]
 impl EventLog for JsonLog {
-    fn checkpoints(&mut self) -> CheckpointPlace<'_> {
-        CheckpointPlace::Source(&self.key)
     }
 
     async fn append(&mut self, feed: &Arc<Feed>, changes: Vec<Change>) -> Result<()> {
