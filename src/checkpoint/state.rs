@@ -99,6 +99,13 @@ impl Checkpoint {
         serving.find_map(|stream| Some((stream, stream.feeds.iter().find(|feed| feed.id == *id)?)))
     }
 
+    /// Every feed whose target has been prepared, the retired ones first.
+    pub fn prepared_feeds(&self) -> impl Iterator<Item = &FeedRecord> {
+        let retired = self.retired.iter().map(|old| &old.feed);
+        let feeds = retired.chain(self.streams.iter().flat_map(|stream| &stream.feeds));
+        feeds.filter(|feed| !feed.incarnation.rows.is_empty())
+    }
+
     /// What the sink holds of the feed, apart from any load that is under way.
     pub fn held(&self, id: &FeedId) -> Option<RetiredFeed> {
         let served = self.served(id).map(|(stream, feed)| stream.retire(feed));

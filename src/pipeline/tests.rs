@@ -143,7 +143,7 @@ p.yaml:10:11: unknown stream `pool`
 p.yaml:13:5: unknown key `topik`
    13 |     topik: …
       |     ^
-  help: the nearest names are `topic`, `topic_partitions`, `properties`"
+  help: the nearest names are `topic`, `topic_partitions`, `topic_replication_factor`"
     );
 }
 

@@ -1,185 +1,210 @@
-//! Reads topics, and creates them.
+//! Requests to the brokers, other than a producer's.
 
-use std::cell::OnceCell;
 use std::collections::BTreeMap;
-use std::ops::ControlFlow;
+use std::ops::{ControlFlow, Range};
+use std::sync::Mutex;
+use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, TopicReplication};
+use rdkafka::admin::{AdminClient, AdminOptions, ConfigEntry, NewTopic, ResourceSpecifier};
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
 use rdkafka::message::BorrowedMessage;
+use rdkafka::metadata::Metadata;
 use rdkafka::{Message, Offset, TopicPartitionList};
 use tokio::runtime::Handle;
+use tokio_util::sync::CancellationToken;
 
-use super::errors::{Alarms, classify, classify_code};
+use super::errors::{BackgroundErrors, POLL, TIMEOUT, classify, lock};
 use super::settings::Settings;
-use super::{PATIENCE, SLICE};
 use crate::model::{Error, Result};
 
 /// A little more than the transaction timeout, after which the broker ends a dead writer's.
 const OPEN_TRANSACTION_WAIT: Duration = Duration::from_secs(140);
+const LOGIN_ATTEMPTS: u32 = 3;
 
 /// Offsets to read, by partition.
-pub type Extent = BTreeMap<i32, std::ops::Range<i64>>;
-
-/// A topic to create if it is missing.
-pub struct Blueprint<'a> {
-    pub name: &'a str,
-    /// `None` is the broker's default.
-    pub partitions: Option<i32>,
-    pub config: &'a [(&'a str, &'a str)],
-}
+pub type Extent = BTreeMap<i32, Range<i64>>;
 
 pub struct Cluster {
     pub settings: Settings,
-    pub alarms: Alarms,
-    pub consumer: BaseConsumer<Alarms>,
-    admin: OnceCell<AdminClient<Alarms>>,
+    pub errors: BackgroundErrors,
+    pub consumer: BaseConsumer<BackgroundErrors>,
+    admin: AdminClient<BackgroundErrors>,
+    /// Held during a scan, so that no other thread polls its records away.
+    polling: Mutex<()>,
     runtime: Handle,
 }
 
 impl Cluster {
-    pub fn new(settings: Settings, alarms: Alarms, runtime: Handle) -> Result<Self> {
-        let consumer = settings.consumer().create_with_context(alarms.clone());
-        Ok(Self {
-            consumer: consumer.map_err(classify)?,
-            admin: OnceCell::new(),
-            settings,
-            alarms,
-            runtime,
-        })
-    }
-
-    fn admin(&self) -> Result<&AdminClient<Alarms>> {
-        if let Some(admin) = self.admin.get() {
-            return Ok(admin);
+    /// Returns once a broker has answered about `topic`.
+    pub fn connect(
+        settings: &Settings,
+        topic: &str,
+        closed: &CancellationToken,
+        runtime: &Handle,
+    ) -> Result<Self> {
+        let mut attempt = 1;
+        loop {
+            let errors = BackgroundErrors {
+                closed: closed.clone(),
+                ..Default::default()
+            };
+            let consumer = settings.consumer().create_with_context(errors.clone());
+            let admin = settings.admin().create_with_context(errors.clone());
+            let cluster = Self {
+                settings: settings.clone(),
+                consumer: consumer.map_err(classify)?,
+                admin: admin.map_err(classify)?,
+                errors,
+                polling: Mutex::default(),
+                runtime: runtime.clone(),
+            };
+            let Err(error) = cluster.metadata(Some(topic)) else {
+                return Ok(cluster);
+            };
+            let failed_login = lock(&cluster.errors.seen).failed_login.take();
+            match failed_login {
+                Some(_) if attempt < LOGIN_ATTEMPTS => attempt += 1,
+                refusal => return Err(refusal.unwrap_or(error)),
+            }
         }
-        let admin = self
-            .settings
-            .admin()
-            .create_with_context(self.alarms.clone());
-        let admin = admin.map_err(classify)?;
-        Ok(self.admin.get_or_init(|| admin))
     }
 
     /// Lets the consumer report what went wrong in the background, and fails if that is final.
-    fn listen(&self) -> Result<()> {
-        let until = Instant::now() + Duration::from_millis(2);
-        while self.consumer.poll(Duration::from_millis(1)).is_some() && Instant::now() < until {}
-        self.alarms.check()
+    fn poll_errors(&self) -> Result<()> {
+        if let Ok(_polling) = self.polling.try_lock() {
+            let (wait, start) = (Duration::from_millis(1), Instant::now());
+            while self.consumer.poll(wait).is_some() && start.elapsed() < 2 * wait {}
+        }
+        self.errors.check()
     }
 
     /// Repeats a request while it fails for a passing reason, such as a leader election. Each try
     /// gets longer, so a refusal is noticed early and a distant broker still has time.
-    pub fn ask<T>(&self, request: impl Fn(Duration) -> KafkaResult<T>) -> Result<T> {
+    pub fn request<T>(&self, request: impl Fn(Duration) -> KafkaResult<T>) -> Result<T> {
         let start = Instant::now();
         loop {
-            let error = match request(SLICE + start.elapsed()) {
+            let error = match request(POLL + start.elapsed()) {
                 Ok(answer) => return Ok(answer),
                 Err(error) => classify(error),
             };
-            self.listen()?;
+            self.poll_errors()?;
             if !error.is_transient() {
                 return Err(error);
             }
-            if self.alarms.all_down() || start.elapsed() > PATIENCE {
-                return Err(self.alarms.explain(&error.message));
+            let all_down = std::mem::take(&mut lock(&self.errors.seen).all_down);
+            if all_down || start.elapsed() > TIMEOUT {
+                return Err(self.errors.explain(&error.message));
             }
-            std::thread::sleep(Duration::from_millis(20));
+            sleep(Duration::from_millis(20));
         }
+    }
+
+    /// The brokers, and one topic or all.
+    pub fn metadata(&self, topic: Option<&str>) -> Result<Metadata> {
+        self.request(|timeout| self.consumer.fetch_metadata(topic, timeout))
+    }
+
+    pub fn topic_names(&self) -> Result<Vec<String>> {
+        let metadata = self.metadata(None)?;
+        Ok(metadata
+            .topics()
+            .iter()
+            .map(|topic| topic.name().into())
+            .collect())
     }
 
     /// How many partitions the topic has; `None` if there is no such topic.
     pub fn partitions(&self, topic: &str) -> Result<Option<i32>> {
-        self.ask(|timeout| {
+        self.request(|timeout| {
             let metadata = self.consumer.fetch_metadata(Some(topic), timeout)?;
-            let Some(found) = metadata.topics().first() else {
-                return Ok(None);
-            };
-            match found.error().map(Code::from) {
-                None => Ok(Some(found.partitions().len() as i32)),
-                Some(Code::UnknownTopicOrPartition) => Ok(None),
-                Some(code) => Err(KafkaError::MetadataFetch(code)),
+            let found = metadata.topics().first();
+            match found.map(|found| (found.partitions().len(), found.error().map(Code::from))) {
+                Some((_, Some(Code::UnknownTopicOrPartition))) | Some((0, None)) | None => Ok(None),
+                Some((count, None)) => Ok(Some(count as i32)),
+                Some((_, Some(code))) => Err(KafkaError::MetadataFetch(code)),
             }
         })
     }
 
-    /// Makes sure that the topic exists or, with `dry_run`, that it could. Returns whether this
-    /// call made it.
-    pub fn ensure(&self, topic: &Blueprint<'_>, dry_run: bool) -> Result<bool> {
-        if self.partitions(topic.name)?.is_some() {
-            return Ok(false);
-        }
-        let partitions = topic.partitions.unwrap_or(-1);
-        let mut new = NewTopic::new(topic.name, partitions, TopicReplication::Fixed(-1));
-        new.config = topic.config.to_vec();
-        let options = AdminOptions::new()
-            .request_timeout(Some(PATIENCE))
-            .operation_timeout(Some(PATIENCE))
-            .validate_only(dry_run);
+    /// Returns the code with which the broker refused, if it did.
+    pub fn create(&self, topic: &NewTopic<'_>, dry_run: bool) -> Result<Option<Code>> {
+        let options = admin_options().validate_only(dry_run);
         let results = self
             .runtime
-            .block_on(self.admin()?.create_topics([&new], &options));
-        let created = match results.map_err(classify)?.pop() {
-            Some(Err((_, Code::TopicAlreadyExists))) => false,
-            Some(Err((_, code))) => {
-                return Err(classify_code(code, &format!("cannot create it: {code}")));
-            }
-            _ => true,
-        };
-        // The controller answers before the brokers have heard of the topic.
-        let deadline = Instant::now() + PATIENCE;
-        while !dry_run && self.partitions(topic.name)?.is_none() {
-            if Instant::now() > deadline {
-                return Err(Error::transient("it was created, but does not appear"));
-            }
-            std::thread::sleep(Duration::from_millis(10));
-        }
-        Ok(created)
+            .block_on(self.admin.create_topics([topic], &options));
+        Ok(results
+            .map_err(classify)?
+            .pop()
+            .and_then(|result| Some(result.err()?.1)))
+    }
+
+    /// The settings of all these topics, in one list. It has none that the user may not see.
+    pub fn configs(&self, topics: &[&str]) -> Result<Vec<ConfigEntry>> {
+        let topics = Vec::from_iter(topics.iter().map(|name| ResourceSpecifier::Topic(name)));
+        let found = self
+            .runtime
+            .block_on(self.admin.describe_configs(&topics, &admin_options()));
+        let found = found.map_err(classify)?.into_iter().flatten();
+        Ok(found.flat_map(|topic| topic.entries).collect())
+    }
+
+    /// How many offsets the partitions have lost from their starts.
+    pub fn deleted(&self, topic: &str, partitions: i32) -> Result<i64> {
+        let starts = self.request(|timeout| {
+            let starts = positions(topic, (0..partitions).map(|n| (n, Offset::Beginning)))?;
+            let starts = self.consumer.offsets_for_times(starts, timeout)?;
+            starts
+                .elements()
+                .iter()
+                .try_for_each(|start| start.error())?;
+            Ok(starts)
+        })?;
+        let starts = starts.elements().into_iter();
+        Ok(starts
+            .filter_map(|start| start.offset().to_raw())
+            .map(|n| n.max(0))
+            .sum())
     }
 
     /// The offsets that are below every open transaction.
-    pub fn settled(&self, topic: &str, partition: i32) -> Result<std::ops::Range<i64>> {
-        let (start, end) =
-            self.ask(|timeout| self.consumer.fetch_watermarks(topic, partition, timeout))?;
-        Ok(start..end)
+    pub fn stable(&self, topic: &str, partition: i32) -> Result<Range<i64>> {
+        let ends =
+            self.request(|timeout| self.consumer.fetch_watermarks(topic, partition, timeout));
+        ends.map(|(start, end)| start..end)
     }
 
-    /// Everything written so far, committed or not.
+    /// The partitions that anything has been written to, committed or not.
     pub fn written(&self, topic: &str) -> Result<Extent> {
         let count = self.partitions(topic)?;
-        let count = count.ok_or_else(|| Error::transient("the topic has been deleted"))?;
-        let admin = self.admin()?.inner();
-        let mut extent = Extent::new();
-        for partition in 0..count {
-            let (start, end) =
-                self.ask(|timeout| admin.fetch_watermarks(topic, partition, timeout))?;
-            extent.insert(partition, start..end);
+        let count = count.ok_or_else(|| Error::transient("it has been deleted"))?;
+        let (admin, mut extent) = (self.admin.inner(), Extent::new());
+        for n in 0..count {
+            let (start, end) = self.request(|timeout| admin.fetch_watermarks(topic, n, timeout))?;
+            extent.extend((start < end).then_some((n, start..end)));
         }
         Ok(extent)
     }
 
     /// The same, once it can all be read: records that are committed may lie behind another
     /// producer's open transaction, so this waits for those to end.
-    pub fn extent(&self, topic: &str) -> Result<Extent> {
-        let extent = self.written(topic)?;
-        let deadline = Instant::now() + OPEN_TRANSACTION_WAIT;
-        let mut mention = Some(Instant::now() + Duration::from_secs(2));
-        for (&partition, offsets) in extent.iter().filter(|(_, offsets)| !offsets.is_empty()) {
-            while self.settled(topic, partition)?.end < offsets.end {
-                self.listen()?;
-                if mention.take_if(|due| *due < Instant::now()).is_some() {
+    pub fn readable(&self, topic: &str) -> Result<Extent> {
+        let (extent, start, mut told) = (self.written(topic)?, Instant::now(), false);
+        for (&partition, offsets) in &extent {
+            while self.stable(topic, partition)?.end < offsets.end {
+                self.poll_errors()?;
+                if start.elapsed() > Duration::from_secs(2) && !std::mem::replace(&mut told, true) {
                     tracing::info!(
                         "topic `{topic}`: waiting for another producer's open transaction"
                     );
                 }
-                if Instant::now() > deadline {
+                if start.elapsed() > OPEN_TRANSACTION_WAIT {
                     return Err(Error::transient(format!(
                         "another producer keeps a transaction open on partition {partition}"
                     )));
                 }
-                std::thread::sleep(Duration::from_millis(20));
+                sleep(Duration::from_millis(20));
             }
         }
         Ok(extent)
@@ -192,20 +217,18 @@ impl Cluster {
         mut extent: Extent,
         mut visit: impl FnMut(&BorrowedMessage<'_>) -> Result<ControlFlow<()>>,
     ) -> Result<()> {
-        extent.retain(|_, offsets| !offsets.is_empty());
         if extent.is_empty() {
             return Ok(());
         }
-        let mut assignment = TopicPartitionList::new();
-        for (&partition, offsets) in &extent {
-            let added =
-                assignment.add_partition_offset(topic, partition, Offset::Offset(offsets.start));
-            added.map_err(classify)?;
-        }
-        self.consumer.assign(&assignment).map_err(classify)?;
+        let _polling = lock(&self.polling);
+        let starts = extent
+            .iter()
+            .map(|(n, offsets)| (*n, Offset::Offset(offsets.start)));
+        let assigned = positions(topic, starts).and_then(|starts| self.consumer.assign(&starts));
+        assigned.map_err(classify)?;
         let mut heard = Instant::now();
         while !extent.is_empty() {
-            match self.consumer.poll(SLICE) {
+            match self.consumer.poll(POLL) {
                 Some(Ok(message)) => {
                     heard = Instant::now();
                     let (partition, offset) = (message.partition(), message.offset());
@@ -217,16 +240,29 @@ impl Cluster {
                         extent.remove(&partition);
                     }
                 }
-                Some(Err(KafkaError::PartitionEOF(partition))) => {
-                    extent.remove(&partition);
+                Some(Err(KafkaError::PartitionEOF(partition))) => _ = extent.remove(&partition),
+                _ if heard.elapsed() > TIMEOUT => {
+                    return Err(self.errors.explain("the broker sends no records"));
                 }
-                Some(Err(_)) | None if heard.elapsed() > PATIENCE => {
-                    return Err(self.alarms.explain("the broker sends no records"));
-                }
-                Some(Err(_)) | None => {}
+                _ => {}
             }
-            self.alarms.check()?;
+            self.errors.check()?;
         }
         self.consumer.unassign().map_err(classify)
     }
+}
+
+fn admin_options() -> AdminOptions {
+    let options = AdminOptions::new().request_timeout(Some(TIMEOUT));
+    options.operation_timeout(Some(TIMEOUT))
+}
+
+fn positions(
+    topic: &str,
+    mut offsets: impl Iterator<Item = (i32, Offset)>,
+) -> KafkaResult<TopicPartitionList> {
+    let mut list = TopicPartitionList::new();
+    offsets
+        .try_for_each(|(partition, offset)| list.add_partition_offset(topic, partition, offset))?;
+    Ok(list)
 }

@@ -1,14 +1,20 @@
-//! Sorts librdkafka's errors into transient and definite ones.
+//! Sorts librdkafka's errors into transient and definite ones, by their codes.
 
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use rdkafka::ClientContext;
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::consumer::ConsumerContext;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
+use tokio_util::sync::CancellationToken;
 
 use crate::model::{Error, Result, printable};
+
+/// How long the brokers may make no progress before the sink reports them as away.
+pub const TIMEOUT: Duration = Duration::from_secs(15);
+/// The longest wait between two calls of [`BackgroundErrors::check`].
+pub const POLL: Duration = Duration::from_millis(250);
 
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
@@ -32,16 +38,11 @@ pub fn classify(error: KafkaError) -> Error {
     }
 }
 
+/// Definite are the codes that Kafka's protocol lists as not retriable, that our requests can get,
+/// and that a new client would get again.
 pub fn classify_code(code: Code, reason: &str) -> Error {
     let reason = printable(reason);
     let remedy = match code {
-        // A broker that goes away during the exchange is reported under the same code.
-        Code::Authentication if !reason.contains("Local: ") => {
-            "check the user, password and SASL mechanism in the Kafka secret"
-        }
-        Code::SSL if reason.contains("certificate") => {
-            "check the broker's host name, and give its authority as the property `ssl.ca.location`"
-        }
         Code::TopicAuthorizationFailed | Code::ClusterAuthorizationFailed => {
             "allow the Kafka user to Create, Read and Write the topic (docs/kafka.md lists the ACLs)"
         }
@@ -51,17 +52,36 @@ pub fn classify_code(code: Code, reason: &str) -> Error {
         Code::GroupAuthorizationFailed => {
             "allow the Kafka user to Read the group graphtap.topics (docs/kafka.md lists the ACLs)"
         }
+        Code::SaslAuthenticationFailed
+        | Code::UnsupportedSASLMechanism
+        | Code::IllegalSASLState => CHECK_LOGIN,
+        Code::InvalidGroupId | Code::UnknownMemberId | Code::IllegalGeneration => {
+            "set the property `group.id` to a group that no consumer uses"
+        }
+        Code::OffsetMetadataTooLarge | Code::InvalidCommitOffsetSize => {
+            "raise the broker's `offset.metadata.max.bytes` to 128 or more"
+        }
         Code::InvalidTransactionTimeout => {
             "set the property `transaction.timeout.ms` to at most the broker's `transaction.max.timeout.ms`"
+        }
+        Code::InvalidReplicationFactor => {
+            "set `topic_replication_factor` to at most the number of brokers, or create the topic yourself"
         }
         Code::InvalidTopic
         | Code::InvalidPartitions
         | Code::InvalidConfig
-        | Code::PolicyViolation => "rename the topic, or create it yourself",
-        Code::UnsupportedFeature | Code::UnsupportedVersion => {
-            "use a broker that has transactions, such as Kafka 2.5 or later"
+        | Code::PolicyViolation => {
+            "change the topic's name or `topic_partitions`, or create it yourself"
         }
-        Code::InvalidRecord | Code::InvalidTimestamp | Code::UnsupportedCompressionType => {
+        Code::UnsupportedFeature
+        | Code::UnsupportedVersion
+        | Code::UnsupportedForMessageFormat
+        | Code::InvalidRequiredAcks
+        | Code::InvalidRequest => "use a broker that has transactions, such as Kafka 2.5 or later",
+        Code::InvalidTimestamp => {
+            "set this machine's clock, or the topic's `message.timestamp.type` to LogAppendTime"
+        }
+        Code::InvalidRecord | Code::UnsupportedCompressionType => {
             "check what the topic's configuration demands of records"
         }
         Code::Fenced | Code::ProducerFenced | Code::InvalidProducerEpoch => {
@@ -74,63 +94,65 @@ pub fn classify_code(code: Code, reason: &str) -> Error {
     Error::definite(reason).remedy(remedy)
 }
 
+const CHECK_LOGIN: &str = "check the user, password and SASL mechanism in the Kafka secret";
+const CHECK_TLS: &str = "check the broker's host name and port, and give its certificate's authority as the property `ssl.ca.location`";
+
 /// Collects what librdkafka reports in the background. A call that waits for a broker only times
 /// out; the reason, such as a wrong password, arrives here.
 #[derive(Clone, Default)]
-pub struct Alarms {
-    last: Arc<Mutex<Option<Error>>>,
-    all_down: Arc<AtomicBool>,
-    abandoned: Arc<AtomicBool>,
+pub struct BackgroundErrors {
+    pub closed: CancellationToken,
+    pub seen: Arc<Mutex<Seen>>,
 }
 
-impl Alarms {
-    /// Makes every wait end, since the sink has been dropped.
-    pub fn abandon(&self) {
-        self.abandoned.store(true, Ordering::Relaxed);
-    }
+#[derive(Default)]
+pub struct Seen {
+    last: Option<Error>,
+    /// Every broker is unreachable.
+    pub all_down: bool,
+    /// librdkafka has one code for a refused login and for a connection that broke during it, so
+    /// this is definite only if it happens to new clients again.
+    pub failed_login: Option<Error>,
+}
 
+impl BackgroundErrors {
     /// Fails if there is no point in waiting any longer.
     pub fn check(&self) -> Result<()> {
-        if self.abandoned.load(Ordering::Relaxed) {
+        if self.closed.is_cancelled() {
             return Err(Error::transient("the sink was closed"));
         }
-        let definite = lock(&self.last)
-            .clone()
-            .filter(|error| !error.is_transient());
-        definite.map_or(Ok(()), Err)
+        let last = lock(&self.seen).last.clone();
+        last.filter(|error| !error.is_transient())
+            .map_or(Ok(()), Err)
     }
 
-    /// Whether every broker has been unreachable since the last call.
-    pub fn all_down(&self) -> bool {
-        self.all_down.swap(false, Ordering::Relaxed)
-    }
-
-    /// A transient error for `what`, with the last thing that went wrong.
+    /// An error for `what`, with the last thing that went wrong.
     pub fn explain(&self, what: &str) -> Error {
-        match lock(&self.last).clone() {
-            Some(error) => error.at(what),
-            None => Error::transient(what),
-        }
+        let last = lock(&self.seen).last.clone();
+        last.map_or_else(|| Error::transient(what), |error| error.at(what))
     }
 }
 
-impl ClientContext for Alarms {
+impl ClientContext for BackgroundErrors {
     fn log(&self, _level: RDKafkaLogLevel, facility: &str, message: &str) {
         tracing::debug!("librdkafka: {facility}: {}", printable(message));
     }
 
     fn error(&self, error: KafkaError, reason: &str) {
-        match error.rdkafka_error_code() {
-            Some(Code::AllBrokersDown) => self.all_down.store(true, Ordering::Relaxed),
-            None | Some(Code::PartitionEOF) => {}
-            Some(code) => {
-                let mut last = lock(&self.last);
-                if last.as_ref().is_none_or(Error::is_transient) {
-                    *last = Some(classify_code(code, reason));
-                }
-            }
+        let mut seen = lock(&self.seen);
+        let refusal = |remedy| Some(Error::definite(printable(reason)).remedy(remedy));
+        let code = error.rdkafka_error_code().unwrap_or(Code::PartitionEOF);
+        match code {
+            Code::AllBrokersDown => return seen.all_down = true,
+            Code::PartitionEOF => return,
+            Code::Authentication => seen.failed_login = refusal(CHECK_LOGIN),
+            Code::SSL => seen.failed_login = refusal(CHECK_TLS),
+            _ => {}
+        }
+        if seen.last.as_ref().is_none_or(Error::is_transient) {
+            seen.last = Some(classify_code(code, reason));
         }
     }
 }
 
-impl ConsumerContext for Alarms {}
+impl ConsumerContext for BackgroundErrors {}

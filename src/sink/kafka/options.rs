@@ -22,6 +22,10 @@ pub struct KafkaOptions {
     pub topic: String,
     /// How many partitions a new topic gets.
     pub topic_partitions: Option<NonZeroU16>,
+    /// How many replicas a new topic gets. The default is 3, if the cluster has that many brokers.
+    pub topic_replication_factor: Option<NonZeroU16>,
+    /// Accepts a topic whose settings let it lose records, as by retention.
+    pub allow_lossy_topic: Option<bool>,
     /// Whether a delete is a tombstone. The default is true.
     upsert_mode: Option<bool>,
     envelope: Option<Envelope>,

@@ -11,9 +11,8 @@ use rdkafka::message::{DeliveryResult, OwnedHeaders};
 use rdkafka::producer::{BaseRecord, Producer as _, ProducerContext, ThreadedProducer};
 use rdkafka::{ClientContext, Message};
 
-use super::errors::{Alarms, classify, classify_code, lock};
+use super::errors::{BackgroundErrors, POLL, TIMEOUT, classify, classify_code, lock};
 use super::settings::Settings;
-use super::{PATIENCE, SLICE};
 use crate::model::{Error, Result, printable};
 
 /// The most memory that unacknowledged records hold.
@@ -24,10 +23,12 @@ const OVERHEAD: usize = 700;
 pub struct Producer {
     inner: ThreadedProducer<Deliveries>,
     open: bool,
+    pub batch_size: usize,
 }
 
+#[derive(Default)]
 struct Deliveries {
-    alarms: Alarms,
+    errors: BackgroundErrors,
     in_flight: AtomicUsize,
     /// Why the broker refused a record.
     refusal: Mutex<Option<Refusal>>,
@@ -43,70 +44,68 @@ struct Refusal {
 }
 
 impl Producer {
-    pub fn new(settings: &Settings, alarms: &Alarms) -> Result<Self> {
+    /// Shuts out every earlier producer with this transactional id, and ends the transaction that it
+    /// left open.
+    pub fn fenced(
+        settings: &Settings,
+        errors: &BackgroundErrors,
+        largest_batch: usize,
+    ) -> Result<Self> {
+        let mut config = settings.producer();
+        let wanted = config.get("batch.size").and_then(|size| size.parse().ok());
+        let batch_size = largest_batch.min(wanted.unwrap_or(1));
+        config.set("batch.size", batch_size.to_string());
         let deliveries = Deliveries {
-            alarms: alarms.clone(),
-            in_flight: AtomicUsize::new(0),
-            refusal: Mutex::default(),
-            drained: Condvar::new(),
-            entities: Mutex::default(),
+            errors: errors.clone(),
+            ..Deliveries::default()
         };
-        let inner = settings.producer().create_with_context(deliveries);
-        Ok(Self {
-            inner: inner.map_err(classify)?,
+        let producer = Self {
+            inner: config.create_with_context(deliveries).map_err(classify)?,
             open: false,
-        })
-    }
-
-    /// Shuts out every earlier producer of this pipeline, and ends the transaction it left open.
-    pub fn fence(&self) -> Result<()> {
-        self.resume("the transaction coordinator does not answer", || {
-            self.inner.init_transactions(SLICE)
-        })
+            batch_size,
+        };
+        let init = || producer.inner.init_transactions(POLL);
+        producer.resume("the transaction coordinator does not answer", init)?;
+        Ok(producer)
     }
 
     /// Looks up the topic's leaders now, so that its first record need not wait for that.
-    pub fn warm(&self, topic: &str, entity: &str) -> Result<()> {
+    pub fn prepare(&self, topic: &str, entity: &str) -> Result<()> {
         lock(&self.inner.context().entities)
             .entry(topic.into())
             .or_default()
             .insert(entity.into());
         let client = self.inner.client();
         client
-            .fetch_metadata(Some(topic), PATIENCE)
+            .fetch_metadata(Some(topic), TIMEOUT)
             .map_err(classify)?;
         Ok(())
     }
 
-    pub fn is_open(&self) -> bool {
-        self.open
-    }
-
-    /// Adds a record to the transaction, which it opens if need be. An empty value is a tombstone.
+    /// Adds a record to the transaction, which it opens if need be.
     pub fn send(
         &mut self,
         topic: &str,
-        partition: Option<i32>,
+        partition: i32,
         key: &[u8],
-        value: &[u8],
+        value: Option<&[u8]>,
         headers: OwnedHeaders,
     ) -> Result<()> {
         if !self.open {
             self.inner
                 .begin_transaction()
-                .map_err(|error| self.blame(classify(error)))?;
+                .map_err(|error| self.first_cause(classify(error)))?;
             self.open = true;
         }
         let in_flight = &self.inner.context().in_flight;
         if in_flight.load(Ordering::Acquire) > IN_FLIGHT {
             self.drain_to(IN_FLIGHT / 2)?;
         }
-        let size = key.len() + value.len() + OVERHEAD;
+        let size = key.len() + value.map_or(0, <[u8]>::len) + OVERHEAD;
         let mut record = BaseRecord::with_opaque_to(topic, size)
             .key(key)
             .headers(headers);
-        record.partition = partition;
-        record.payload = Some(value).filter(|value| !value.is_empty());
+        (record.partition, record.payload) = (Some(partition), value);
         loop {
             in_flight.fetch_add(size, Ordering::AcqRel);
             let Err((error, unsent)) = self.inner.send(record) else {
@@ -121,7 +120,7 @@ impl Producer {
                         "raise `message.max.bytes` and `queue.buffering.max.kbytes` in the sink's `properties`",
                     ));
                 }
-                _ => return Err(self.blame(classify(error).at(format!("topic `{topic}`")))),
+                _ => return Err(self.first_cause(classify(error).at(format!("topic `{topic}`")))),
             }
             record = unsent;
         }
@@ -137,24 +136,24 @@ impl Producer {
             while self.inner.flush(Duration::ZERO).is_err() {
                 std::thread::yield_now();
             }
-            self.inner.commit_transaction(SLICE)
+            self.inner.commit_transaction(POLL)
         })
-        .map_err(|error| self.blame(error))?;
+        .map_err(|error| self.first_cause(error))?;
         self.open = false;
         Ok(())
     }
 
     /// Repeats a transactional call, which librdkafka resumes after a timeout.
     fn resume(&self, silence: &str, call: impl Fn() -> Result<(), KafkaError>) -> Result<()> {
-        let alarms = &self.inner.context().alarms;
-        let deadline = Instant::now() + PATIENCE;
+        let errors = &self.inner.context().errors;
+        let deadline = Instant::now() + TIMEOUT;
         loop {
             match call() {
-                Err(KafkaError::Transaction(error)) if error.is_retriable() => alarms.check()?,
+                Err(KafkaError::Transaction(error)) if error.is_retriable() => errors.check()?,
                 other => return other.map_err(classify),
             }
             if Instant::now() > deadline {
-                return Err(alarms.explain(silence));
+                return Err(errors.explain(silence));
             }
         }
     }
@@ -169,28 +168,28 @@ impl Producer {
                 let refused = refusal.is_some();
                 drop(refusal);
                 if refused {
-                    return Err(self.blame(Error::transient("the broker refused a record")));
+                    return Err(self.first_cause(Error::transient("the broker refused a record")));
                 }
                 return Ok(());
             }
-            deliveries.alarms.check()?;
+            deliveries.errors.check()?;
             if in_flight < progress.0 {
                 progress = (in_flight, Instant::now());
-            } else if progress.1.elapsed() > PATIENCE {
-                return Err(deliveries.alarms.explain("the broker takes no records"));
+            } else if progress.1.elapsed() > TIMEOUT {
+                return Err(deliveries.errors.explain("the broker takes no records"));
             }
-            let woken = deliveries.drained.wait_timeout(refusal, SLICE);
+            let woken = deliveries.drained.wait_timeout(refusal, POLL);
             refusal = woken.unwrap_or_else(PoisonError::into_inner).0;
         }
     }
 
     /// Once a transaction has failed, every call reports only that. This finds the first cause.
-    fn blame(&self, error: Error) -> Error {
+    fn first_cause(&self, error: Error) -> Error {
         if let Some((code, reason)) = self.inner.client().fatal_error() {
             return classify_code(code, &reason);
         }
         // The transaction fails before its records are reported.
-        let _ = self.inner.flush(SLICE);
+        let _ = self.inner.flush(POLL);
         let refusal = lock(&self.inner.context().refusal);
         let refused = refusal.as_ref().map(|refusal| refusal.error.clone());
         // Asking for a new transaction is harmless, and is answered with why this one failed.
@@ -211,11 +210,11 @@ impl Drop for Producer {
 
 impl ClientContext for Deliveries {
     fn log(&self, level: RDKafkaLogLevel, facility: &str, message: &str) {
-        self.alarms.log(level, facility, message);
+        self.errors.log(level, facility, message);
     }
 
     fn error(&self, error: KafkaError, reason: &str) {
-        self.alarms.error(error, reason);
+        self.errors.error(error, reason);
     }
 }
 
@@ -226,11 +225,9 @@ impl ProducerContext for Deliveries {
         if let Err((error, message)) = result {
             let (key, value) = (message.key(), message.payload());
             let error = match error.rdkafka_error_code() {
-                Some(Code::MessageSizeTooLarge | Code::MessageBatchTooLarge) => {
-                    self.too_large(message.topic(), key.unwrap_or_default(), value.unwrap_or_default()).remedy(
-                        "raise the topic's `max.message.bytes` above that size and above the property `batch.size` (512 KiB by default)",
-                    )
-                }
+                Some(Code::MessageSizeTooLarge | Code::MessageBatchTooLarge) => self
+                    .too_large(message.topic(), key.unwrap_or_default(), value)
+                    .remedy("raise the topic's `max.message.bytes` above that size"),
                 _ => classify(error.clone()).at(format!("topic `{}`", message.topic())),
             };
             // A whole batch is refused together; its largest record is the one to name.
@@ -253,7 +250,8 @@ impl ProducerContext for Deliveries {
 }
 
 impl Deliveries {
-    fn too_large(&self, topic: &str, key: &[u8], value: &[u8]) -> Error {
+    fn too_large(&self, topic: &str, key: &[u8], value: Option<&[u8]>) -> Error {
+        let value = value.unwrap_or_default();
         let json: serde_json::Value = serde_json::from_slice(value).unwrap_or_default();
         let id = ["/id", "/after/id", "/before/id"]
             .iter()

@@ -1,22 +1,16 @@
-//! A secret and a sink's `properties`, as librdkafka's configuration.
+//! A destination's secret and `properties`, as librdkafka's configuration.
 
 use std::collections::BTreeMap;
 
-use percent_encoding::percent_decode_str;
 use rdkafka::ClientConfig;
-use serde::Deserialize;
 
-use crate::config::Secret;
-use crate::model::{Error, Result, digest, printable};
-
-type Properties = BTreeMap<String, String>;
-
-/// The largest record. The broker's own limit, usually far lower, applies after compression.
-const LARGEST_RECORD: &str = "67108864";
+use super::options::KafkaOptions;
+use super::secret::{self, PROTOCOL};
+use crate::model::{Error, Result, printable};
+use crate::sink::{Context, Destination};
 
 const COMMON: &[(&str, &str)] = &[
     ("client.id", "graphtap"),
-    ("allow.auto.create.topics", "false"),
     ("socket.keepalive.enable", "true"),
     ("socket.nagle.disable", "true"),
     // Half of this also separates a new client's first connections.
@@ -26,14 +20,13 @@ const COMMON: &[(&str, &str)] = &[
 ];
 
 const PRODUCER: &[(&str, &str)] = &[
-    // The Java client's partitioner.
-    ("partitioner", "murmur2_random"),
     ("compression.codec", "lz4"),
     // The bindings cannot cut a linger short at commit. Batches fill anyway, while earlier
     // requests are in flight.
     ("queue.buffering.max.ms", "0"),
     ("batch.size", "524288"),
-    ("message.max.bytes", LARGEST_RECORD),
+    // The largest record. The broker's own limit, usually far lower, applies after compression.
+    ("message.max.bytes", "67108864"),
     ("transaction.timeout.ms", "120000"),
 ];
 
@@ -50,21 +43,31 @@ const CONSUMER: &[(&str, &str)] = &[
     ("fetch.error.backoff.ms", "50"),
 ];
 
-/// What the guarantees rest on. `properties` may not change these.
-const FIXED: &[(&str, &str)] = &[
-    ("enable.idempotence", "true"),
-    ("request.required.acks", "all"),
-    ("delivery.report.only.error", "false"),
-    ("isolation.level", "read_committed"),
-    ("enable.auto.commit", "false"),
-    ("enable.auto.offset.store", "false"),
-    ("enable.partition.eof", "true"),
-    ("auto.offset.reset", "earliest"),
+/// The properties of librdkafka's CONFIGURATION.md that exactness rests on: the value that is set,
+/// then others that mean the same. With none, the property must be absent.
+const FIXED: &[(&str, &[&str])] = &[
+    ("enable.idempotence", &["true"]),
+    ("request.required.acks", &["all", "-1"]),
+    ("delivery.report.only.error", &["false"]),
+    // Each key has one partition, which is the one that the Java client picks.
+    ("partitioner", &["murmur2_random", "murmur2"]),
+    ("queuing.strategy", &[]),
+    // The broker would create a deleted topic again with its own defaults.
+    ("allow.auto.create.topics", &["false"]),
+    ("isolation.level", &["read_committed"]),
+    ("enable.auto.commit", &["false"]),
+    ("enable.auto.offset.store", &["false"]),
+    ("enable.partition.eof", &["true"]),
+    ("auto.offset.reset", &["earliest", "smallest", "beginning"]),
+    ("offset.store.method", &[]),
+    ("topic.blacklist", &[]),
+    ("test.mock.num.brokers", &[]),
 ];
 
-/// Properties with two names, so that a user's spelling replaces our default.
+/// Properties with two names, so that a user's spelling replaces ours.
 const ALIASES: &[(&str, &str)] = &[
     ("acks", "request.required.acks"),
+    ("auto.commit.enable", "enable.auto.commit"),
     ("compression.type", "compression.codec"),
     ("fetch.message.max.bytes", "max.partition.fetch.bytes"),
     ("linger.ms", "queue.buffering.max.ms"),
@@ -72,71 +75,43 @@ const ALIASES: &[(&str, &str)] = &[
     ("sasl.mechanism", "sasl.mechanisms"),
 ];
 
+type Properties = BTreeMap<String, String>;
+
 /// Holds secrets, so it is neither `Debug` nor `Display`.
 #[derive(Clone)]
 pub struct Settings {
     given: Properties,
+    pub pipeline: String,
+    /// The destination's first sink.
+    pub name: String,
+    pub sinks: Vec<KafkaOptions>,
+    pub adopt: bool,
+    /// Fences earlier producers, and no more: nothing stored is found by it alone.
     pub transactional_id: String,
-    /// Names the pipeline to other writers of a topic, whichever of its sinks come and go.
-    pub writer: String,
 }
 
 impl Settings {
-    /// `ordinal` counts the pipeline's earlier Kafka destinations, which may be the same cluster.
-    pub fn new(
-        secret: &Secret,
-        properties: &Properties,
-        pipeline: &str,
-        ordinal: usize,
-    ) -> Result<Self> {
-        let secret = secret.expose().trim_start_matches('\u{feff}');
-        let connection = if secret.starts_with('{') {
-            from_json(secret)?
-        } else {
-            from_url(secret)?
-        };
-        // The bundled OpenSSL does not know where this system keeps its authorities.
-        let authorities = std::env::var("SSL_CERT_FILE").unwrap_or_else(|_| "probe".into());
-        let mut given = Properties::new();
-        for (name, value) in connection.into_iter().chain(properties.clone()) {
-            let alias = ALIASES.iter().find(|(alias, _)| *alias == name);
-            let known = alias.map_or(name.as_str(), |(_, known)| known);
-            if let Some((_, fixed)) = FIXED.iter().find(|(fixed, _)| *fixed == known)
-                && value != *fixed
-            {
-                return Err(Error::invalid(format!(
-                    "the property `{name}` must be `{fixed}`: exactly-once delivery rests on it"
-                ))
-                .remedy("remove it"));
-            }
-            given.insert(known.into(), value);
-        }
-        if !given.contains_key("ssl.ca.pem") {
-            given.entry("ssl.ca.location".into()).or_insert(authorities);
-        }
-        let chosen = given.remove("transactional.id");
-        let writer = chosen.clone().unwrap_or_else(|| pipeline.into());
-        let transactional_id = chosen.unwrap_or_else(|| {
-            let suffix = (ordinal > 0).then(|| format!(".{}", ordinal + 1));
-            format!("graphtap.{pipeline}{}", suffix.unwrap_or_default())
-        });
+    pub fn new(destination: &Destination, context: &Context) -> Result<Self> {
+        let of_secret = secret::properties(destination.required_secret()?)?;
+        let of_file = destination.options::<KafkaOptions>()?.properties.clone();
+        let mut given = merge(of_secret.into_iter().chain(of_file))?;
+        let sinks = destination
+            .sinks
+            .iter()
+            .map(|sink| sink.options.get().cloned());
+        let default_id = || default_transactional_id(&context.pipeline, destination.ordinal);
         Ok(Self {
+            transactional_id: given.remove("transactional.id").unwrap_or_else(default_id),
             given,
-            transactional_id,
-            writer,
+            pipeline: context.pipeline.clone(),
+            name: destination.name.clone(),
+            sinks: sinks.collect::<Result<_>>()?,
+            adopt: context.adopt,
         })
     }
 
     pub fn brokers(&self) -> String {
         printable(self.given.get("bootstrap.servers").map_or("", |list| list))
-    }
-
-    /// Each writer has its own, so no one else's open transaction can hide its last record.
-    pub fn checkpoint_topic(&self) -> String {
-        let id = &self.transactional_id;
-        let legal: String = id.chars().filter(|c| is_legal(*c)).take(200).collect();
-        // Kafka refuses two topics that differ only in `.` against `_`.
-        format!("{legal}.checkpoint-{}", digest([id], 6))
     }
 
     pub fn producer(&self) -> ClientConfig {
@@ -162,129 +137,98 @@ impl Settings {
     }
 
     fn config(&self, defaults: &[(&str, &str)]) -> ClientConfig {
-        let mut config = ClientConfig::new();
-        for (name, value) in COMMON.iter().chain(defaults).chain(FIXED) {
-            config.set(*name, *value);
+        let fixed = FIXED
+            .iter()
+            .filter_map(|(name, values)| Some((*name, *values.first()?)));
+        let ours = COMMON.iter().chain(defaults).copied().chain(fixed);
+        let ours = ours.map(|(name, value)| (name.into(), value.into()));
+        ours.chain(self.given.clone()).collect()
+    }
+}
+
+/// `ordinal` counts the pipeline's earlier Kafka destinations, which may be the same cluster.
+pub fn default_transactional_id(pipeline: &str, ordinal: usize) -> String {
+    match ordinal {
+        0 => format!("graphtap.{pipeline}"),
+        _ => format!("graphtap.{pipeline}.{}", ordinal + 1),
+    }
+}
+
+fn merge(properties: impl Iterator<Item = (String, String)>) -> Result<Properties> {
+    let (mut given, mut wants_tls) = (Properties::new(), None);
+    for (name, value) in properties {
+        // librdkafka also takes a topic's property with this prefix.
+        let spelled = |known: &str| name == known || name.strip_prefix("topic.") == Some(known);
+        let alias = ALIASES.iter().find(|(alias, _)| spelled(alias));
+        let known = alias.map_or(&*name, |(_, known)| known);
+        let fixed = FIXED
+            .iter()
+            .find(|(fixed, _)| *fixed == known || spelled(fixed));
+        match fixed.map(|(_, values)| values) {
+            Some(values) if values.contains(&&*value.to_lowercase()) => continue,
+            Some(values) => {
+                let demand = values
+                    .first()
+                    .map_or("unset".into(), |value| format!("`{value}`"));
+                let cause = format!(
+                    "the property `{name}` must be {demand}: exactly-once delivery rests on it"
+                );
+                return Err(Error::invalid(cause).remedy("remove it"));
+            }
+            None if known.starts_with("ssl.") || known == PROTOCOL && has_tls(&value) => {
+                wants_tls = Some(name.clone());
+            }
+            None => {}
         }
-        config.extend(self.given.clone());
-        config
+        given.insert(known.into(), value);
     }
-}
-
-/// Whether a topic's name may have this character.
-pub fn is_legal(c: char) -> bool {
-    c.is_ascii_alphanumeric() || ".-_".contains(c)
-}
-
-fn unreadable(why: &str) -> Error {
-    Error::definite(format!("the Kafka secret {why}")).remedy(
-        "give kafka://HOST:PORT, kafkas://USER:PASSWORD@HOST:PORT for TLS and SASL, or JSON with `bootstrapServers`",
-    )
-}
-
-fn from_json(secret: &str) -> Result<Vec<(String, String)>> {
-    #[derive(Deserialize)]
-    #[serde(rename_all = "camelCase")]
-    struct Goldsky {
-        bootstrap_servers: String,
-        security_protocol: Option<String>,
-        sasl_mechanism: Option<String>,
-        sasl_jaas_username: Option<String>,
-        sasl_jaas_password: Option<String>,
-    }
-    // serde's own message may quote a value.
-    let json: Goldsky = serde_json::from_str(secret).map_err(|error| {
-        unreadable(&format!(
-            "is not JSON with text for `bootstrapServers` and the other fields (line {}, column {})",
-            error.line(),
-            error.column()
-        ))
-    })?;
-    let implied = json.sasl_jaas_username.as_ref().map(|_| "SASL_SSL".into());
-    let fields = [
-        ("bootstrap.servers", Some(json.bootstrap_servers)),
-        ("security.protocol", json.security_protocol.or(implied)),
-        ("sasl.mechanisms", json.sasl_mechanism),
-        ("sasl.username", json.sasl_jaas_username),
-        ("sasl.password", json.sasl_jaas_password),
-    ];
-    let set = fields
-        .into_iter()
-        .filter_map(|(name, value)| Some((name.into(), value.filter(|value| !value.is_empty())?)));
-    Ok(set.collect())
-}
-
-/// A broker list has several hosts, which a URL parser does not take.
-fn from_url(secret: &str) -> Result<Vec<(String, String)>> {
-    let (scheme, rest) = secret.split_once("://").unwrap_or(("kafka", secret));
-    let (authority, query) = rest.split_once('?').unwrap_or((rest, ""));
-    let (login, brokers) = match authority.rsplit_once('@') {
-        Some((login, brokers)) => (Some(login), brokers),
-        None => (None, authority),
-    };
-    let brokers = brokers.trim_end_matches('/');
-    let is_address = |broker: &str| {
-        let (host, port) = broker.trim().rsplit_once(':').unwrap_or((broker, "9092"));
-        !host.is_empty() && !host.contains('/') && port.parse::<u16>().is_ok()
-    };
-    // A `?` in the password would leave part of it where the brokers belong.
-    if !brokers.split(',').all(is_address) || login.is_none() && query.contains('@') {
-        return Err(unreadable(
-            "has no list of HOST:PORT, or has a `?` or `@` that is not percent-encoded",
+    let protocol = given.get(PROTOCOL).cloned().unwrap_or_default();
+    if let Some(name) = wants_tls.filter(|_| !has_tls(&protocol)) {
+        let name = printable(&name);
+        let cause = format!("`{name}` asks for TLS, but the connection would be plain text");
+        return Err(Error::invalid(cause).remedy(
+            "use kafkas:// or the protocol SSL or SASL_SSL throughout; for plain text, remove what asks for TLS",
         ));
     }
-    let protocol = match (scheme.to_ascii_lowercase().as_str(), login) {
-        ("kafka" | "plaintext", None) => "plaintext",
-        ("kafka" | "sasl_plaintext", _) => "sasl_plaintext",
-        ("kafkas" | "ssl", None) => "ssl",
-        ("kafkas" | "sasl_ssl", _) => "sasl_ssl",
-        _ => return Err(unreadable("has an unknown scheme")),
-    };
-    let mut properties = vec![
-        ("bootstrap.servers", brokers.into()),
-        ("security.protocol", protocol.into()),
-    ];
-    if let Some(login) = login {
-        let (user, password) = login.split_once(':').unwrap_or((login, ""));
-        let decode = |text| percent_decode_str(text).decode_utf8_lossy().into_owned();
-        properties.extend([
-            ("sasl.mechanisms", "SCRAM-SHA-512".into()),
-            ("sasl.username", decode(user)),
-            ("sasl.password", decode(password)),
-        ]);
+    if given.contains_key("sasl.username") {
+        if !protocol.to_lowercase().starts_with("sasl") {
+            let cause = "a SASL user is given, but `security.protocol` has no login";
+            return Err(
+                Error::invalid(cause).remedy("use the protocol SASL_SSL, or remove the user")
+            );
+        }
+        given
+            .entry("sasl.mechanisms".into())
+            .or_insert("SCRAM-SHA-512".into());
     }
-    let named = properties
-        .into_iter()
-        .map(|(name, value)| (name.into(), value));
-    Ok(named
-        .chain(url::form_urlencoded::parse(query.as_bytes()).into_owned())
-        .collect())
+    if !given.contains_key("ssl.ca.pem") {
+        // The bundled OpenSSL does not know where this system keeps its authorities.
+        let authorities = std::env::var("SSL_CERT_FILE").unwrap_or_else(|_| "probe".into());
+        given.entry("ssl.ca.location".into()).or_insert(authorities);
+    }
+    Ok(given)
+}
+
+fn has_tls(protocol: &str) -> bool {
+    protocol.to_lowercase().ends_with("ssl")
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::config::Secret;
 
-    fn settings(secret: &str, properties: &[(&str, &str)]) -> Result<Settings> {
-        let properties = properties
-            .iter()
-            .map(|(name, value)| (name.to_string(), value.to_string()));
-        Settings::new(
-            &Secret::new(secret),
-            &properties.collect(),
-            "my pipeline",
-            0,
-        )
+    fn given(secret: &str) -> Result<Properties> {
+        merge(secret::properties(&Secret::new(secret))?.into_iter())
     }
 
     #[test]
     fn a_url_and_goldskys_json_mean_the_same() {
         let url = "kafkas://me:p%40ss@a:1,b:2?sasl.mechanism=PLAIN";
-        let json = r#"{"type": "kafka", "bootstrapServers": "a:1,b:2", "securityProtocol": "sasl_ssl",
+        let json = r#"{"type": "kafka", "bootstrapServers": "SSL://a:1,SSL://b:2", "securityProtocol": "",
             "saslMechanism": "PLAIN", "saslJaasUsername": "me", "saslJaasPassword": "p@ss"}"#;
-        let given = |secret| settings(secret, &[]).unwrap().given;
-        assert_eq!(given(url), given(json));
-        assert_eq!(given("a:1")["security.protocol"], "plaintext");
+        assert_eq!(given(url).unwrap(), given(json).unwrap());
+        assert_eq!(given("a:1").unwrap()[PROTOCOL], "plaintext");
     }
 
     #[test]
@@ -295,17 +239,16 @@ mod tests {
             "hunter2://a:1",
             r#"{"bootstrapServers": ["hunter2"]}"#,
         ] {
-            let error = settings(secret, &[]).err().unwrap().to_string();
+            let error = given(secret).unwrap_err().to_string();
             assert!(!error.contains("hunter2"), "{error}");
         }
     }
 
     #[test]
     fn properties_replace_defaults_but_not_guarantees() {
-        let tuned = settings("a:1", &[("compression.type", "zstd")]).unwrap();
-        assert_eq!(tuned.producer().get("compression.codec"), Some("zstd"));
-        assert!(tuned.checkpoint_topic().chars().all(is_legal));
-        let error = settings("a:1", &[("acks", "1")]).err().unwrap();
+        let tuned = given("a:1?compression.type=zstd&acks=-1").unwrap();
+        assert_eq!(tuned["compression.codec"], "zstd");
+        let error = given("a:1?acks=1").unwrap_err();
         assert!(error.message.contains("`acks` must be `all`"));
     }
 }

@@ -155,7 +155,9 @@ fn an_oversized_record_stops_the_pipeline_and_is_not_skipped() {
     assert_eq!(a.records().len(), 1);
 
     let raised = rdkafka::admin::AlterConfig::new(ResourceSpecifier::Topic(&a.topic));
-    let raised = [raised.set("max.message.bytes", "4000000")];
+    let raised = [raised
+        .set("max.message.bytes", "4000000")
+        .set("cleanup.policy", "compact")];
     admin(async |admin, options| admin.alter_configs(&raised, options).await.unwrap());
     eventually("the topic takes it", || a.tap.once().code == Some(0));
     assert!(a.is_exact());

@@ -57,13 +57,13 @@ impl Accounts {
         self.records()[before..].iter().map(summary).collect()
     }
 
-    fn is_exact(&self) -> bool {
+    pub fn is_exact(&self) -> bool {
         balances(&Kafka::shared().fold(&self.topic)) == live_balances(&[&self.w.subgraph])
     }
 }
 
 /// `KEY OP CAUSE BALANCE`, with `-` for a tombstone's balance.
-fn summary(record: &Record) -> String {
+pub fn summary(record: &Record) -> String {
     let row = record.value.as_ref().map(|value| {
         let rows = [&value["after"], &value["before"], value];
         rows.into_iter()
@@ -80,7 +80,7 @@ fn summary(record: &Record) -> String {
     )
 }
 
-fn balances(rows: &BTreeMap<String, Value>) -> Vec<String> {
+pub fn balances(rows: &BTreeMap<String, Value>) -> Vec<String> {
     let text = |row: &Value| {
         format!(
             "{} {}",
@@ -93,7 +93,7 @@ fn balances(rows: &BTreeMap<String, Value>) -> Vec<String> {
     balances
 }
 
-fn live_balances(subgraphs: &[&Deployment]) -> Vec<String> {
+pub fn live_balances(subgraphs: &[&Deployment]) -> Vec<String> {
     let live = |subgraph: &&Deployment| {
         let table = subgraph.table("account");
         subgraph.db.column(&format!(
@@ -106,7 +106,7 @@ fn live_balances(subgraphs: &[&Deployment]) -> Vec<String> {
 }
 
 #[track_caller]
-fn assert_each_once(records: &[Record]) {
+pub fn assert_each_once(records: &[Record]) {
     let ids = Vec::from_iter(
         records
             .iter()
@@ -123,13 +123,15 @@ pub fn account(id: &str, balance: u32) -> Write {
     set("account", id).with("balance", balance)
 }
 
-fn client() -> ClientConfig {
+pub fn client() -> ClientConfig {
     let mut config = ClientConfig::new();
     config.set("bootstrap.servers", Kafka::shared().bootstrap());
     config
 }
 
-fn admin<T>(work: impl AsyncFnOnce(&AdminClient<DefaultClientContext>, &AdminOptions) -> T) -> T {
+pub fn admin<T>(
+    work: impl AsyncFnOnce(&AdminClient<DefaultClientContext>, &AdminOptions) -> T,
+) -> T {
     let options = AdminOptions::new().operation_timeout(Some(PATIENCE));
     let runtime = tokio::runtime::Builder::new_current_thread()
         .build()
@@ -137,7 +139,7 @@ fn admin<T>(work: impl AsyncFnOnce(&AdminClient<DefaultClientContext>, &AdminOpt
     runtime.block_on(work(&client().create().unwrap(), &options))
 }
 
-fn topic_config(topic: &str, name: &str) -> String {
+pub fn topic_config(topic: &str, name: &str) -> String {
     let topic = [ResourceSpecifier::Topic(topic)];
     let configs = admin(async |admin, options| admin.describe_configs(&topic, options).await);
     configs
@@ -161,4 +163,17 @@ pub fn produce(topic: &str, lines: &str, options: &[&str]) {
         .arg("-l")
         .arg(file.path());
     assert!(kcat.status().unwrap().success());
+}
+
+/// The checkpoint topics that are named after a pipeline or its transactional ids.
+pub fn checkpoint_topics(pipeline: &str) -> Vec<String> {
+    let is_its = |name: &String| {
+        let id = name.strip_prefix("graphtap.").unwrap_or(name);
+        id.starts_with(&format!("{pipeline}.")) && id.contains(".checkpoint-")
+    };
+    Kafka::shared()
+        .topics()
+        .into_keys()
+        .filter(is_its)
+        .collect()
 }

@@ -182,7 +182,8 @@ fn a_topic_that_is_deleted_and_made_again_is_filled_again() {
                 .remove(0)
                 .unwrap();
             if recreate {
-                let topic = NewTopic::new(&a.topic, 2, TopicReplication::Fixed(1));
+                let topic = NewTopic::new(&a.topic, 2, TopicReplication::Fixed(1))
+                    .set("cleanup.policy", "compact");
                 admin
                     .create_topics([&topic], options)
                     .await

@@ -115,14 +115,21 @@ impl Kafka {
         command
     }
 
-    pub fn has_topic(&self, topic: &str) -> bool {
+    /// Each topic's metadata, by name.
+    pub fn topics(&self) -> BTreeMap<String, Value> {
         let metadata: Value =
             serde_json::from_str(&stdout_of(self.kcat().args(["-L", "-J"]))).unwrap();
+        let named = |topic: &Value| (topic["topic"].as_str().unwrap().into(), topic.clone());
         metadata["topics"]
             .as_array()
             .unwrap()
             .iter()
-            .any(|known| known["topic"] == topic)
+            .map(named)
+            .collect()
+    }
+
+    pub fn has_topic(&self, topic: &str) -> bool {
+        self.topics().contains_key(topic)
     }
 
     /// What a `read_committed` consumer sees, by partition and offset. A missing topic is empty.
@@ -207,11 +214,33 @@ impl Kafka {
             .arg(self.dir.path())
             .args([self.port, self.controller_port].map(|port| port.to_string()));
         let mut process = Process::spawn("Kafka", command.args(&self.options));
-        let listed = || self.kcat().args(["-L", "-m", "1"]).output().unwrap().stdout;
-        process.until("Kafka is up", || {
-            String::from_utf8_lossy(&listed()).contains("broker 1 at")
-        });
+        process.until("Kafka is up", || self.lists_broker(1));
         self.process = Some(process);
+    }
+
+    /// Another broker of this cluster, for as long as the result is kept.
+    pub fn add_broker(&self, id: u32) -> (Process, TempDir) {
+        let (dir, port) = (temp_dir(), free_port());
+        let meta = std::fs::read_to_string(self.dir.path().join("data/meta.properties")).unwrap();
+        let cluster = meta
+            .lines()
+            .find_map(|line| line.strip_prefix("cluster.id="));
+        let mut command = script("services/kafka");
+        command
+            .env("KAFKA_CLUSTER_ID", cluster.unwrap())
+            .arg(dir.path())
+            .args([port, self.controller_port].map(|port| port.to_string()))
+            .args(&self.options)
+            .args(["process.roles=broker", &format!("node.id={id}")])
+            .arg(format!("listeners=PLAINTEXT://127.0.0.1:{port}"));
+        let mut process = Process::spawn("Kafka", &mut command);
+        process.until("the broker has joined", || self.lists_broker(id));
+        (process, dir)
+    }
+
+    fn lists_broker(&self, id: u32) -> bool {
+        let listed = self.kcat().args(["-L", "-m", "1"]).output().unwrap().stdout;
+        String::from_utf8_lossy(&listed).contains(&format!("broker {id} at"))
     }
 
     pub fn restart(&mut self) {

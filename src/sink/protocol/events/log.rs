@@ -6,6 +6,7 @@ use async_trait::async_trait;
 
 use crate::checkpoint::{Checkpoint, Incarnation};
 use crate::model::{Change, Error, FeedId, Result};
+use crate::sink::inspect::Inspect;
 use crate::sink::{Feed, Flush, Keep, Load};
 
 /// A method that has a namesake in [`Sink`](crate::sink::Sink) has its contract too. The
@@ -23,6 +24,11 @@ pub trait EventLog: Send {
 
     /// Without this, the checkpoint is kept in the source.
     fn checkpoints(&mut self) -> Option<&mut dyn Checkpoints> {
+        None
+    }
+
+    /// A log that can be read back removes stale rows itself, and gets no markers.
+    fn read_back(&mut self) -> Option<&mut dyn ReadBack> {
         None
     }
 
@@ -58,6 +64,20 @@ pub trait Checkpoints: Send {
     /// Writes the checkpoint, in the events' transaction if the destination has one. Returns false
     /// if it has left that to a later commit.
     async fn commit(&mut self, checkpoint: &Checkpoint, flush: Flush) -> Result<bool>;
+}
+
+/// The steps of a load, as in [`Sink`](crate::sink::Sink).
+#[async_trait]
+pub trait ReadBack: Inspect {
+    async fn begin_load(&mut self, feed: &Arc<Feed>, load: Load, resume: bool) -> Result<bool>;
+
+    async fn end_copy(&mut self, feed: &Arc<Feed>, load: Load) -> Result<()>;
+
+    async fn finish_load(&mut self, feed: &Arc<Feed>, load: Load, keep: Keep) -> Result<()>;
+
+    async fn abandon_load(&mut self, feed: FeedId) -> Result<()>;
+
+    async fn evict(&mut self, feed: &Arc<Feed>, gone: FeedId, load: Load) -> Result<()>;
 }
 
 /// Says that the rows which `feed` sent before the load's epoch are stale, except those to `keep`.

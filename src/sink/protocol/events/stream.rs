@@ -9,6 +9,7 @@ use super::fence::Fence;
 use super::log::{EventLog, LoadEnd};
 use crate::checkpoint::{Checkpoint, Incarnation};
 use crate::model::{Change, Error, FeedId, Result};
+use crate::sink::inspect::Inspect;
 use crate::sink::{Feed, Flush, Keep, Load, Sink, Stage};
 
 pub struct EventStream<L> {
@@ -58,9 +59,23 @@ impl<L: EventLog> Sink for EventStream<L> {
         self.log.prepare(feed).await
     }
 
+    async fn begin_load(&mut self, feed: &Arc<Feed>, load: &Load, resume: bool) -> Result<bool> {
+        match self.log.read_back() {
+            Some(log) => log.begin_load(feed, *load, resume).await,
+            None => Ok(true),
+        }
+    }
+
     async fn write(&mut self, feed: &Arc<Feed>, _: Stage, changes: Vec<Change>) -> Result<()> {
         self.fence.check()?;
         self.log.append(feed, changes).await
+    }
+
+    async fn end_copy(&mut self, feed: &Arc<Feed>, load: &Load) -> Result<()> {
+        match self.log.read_back() {
+            Some(log) => log.end_copy(feed, *load).await,
+            None => Ok(()),
+        }
     }
 
     /// A dropped column needs nothing more, since every event is a whole row.
@@ -71,6 +86,9 @@ impl<L: EventLog> Sink for EventStream<L> {
         keep: Keep,
         _dropped: &[String],
     ) -> Result<()> {
+        if let Some(log) = self.log.read_back() {
+            return log.finish_load(feed, *load, keep).await;
+        }
         let end = LoadEnd {
             feed: feed.id.clone(),
             load: *load,
@@ -83,10 +101,16 @@ impl<L: EventLog> Sink for EventStream<L> {
 
     async fn abandon_load(&mut self, feed: &FeedId) -> Result<()> {
         self.loaded.insert(feed.clone());
-        Ok(())
+        match self.log.read_back() {
+            Some(log) => log.abandon_load(feed.clone()).await,
+            None => Ok(()),
+        }
     }
 
     async fn evict(&mut self, feed: &Arc<Feed>, gone: &FeedId, load: &Load) -> Result<()> {
+        if let Some(log) = self.log.read_back() {
+            return log.evict(feed, gone.clone(), *load).await;
+        }
         let end = LoadEnd {
             feed: gone.clone(),
             load: *load,
@@ -110,5 +134,9 @@ impl<L: EventLog> Sink for EventStream<L> {
 
     async fn probe(&mut self) -> Result<()> {
         self.log.probe().await
+    }
+
+    fn inspect(&mut self) -> Option<&mut dyn Inspect> {
+        Some(self.log.read_back()?)
     }
 }

@@ -1,0 +1,194 @@
+//! One destination's topics, as the event stream protocol needs them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, Mutex};
+
+use rdkafka::consumer::Consumer;
+use tokio::runtime::Handle;
+use tokio_util::sync::CancellationToken;
+
+use super::checkpoints::{self, Search};
+use super::cluster::Cluster;
+use super::errors::{TIMEOUT, classify, lock};
+use super::format::JsonFormat;
+use super::prepared::{PreparedTopics, Revision};
+use super::producer::Producer;
+use super::records;
+use super::settings::Settings;
+use super::topic::{Topic, at_topic, largest_batch};
+use crate::checkpoint::{Checkpoint, Incarnation};
+use crate::model::{Error, Result};
+use crate::sink::Feed;
+use crate::sink::protocol::events::read_back::{
+    FirstLoads, Record, RecordFormat, RecordLog, Visitor,
+};
+
+pub struct KafkaLog {
+    /// First, so that it aborts its transaction before anything else is closed.
+    producer: Option<Producer>,
+    cluster: Arc<Cluster>,
+    checkpoints: Search,
+    topics: PreparedTopics,
+}
+
+impl KafkaLog {
+    pub fn connect(settings: Settings, closed: CancellationToken, runtime: Handle) -> Result<Self> {
+        settings
+            .producer()
+            .create_native_config()
+            .map_err(classify)?;
+        let topic = checkpoints::topic(&settings).name;
+        let cluster = Cluster::connect(&settings, &topic, &closed, &runtime)?;
+        refuse_two_ways_to_a_topic(&cluster)?;
+        let cluster = Arc::new(cluster);
+        Ok(Self {
+            producer: None,
+            checkpoints: Search::default(),
+            topics: PreparedTopics::new(&cluster),
+            cluster,
+        })
+    }
+
+    fn check_topic(&self, topic: &Topic) -> Result<()> {
+        if !topic.ensure(&self.cluster, true)?
+            && let Some(warning) = topic.inspect(&self.cluster)?.warning
+        {
+            tracing::warn!("topic `{}`: {warning}", topic.name);
+        }
+        Ok(())
+    }
+}
+
+impl RecordLog for KafkaLog {
+    fn check(&self, feeds: &[Arc<Feed>]) -> Vec<Error> {
+        let check = |topic: &Topic| self.check_topic(topic).map_err(at_topic(&topic.name)).err();
+        if let Some(error) = check(&checkpoints::topic(&self.cluster.settings)) {
+            return vec![error];
+        }
+        let topics = feeds
+            .iter()
+            .filter_map(|feed| feed.options.get().ok().map(Topic::of));
+        BTreeSet::from_iter(topics)
+            .iter()
+            .filter_map(check)
+            .collect()
+    }
+
+    fn checkpoint(&self) -> Result<Option<Checkpoint>> {
+        let found = Search::run(&self.cluster, false)?.found;
+        Ok(found.map(|(checkpoint, _)| checkpoint))
+    }
+
+    fn claim(&mut self) -> Result<Option<(Checkpoint, FirstLoads)>> {
+        let (cluster, settings) = (&*self.cluster, &self.cluster.settings);
+        let topic = checkpoints::topic(settings);
+        topic
+            .ensure(cluster, false)
+            .map_err(at_topic(&topic.name))?;
+        // Topics yet to be made will have the broker's limit, as the checkpoint topic has.
+        let names = cluster.topic_names()?;
+        let is_ours = |name: &&str| {
+            settings
+                .sinks
+                .iter()
+                .any(|sink| checkpoints::matches(&sink.topic, name))
+        };
+        let ours = names.iter().map(String::as_str).filter(is_ours);
+        let ours = BTreeSet::from_iter(ours.chain([&*topic.name]));
+        let limit = largest_batch(&cluster.configs(&Vec::from_iter(ours))?);
+
+        let producer = Producer::fenced(settings, &cluster.errors, limit)?;
+        producer.prepare(&topic.name, "the checkpoint")?;
+        for id in Search::run(cluster, false)?.producers {
+            let mut former = settings.clone();
+            former.transactional_id = id;
+            if former.transactional_id != settings.transactional_id {
+                Producer::fenced(&former, &cluster.errors, limit)?;
+            }
+        }
+        (self.producer, self.checkpoints) = (Some(producer), Search::run(cluster, true)?);
+        let found = self.checkpoints.found.take();
+        found
+            .iter()
+            .for_each(|(checkpoint, _)| self.topics.remember(checkpoint));
+        Ok(found)
+    }
+
+    fn prepare(&mut self, feed: &Feed) -> Result<Incarnation> {
+        let producer = claimed(&mut self.producer)?;
+        let incarnation = self
+            .topics
+            .prepare(feed, producer.batch_size)
+            .map_err(at_topic(&feed.target))?;
+        producer.prepare(&feed.target, &feed.entity)?;
+        Ok(incarnation)
+    }
+
+    fn format(&self, feed: &Feed, of: &Incarnation) -> Result<Option<Box<dyn RecordFormat>>> {
+        let Some(partitions) = self
+            .topics
+            .partitions(&feed.target)
+            .map_err(at_topic(&feed.target))?
+        else {
+            return Ok(None);
+        };
+        Ok(Some(Box::new(JsonFormat::new(
+            feed,
+            Revision::of(of).widened,
+            partitions,
+        )?)))
+    }
+
+    fn scan(&self, topic: &str, visit: &mut Visitor<'_>) -> Result<()> {
+        records::scan(&self.cluster, topic, visit).map_err(at_topic(topic))
+    }
+
+    fn append(&mut self, topic: &str, record: &Record<'_>) -> Result<()> {
+        let (producer, headers) = (claimed(&mut self.producer)?, records::headers_of(record));
+        producer.send(topic, record.partition, record.key, record.value, headers)
+    }
+
+    fn commit(&mut self, checkpoint: Option<(&Checkpoint, &FirstLoads)>) -> Result<()> {
+        self.cluster.errors.check()?;
+        let producer = claimed(&mut self.producer)?;
+        if let Some(checkpoint) = checkpoint {
+            self.checkpoints
+                .write(&self.cluster.settings, producer, checkpoint)?;
+        }
+        producer.commit()
+    }
+
+    fn probe(&mut self) -> Result<()> {
+        self.topics.probe(claimed(&mut self.producer)?.batch_size)
+    }
+}
+
+/// Two destinations of a pipeline would take each other's checkpoint. Only the brokers can say that
+/// two secrets lead to one cluster, and each destination connects by itself, hence the static.
+fn refuse_two_ways_to_a_topic(cluster: &Cluster) -> Result<()> {
+    static WRITERS: Mutex<BTreeMap<[String; 3], String>> = Mutex::new(BTreeMap::new());
+    let (settings, id) = (
+        &cluster.settings,
+        cluster.consumer.client().fetch_cluster_id(TIMEOUT),
+    );
+    let (id, mut writers) = (id.unwrap_or_else(|| settings.brokers()), lock(&WRITERS));
+    for topic in settings.sinks.iter().map(|sink| &sink.topic) {
+        let key = [id.clone(), settings.pipeline.clone(), topic.clone()];
+        let first = writers.entry(key).or_insert_with(|| settings.name.clone());
+        if *first != settings.name {
+            let cause = format!(
+                "sink `{first}` writes to it too, with another secret or other `properties`"
+            );
+            let error = Error::definite(cause)
+                .remedy("give the sinks of one topic the same secret and `properties`");
+            return Err(at_topic(topic)(error));
+        }
+    }
+    Ok(())
+}
+
+fn claimed(producer: &mut Option<Producer>) -> Result<&mut Producer> {
+    producer
+        .as_mut()
+        .ok_or_else(|| Error::definite("the sink was not claimed"))
+}

@@ -1,0 +1,232 @@
+//! The topics that a connection writes to: their incarnations, and the check that they stay as they are.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::ControlFlow;
+use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use super::cluster::Cluster;
+use super::format::JsonFormat;
+use super::tags::{self, Tag};
+use super::topic::{Topic, TopicState, at_topic};
+use super::{checkpoints, records};
+use crate::checkpoint::{Checkpoint, Incarnation};
+use crate::model::{CHAIN_COLUMN, Column, Error, Result, Scalar};
+use crate::sink::Feed;
+use crate::sink::protocol::events::read_back::{RecordFormat, text_in};
+
+const CHECK_INTERVAL: Duration = Duration::from_secs(2);
+/// The broker forgets a tag that is not committed again, by default after a week.
+const TAG_RENEWAL: Duration = Duration::from_secs(600);
+
+/// The stored [`Incarnation::revision`]. A change of keys is a reload too.
+pub struct Revision<'a> {
+    token: &'a str,
+    pub widened: bool,
+}
+
+impl<'a> Revision<'a> {
+    const WIDENED: &'static str = "+wide";
+
+    pub fn of(incarnation: &'a Incarnation) -> Self {
+        let token = incarnation.revision.strip_suffix(Self::WIDENED);
+        Self {
+            token: token.unwrap_or(&incarnation.revision),
+            widened: token.is_some(),
+        }
+    }
+
+    fn stored(&self) -> String {
+        [self.token, if self.widened { Self::WIDENED } else { "" }].concat()
+    }
+}
+
+pub struct PreparedTopics {
+    cluster: Arc<Cluster>,
+    /// What the checkpoint said of each topic when it was claimed.
+    stored: BTreeMap<String, Incarnation>,
+    prepared: BTreeMap<String, (Topic, Tag)>,
+    /// Runs beside the commits, so as not to delay them.
+    checking: Option<JoinHandle<Result<()>>>,
+    checked: Instant,
+    renewed: Instant,
+}
+
+impl PreparedTopics {
+    pub fn new(cluster: &Arc<Cluster>) -> Self {
+        Self {
+            cluster: cluster.clone(),
+            stored: BTreeMap::new(),
+            prepared: BTreeMap::new(),
+            checking: None,
+            checked: Instant::now(),
+            renewed: Instant::now(),
+        }
+    }
+
+    pub fn remember(&mut self, checkpoint: &Checkpoint) {
+        let feeds = checkpoint.prepared_feeds();
+        self.stored
+            .extend(feeds.map(|feed| (feed.target.clone(), feed.incarnation.clone())));
+    }
+
+    /// Keys stay with the count that a topic was prepared with, until a reload moves them.
+    pub fn partitions(&self, topic: &str) -> Result<Option<i32>> {
+        let prepared = self.prepared.get(topic);
+        prepared.map_or_else(
+            || self.cluster.partitions(topic),
+            |(_, tag)| Ok(tag.partitions),
+        )
+    }
+
+    pub fn prepare(&mut self, feed: &Feed, batch_size: usize) -> Result<Incarnation> {
+        let (cluster, topic) = (&*self.cluster, Topic::of(feed.options.get()?));
+        let (name, created) = (&feed.target, topic.ensure(cluster, false)?);
+        let state = inspect(cluster, &topic, batch_size)?;
+        let tag = self.next_tag(feed, created, &state)?;
+        // Feeds that are already prepared would go on under the old tag.
+        if self
+            .prepared
+            .get(name)
+            .is_some_and(|(_, known)| *known != tag)
+        {
+            return Err(Error::transient(REPLACED));
+        }
+        tags::write(cluster, name, &tag)?;
+
+        // A topic with a new token may still have rows, such as history that the source has pruned.
+        let is_new = |old: &Incarnation| Revision::of(old).token != tag.token;
+        if self.stored.get(name).is_some_and(is_new) && cluster.written(name)?.is_empty() {
+            self.stored.remove(name);
+        }
+        let rows = self.stored.get(name).map_or(&tag.token, |old| &old.rows);
+        let widened = feed.shape.widens && (feed.shared || tag.owner.is_none());
+        let token = &tag.token;
+        let incarnation = Incarnation {
+            rows: rows.clone(),
+            revision: Revision { token, widened }.stored(),
+        };
+        self.prepared.insert(name.clone(), (topic, tag));
+        Ok(incarnation)
+    }
+
+    /// The tag that the topic should have from now on.
+    fn next_tag(&self, feed: &Feed, created: bool, state: &TopicState) -> Result<Tag> {
+        let (cluster, topic) = (&self.cluster, &feed.target);
+        let Some(tag) = tags::read(cluster, topic)?.filter(|_| !created) else {
+            // If a shared topic's tag has expired, the other pipeline's records are still there.
+            let (old, mut tag) = (self.stored.get(topic), Tag::new(&cluster.settings, state));
+            let was_shared = old.is_some_and(|old| Revision::of(old).widened) && !feed.shared;
+            if was_shared && !cluster.written(topic)?.is_empty() {
+                tag.owner = None;
+            }
+            return Ok(tag);
+        };
+        let mut change = tag.change(state);
+        // The tag of release 0.1 is about to be replaced, so this scan happens once.
+        if tag.partitions.is_none() && has_ambiguous_keys(cluster, feed)? {
+            change = Some("it has keys that could stand for several rows");
+        }
+        change.inspect(|change| tracing::warn!("topic `{topic}`: reloading it, because {change}"));
+        Ok(tag.updated(&cluster.settings, state, change.is_some()))
+    }
+
+    /// Reports the last check of all topics, and starts the next when it is due.
+    pub fn probe(&mut self, batch_size: usize) -> Result<()> {
+        if let Some(done) = self.checking.take_if(|check| check.is_finished()) {
+            self.checked = Instant::now();
+            let failed = |_| Error::transient("the check of the topics has failed");
+            done.join().map_err(failed)??;
+        }
+        if self.checking.is_some() || self.checked.elapsed() < CHECK_INTERVAL {
+            return Ok(());
+        }
+        let renew = self.renewed.elapsed() > TAG_RENEWAL;
+        if renew {
+            self.renewed = Instant::now();
+        }
+        let (cluster, prepared) = (self.cluster.clone(), self.prepared.clone());
+        let thread = std::thread::Builder::new().spawn(move || {
+            let own = checkpoints::topic(&cluster.settings);
+            own.inspect(&cluster).map_err(at_topic(&own.name))?;
+            prepared.iter().try_for_each(|(name, (topic, tag))| {
+                check(&cluster, topic, tag, batch_size).map_err(at_topic(name))?;
+                renew
+                    .then(|| tags::write(&cluster, name, tag))
+                    .unwrap_or(Ok(()))
+            })
+        });
+        let failed = |error| Error::transient(format!("cannot start a thread: {error}"));
+        self.checking = Some(thread.map_err(failed)?);
+        Ok(())
+    }
+}
+
+const REPLACED: &str =
+    "it has been deleted or changed, or another pipeline has begun to write to it";
+
+fn check(cluster: &Cluster, topic: &Topic, tag: &Tag, batch_size: usize) -> Result<()> {
+    cluster.errors.check()?;
+    let change = tag.change(&inspect(cluster, topic, batch_size)?);
+    let is_replaced = tags::read(cluster, &topic.name)?.as_ref() != Some(tag);
+    let change = is_replaced.then_some(REPLACED).or(change);
+    change.map_or(Ok(()), |change| Err(Error::transient(change)))
+}
+
+fn inspect(cluster: &Cluster, topic: &Topic, batch_size: usize) -> Result<TopicState> {
+    let state = topic.inspect(cluster)?;
+    // The next connection makes its batches smaller.
+    if state.largest_batch < batch_size {
+        return Err(Error::transient("its `max.message.bytes` has been lowered"));
+    }
+    Ok(state)
+}
+
+/// Whether release 0.1 left a row under a key that [`key_text`](crate::model::Row::key_text) now
+/// spells otherwise, or that could hide such a row.
+fn has_ambiguous_keys(cluster: &Cluster, feed: &Feed) -> Result<bool> {
+    /// Past this many keys, whether they were deleted later is no longer tracked.
+    const ENOUGH: usize = 10_000;
+    let columns = Vec::from_iter(
+        feed.shape
+            .key
+            .iter()
+            .filter_map(|&n| feed.shape.columns.get(n)),
+    );
+    if columns.len() < 2 || feed.shape.key.contains(&feed.shape.gid()) {
+        return Ok(false);
+    }
+    let is_plain =
+        |column: &Column| column.name == CHAIN_COLUMN && !feed.deployment.network.contains(':');
+    let texts = columns
+        .iter()
+        .filter(|column| column.ty.scalar == Scalar::Text && !is_plain(column));
+    let (texts, format, mut live) = (
+        texts.count(),
+        JsonFormat::new(feed, false, 1)?,
+        BTreeSet::new(),
+    );
+    records::scan(cluster, &feed.target, &mut |record| {
+        live.remove(record.key);
+        if let (Some(_), Some(value)) = (record.feed(), record.live_value()) {
+            let (row, parts) = (
+                format.flat_row_in(value).0,
+                record.key.split(|byte| *byte == b':'),
+            );
+            let is_empty = |column: &&Column| text_in(&row, &column.name).as_deref() == Some("");
+            if texts > 1 && parts.clone().count() > columns.len()
+                || parts.clone().any(<[u8]>::is_empty) && columns.iter().any(is_empty)
+                || columns.iter().any(|column| column.ty.list)
+            {
+                live.insert(record.key.to_vec());
+            }
+        }
+        Ok(if live.len() < ENOUGH {
+            ControlFlow::Continue(())
+        } else {
+            ControlFlow::Break(())
+        })
+    })?;
+    Ok(!live.is_empty())
+}

@@ -1,0 +1,113 @@
+//! Tells a topic from an earlier one of the same name, and notices what else calls for a reload.
+//!
+//! The client library does not show a topic's id. But the broker deletes a topic's committed offsets
+//! along with it, and an offset can carry text. So graphtap commits one such tag on each topic, in a
+//! group that consumes nothing. A lost tag only costs a reload, which then finds no differences. Two
+//! pipelines that tag a topic at once may overwrite each other; the one that lost sees that at its
+//! next check, and tags the topic as shared.
+
+use std::time::SystemTime;
+
+use rdkafka::consumer::{CommitMode, Consumer};
+use rdkafka::{Offset, TopicPartitionList};
+
+use super::cluster::Cluster;
+use super::errors::classify;
+use super::settings::Settings;
+use super::topic::TopicState;
+use crate::checkpoint::FORMAT;
+use crate::model::{Result, digest};
+
+/// So far ahead that no monitor reports the group as lagging.
+const OFFSET: Offset = Offset::Offset(1 << 53);
+const SHARED: &str = "shared";
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Tag {
+    /// A new one reloads every feed of the topic, in every pipeline.
+    pub token: String,
+    /// A digest of the only pipeline that writes to the topic. `None` if several do.
+    pub owner: Option<String>,
+    /// `None` in a tag of release 0.1.
+    pub partitions: Option<i32>,
+    deleted: i64,
+}
+
+impl Tag {
+    pub fn new(settings: &Settings, state: &TopicState) -> Self {
+        let owner = digest([&settings.pipeline], 12);
+        Self {
+            token: digest([&owner, &format!("{:?}", SystemTime::now())], 16),
+            owner: Some(owner),
+            partitions: Some(state.partitions),
+            deleted: state.deleted.unwrap_or(0),
+        }
+    }
+
+    pub fn is_only_ours(&self, settings: &Settings) -> bool {
+        // Release 0.1 named the pipeline by its `transactional.id`, if the file set one.
+        let names = [&settings.pipeline, &settings.transactional_id];
+        names
+            .iter()
+            .any(|name| self.owner == Some(digest([name], 12)))
+    }
+
+    /// What has happened to the topic since it was tagged, if that calls for a reload.
+    pub fn change(&self, state: &TopicState) -> Option<&'static str> {
+        if self
+            .partitions
+            .is_some_and(|count| count != state.partitions)
+        {
+            return Some("its number of partitions has changed, which moves keys");
+        }
+        (state.deleted > Some(self.deleted)).then_some("records have been deleted from it")
+    }
+
+    /// The tag once this pipeline writes to the topic as it is now.
+    pub fn updated(self, settings: &Settings, state: &TopicState, reload: bool) -> Self {
+        let new = Self::new(settings, state);
+        Self {
+            owner: new.owner.filter(|_| self.is_only_ours(settings)),
+            token: if reload { new.token } else { self.token },
+            partitions: new.partitions,
+            deleted: self.deleted.max(new.deleted),
+        }
+    }
+
+    fn parse(text: &str) -> Option<Self> {
+        let mut words = text.strip_prefix(&format!("{FORMAT} "))?.split(' ');
+        Some(Self {
+            token: words.next()?.into(),
+            owner: Some(words.next()?.into()).filter(|owner| owner != SHARED),
+            partitions: words.next().and_then(|count| count.parse().ok()),
+            deleted: words
+                .next()
+                .and_then(|count| count.parse().ok())
+                .unwrap_or(0),
+        })
+    }
+}
+
+pub fn read(cluster: &Cluster, topic: &str) -> Result<Option<Tag>> {
+    let mut wanted = TopicPartitionList::new();
+    wanted.add_partition(topic, 0);
+    cluster.request(|timeout| {
+        let found = cluster
+            .consumer
+            .committed_offsets(wanted.clone(), timeout)?;
+        let offset = found.elements().pop();
+        offset.map_or(Ok(None), |offset| {
+            offset.error().map(|()| Tag::parse(offset.metadata()))
+        })
+    })
+}
+
+pub fn write(cluster: &Cluster, topic: &str, tag: &Tag) -> Result<()> {
+    let (owner, partitions) = (tag.owner.as_deref(), tag.partitions.unwrap_or(0));
+    let (token, owner, deleted) = (&tag.token, owner.unwrap_or(SHARED), tag.deleted);
+    let mut offsets = TopicPartitionList::new();
+    let mut offset = offsets.add_partition(topic, 0);
+    offset.set_offset(OFFSET).map_err(classify)?;
+    offset.set_metadata(format!("{FORMAT} {token} {owner} {partitions} {deleted}"));
+    cluster.request(|_| cluster.consumer.commit(&offsets, CommitMode::Sync))
+}

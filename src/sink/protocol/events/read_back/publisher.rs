@@ -1,0 +1,217 @@
+//! Decides which changes go to the log at once, and which are staged to be compared with it.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use super::diff::Reload;
+use super::encoder::{Buffers, Encoder};
+use super::record_log::{FirstLoads, RecordLog};
+use super::{sharing, summaries};
+use crate::checkpoint::{Checkpoint, Incarnation};
+use crate::model::{Change, Error, FeedId, Result};
+use crate::sink::inspect::{Reading, RowSummary, Rows, Scope};
+use crate::sink::{Feed, Flush, Keep, Load};
+
+/// What all staged loads together hold in memory.
+const STAGING_MEMORY: usize = 4 << 20;
+
+pub struct Publisher {
+    pub log: Box<dyn RecordLog>,
+    adopt: bool,
+    incarnations: BTreeMap<FeedId, Incarnation>,
+    encoders: BTreeMap<FeedId, Rc<Encoder>>,
+    buffers: Buffers,
+    first_loads: FirstLoads,
+    reloads: BTreeMap<FeedId, Reload>,
+    staged_bytes: usize,
+    /// The epoch of the stored checkpoint, while nothing but positions has changed since.
+    unchanged_epoch: Option<u32>,
+}
+
+impl Publisher {
+    pub fn new(log: Box<dyn RecordLog>, adopt: bool) -> Self {
+        Self {
+            log,
+            adopt,
+            incarnations: BTreeMap::new(),
+            encoders: BTreeMap::new(),
+            buffers: Buffers::default(),
+            first_loads: FirstLoads::new(),
+            reloads: BTreeMap::new(),
+            staged_bytes: 0,
+            unchanged_epoch: None,
+        }
+    }
+
+    pub fn check(&self, feeds: &[Arc<Feed>]) -> Vec<Error> {
+        let mut errors = self.log.check(feeds);
+        if errors.is_empty() && !self.adopt {
+            errors.extend(sharing::check(&*self.log, feeds).err());
+        }
+        errors
+    }
+
+    pub fn claim(&mut self) -> Result<Option<Checkpoint>> {
+        let (checkpoint, first_loads) = self.log.claim()?.unzip();
+        self.first_loads = first_loads.unwrap_or_default();
+        Ok(checkpoint)
+    }
+
+    pub fn prepare(&mut self, feed: &Feed) -> Result<Incarnation> {
+        let incarnation = self.log.prepare(feed)?;
+        self.incarnations
+            .insert(feed.id.clone(), incarnation.clone());
+        self.encoders.remove(&feed.id);
+        Ok(incarnation)
+    }
+
+    fn encoder(&mut self, feed: &Arc<Feed>) -> Result<Rc<Encoder>> {
+        // Two feeds have one id while a subgraph moves to a new deployment.
+        let known = self.encoders.get(&feed.id);
+        if let Some(known) = known.filter(|known| Arc::ptr_eq(&known.feed, feed)) {
+            return Ok(known.clone());
+        }
+        let incarnation = self.incarnations.get(&feed.id).cloned();
+        let found = incarnation
+            .map(|of| self.new_encoder(feed, &of))
+            .transpose()?;
+        let missing = || Error::transient(format!("`{}` has been deleted", feed.target));
+        found.flatten().ok_or_else(missing)
+    }
+
+    fn new_encoder(&mut self, feed: &Arc<Feed>, of: &Incarnation) -> Result<Option<Rc<Encoder>>> {
+        Ok(self.log.format(feed, of)?.map(|format| {
+            let encoder = Rc::new(Encoder {
+                feed: feed.clone(),
+                format,
+            });
+            self.encoders.insert(feed.id.clone(), encoder.clone());
+            encoder
+        }))
+    }
+
+    pub fn begin_load(&mut self, feed: &Feed, load: &Load, resume: bool) -> Result<bool> {
+        if resume {
+            return Ok(self.first_loads.get(&feed.id) == Some(&load.epoch));
+        }
+        self.end_load(&feed.id);
+        match Reload::begin(&*self.log, &feed.id, &feed.target, self.adopt)? {
+            Some(reload) => _ = self.reloads.insert(feed.id.clone(), reload),
+            None => _ = self.first_loads.insert(feed.id.clone(), load.epoch),
+        }
+        Ok(true)
+    }
+
+    pub fn write(&mut self, feed: &Arc<Feed>, changes: &[Change]) -> Result<()> {
+        let encoder = self.encoder(feed)?;
+        let mut reload = self.reloads.get_mut(&feed.id);
+        self.unchanged_epoch = None;
+        for change in changes {
+            let record = encoder.encode(change, &mut self.buffers)?;
+            if let Some(reload) = &mut reload {
+                self.staged_bytes += reload.push(&encoder, &record, &change.row)?;
+            }
+            if reload.as_ref().is_none_or(|reload| reload.is_copied) {
+                self.log.append(&feed.target, &record)?;
+            }
+        }
+        if self.staged_bytes > STAGING_MEMORY {
+            self.staged_bytes = 0;
+            self.reloads.values_mut().try_for_each(Reload::release)?;
+        }
+        Ok(())
+    }
+
+    pub fn end_copy(&mut self, feed: &Arc<Feed>, load: &Load) -> Result<()> {
+        let encoder = self.encoder(feed)?;
+        let reload = self.reloads.get_mut(&feed.id);
+        reload.map_or(Ok(()), |reload| {
+            reload.end_copy(&mut *self.log, &encoder, load, self.adopt)
+        })
+    }
+
+    pub fn finish_load(&mut self, feed: &Arc<Feed>, load: &Load, keep: Keep) -> Result<()> {
+        // A load must not count as done in a target that changed under it.
+        self.log.prepare(feed)?;
+        let reload = self.end_load(&feed.id);
+        reload.map_or(Ok(()), |reload| self.finish(reload, feed, load, keep))
+    }
+
+    pub fn end_load(&mut self, feed: &FeedId) -> Option<Reload> {
+        self.unchanged_epoch = None;
+        self.first_loads.remove(feed);
+        self.reloads.remove(feed)
+    }
+
+    pub fn evict(&mut self, feed: &Arc<Feed>, gone: &FeedId, load: &Load) -> Result<()> {
+        let encoder = self.encoder(feed)?;
+        self.unchanged_epoch = None;
+        self.finish(
+            Reload::evicting(&*self.log, &encoder, gone)?,
+            feed,
+            load,
+            Keep::Nothing,
+        )
+    }
+
+    fn finish(&mut self, reload: Reload, feed: &Arc<Feed>, load: &Load, keep: Keep) -> Result<()> {
+        let encoder = self.encoder(feed)?;
+        let count = reload.finish(&mut *self.log, &encoder, load, keep)?;
+        tracing::info!("`{}`: published {count} differences", feed.target);
+        Ok(())
+    }
+
+    pub fn commit(&mut self, checkpoint: &Checkpoint, flush: Flush) -> Result<bool> {
+        // A transaction right behind another waits for it, so spend none on a position alone.
+        let only_moves = self.unchanged_epoch == Some(checkpoint.epoch)
+            && checkpoint.streams.iter().all(|stream| stream.serves());
+        if flush == Flush::Quick && only_moves {
+            return Ok(false);
+        }
+        self.log.commit(Some((checkpoint, &self.first_loads)))?;
+        self.unchanged_epoch = Some(checkpoint.epoch);
+        Ok(true)
+    }
+
+    pub fn rows(&mut self, scope: &Scope) -> Result<Reading<Rows>> {
+        // The checkpoint is read first, so that the scan finds all of its records.
+        let (checkpoint, mut content) = (self.log.checkpoint()?, None);
+        if let Some(checkpoint) = &checkpoint
+            && let Some((stream, feed)) = checkpoint.served(&scope.feed.id)
+            && let Some(encoder) = self.new_encoder(&scope.feed, &feed.incarnation)?
+        {
+            let rows = summaries::stored(&*self.log, &encoder, scope, |headers| {
+                summaries::is_later(headers, checkpoint, feed, &stream.position)
+            });
+            content = Some(rows?);
+        }
+        Ok(Reading {
+            checkpoint,
+            content,
+        })
+    }
+
+    pub fn foreign_rows(&mut self, scope: &Scope) -> Result<Rows> {
+        match self.new_encoder(&scope.feed, &Incarnation::default())? {
+            Some(encoder) => summaries::foreign(&*self.log, &encoder, scope),
+            None => Ok(Rows::default()),
+        }
+    }
+
+    pub fn keys(&mut self, scope: &Scope, changes: &[Change]) -> Result<Vec<Vec<u8>>> {
+        let format = &self.encoder(&scope.feed)?.format;
+        changes
+            .iter()
+            .map(|change| format.key(&change.row).map(Vec::from))
+            .collect()
+    }
+
+    pub fn expect(&mut self, scope: &Scope, changes: &[Change]) -> Result<Vec<RowSummary>> {
+        let encoder = self.encoder(&scope.feed)?;
+        let expected = changes
+            .iter()
+            .map(|change| summaries::expected(&encoder, scope, change));
+        expected.collect()
+    }
+}

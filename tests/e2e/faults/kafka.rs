@@ -1,1 +1,0 @@
-//! Topics and brokers that would give wrong rows.
