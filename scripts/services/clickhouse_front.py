@@ -6,6 +6,7 @@ import struct
 import sys
 from collections.abc import Iterator
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from tempfile import NamedTemporaryFile
 from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
@@ -13,8 +14,13 @@ from urllib.parse import parse_qsl, urlsplit
 chdb: Any = importlib.import_module("chdb")
 lz4: Any = importlib.import_module("lz4.block")
 
-DATA, PORT = sys.argv[1], int(sys.argv[2])
-LOGIN = ("graphtap", "graphtap-password")
+DATA, PORT = f"{sys.argv[1]}?config-file={sys.argv[1]}/config.xml", int(sys.argv[2])
+PASSWORD = "graphtap-password"
+# Each user's settings, which those of a request override.
+PROFILES: dict[str, dict[str, str]] = {
+    "graphtap": {},
+    "limited": {"limit": "2", "max_partitions_per_insert_block": "2", "use_query_cache": "1", "final": "1"},
+}
 # A checksum, the method, the size from the method on, and the size uncompressed.
 BLOCK_HEADER = struct.Struct("<16sBII")
 
@@ -38,10 +44,11 @@ def execute(options: dict[str, str], body: bytes) -> bytes:
         if insert is None:
             return bytes(session.query(body.decode(), output).bytes())
         statement, _, data_format = insert.rpartition(" FORMAT ")
-        with session.send_insert(statement, data_format) as inserter:
-            for block in blocks:
-                inserter.append(block)
-            inserter.finish()
+        # The engine's streaming insert reports success even when the table refuses the rows.
+        with NamedTemporaryFile(dir=sys.argv[1]) as file:
+            file.writelines(blocks)
+            file.flush()
+            session.query(f"{statement} FROM INFILE '{file.name}' FORMAT {data_format}")
         return b""
 
 
@@ -67,11 +74,12 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_POST(self) -> None:
         body = self.read_body()
-        if (self.headers["X-ClickHouse-User"], self.headers["X-ClickHouse-Key"]) != LOGIN:
+        profile = PROFILES.get(self.headers.get("X-ClickHouse-User", ""))
+        if profile is None or self.headers["X-ClickHouse-Key"] != PASSWORD:
             self.reply(403, b"Code: 516. DB::Exception: Authentication failed. (AUTHENTICATION_FAILED)")
             return
         try:
-            result = execute(dict(parse_qsl(urlsplit(self.path).query)), body)
+            result = execute(profile | dict(parse_qsl(urlsplit(self.path).query, keep_blank_values=True)), body)
         except RuntimeError as error:
             self.reply(500, re.sub(r"^.*?(?=Code: )", "", str(error), count=1).encode())
         else:

@@ -34,10 +34,15 @@ pub trait Credentials: DeserializeOwned {
                 Ok(parts.chain(url.parameters).collect())
             })
         };
-        fields.and_then(decode).map_err(|cause| {
-            Error::definite(format!("the secret cannot be used: {}", printable(&cause)))
-                .remedy(Self::REMEDY)
-        })
+        fields
+            .and_then(decode)
+            .map_err(|cause| Self::unusable(&cause))
+    }
+
+    /// `cause` must not quote a value.
+    fn unusable(cause: &str) -> Error {
+        Error::definite(format!("the secret cannot be used: {}", printable(cause)))
+            .remedy(Self::REMEDY)
     }
 }
 

@@ -41,6 +41,11 @@ pub trait Sink: Send {
     /// any time.
     async fn prepare(&mut self, feed: &Arc<Feed>) -> Result<Incarnation>;
 
+    /// Whether a prepared feed needs every change whole, although the sink is `state_only`.
+    fn needs_old_rows(&self, _feed: &Feed) -> bool {
+        false
+    }
+
     /// Starts a load afresh, or with `resume` goes on with the one that the checkpoint records.
     /// Returns false if it cannot resume; the engine then starts a new load.
     async fn begin_load(&mut self, _feed: &Arc<Feed>, _load: &Load, _resume: bool) -> Result<bool> {

@@ -1,12 +1,16 @@
 use std::collections::BTreeMap;
 use std::num::NonZeroU32;
+use std::sync::Arc;
 
 use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::checkpoint::Spell;
 use crate::config::{Columns, Node, Problem};
-use crate::sink::{Preset, SinkOptions, TargetQuestion};
+use crate::model::{Error, nearest, printable};
+use crate::sink::{Feed, Preset, SinkOptions, TargetQuestion};
+
+pub const CHECKPOINTS: &str = "graphtap_checkpoints";
 
 pub const PRESET: Preset = Preset {
     name: "clickhouse",
@@ -26,7 +30,7 @@ pub struct ClickHouseOptions {
     /// Must be true: updates and deletes are written as new rows.
     append_only_mode: Option<bool>,
     /// The name of the row version's column. The default is `_gs_version`.
-    pub version_column_name: Option<String>,
+    version_column_name: Option<String>,
     /// The columns to sort the table by.
     primary_key_override: Option<Columns>,
     /// ClickHouse types by column, such as `UInt256`.
@@ -38,6 +42,10 @@ pub struct ClickHouseOptions {
 }
 
 impl ClickHouseOptions {
+    pub fn version_column(&self) -> &str {
+        self.version_column_name.as_deref().unwrap_or("_gs_version")
+    }
+
     pub fn order(&self) -> Option<Vec<String>> {
         let names = self.primary_key_override.as_ref().map(Columns::names);
         names.filter(|names| !names.is_empty())
@@ -46,6 +54,13 @@ impl ClickHouseOptions {
 
 impl SinkOptions for ClickHouseOptions {
     fn check(&mut self, node: &Node) -> Result<(), Problem> {
+        if self.table == CHECKPOINTS {
+            return node.refuse(
+                "table",
+                "graphtap keeps its checkpoints there",
+                "name another table",
+            );
+        }
         match self.append_only_mode {
             Some(false) => node.refuse(
                 "append_only_mode",
@@ -67,4 +82,24 @@ impl SinkOptions for ClickHouseOptions {
     fn fingerprint(&self) -> String {
         format!("{} {}", self.schema_override.spell(), self.order().spell())
     }
+}
+
+/// With `{entity}`, a sink's override need only apply to one of its feeds.
+pub fn unused_overrides(feeds: &[Arc<Feed>]) -> impl Iterator<Item = Error> {
+    let sinks = BTreeMap::from_iter(feeds.iter().map(|feed| (&feed.sink, &feed.options)));
+    sinks.into_iter().filter_map(|(sink, options)| {
+        let feeds = feeds.iter().filter(|feed| feed.sink == *sink);
+        let known = Vec::from_iter(feeds.flat_map(|feed| &feed.shape.columns).map(|c| &c.name));
+        let mut names = options
+            .get::<ClickHouseOptions>()
+            .ok()?
+            .schema_override
+            .keys();
+        let name = names.find(|name| !known.contains(name))?;
+        let cause = format!(
+            "`schema_override` names an unknown column `{}`",
+            printable(name)
+        );
+        Some(Error::definite(cause).remedy(nearest(name, known)))
+    })
 }

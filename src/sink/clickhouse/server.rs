@@ -1,49 +1,101 @@
-//! The connection to ClickHouse: its address, its errors, and quoting.
+//! The connection to ClickHouse: its settings and its errors.
 
 use std::time::Duration;
 
 use bytes::Bytes;
 use clickhouse::error::Error as ClientError;
 use clickhouse::{Client, RowOwned, RowRead};
-use percent_encoding::percent_decode_str;
-use serde::Deserialize;
-use url::Url;
 
-use crate::config::Secret;
+use super::secret::Login;
+use super::sql::{ident, list, literal};
 use crate::model::{Error, Result, causes, printable};
 
-const TIMEOUT: Duration = Duration::from_secs(60);
+pub const TIMEOUT: Duration = Duration::from_secs(60);
 /// For statements that read a whole table.
 pub const SCAN_TIMEOUT: Duration = Duration::from_secs(3600);
 /// Each is compressed by itself.
 const BLOCK_BYTES: usize = 1 << 20;
 
-#[derive(Clone)]
+/// What exactness rests on among the settings that a user's profile may change. Every request sets
+/// those that the server has.
+const SETTINGS: &[(&str, &str)] = &[
+    // An insert that has returned is stored, in order, even if it repeats another.
+    ("async_insert", "0"),
+    ("wait_for_async_insert", "1"),
+    ("insert_deduplicate", "0"),
+    ("deduplicate_insert", "disable"),
+    ("deduplicate_insert_select", "disable"),
+    ("max_partitions_per_insert_block", "0"),
+    // The server refuses rows whose types are no longer the columns'.
+    ("input_format_with_types_use_header", "1"),
+    ("input_format_skip_unknown_fields", "0"),
+    // A read sees all earlier inserts, also on another replica of ClickHouse Cloud.
+    ("select_sequential_consistency", "1"),
+    ("use_query_cache", "0"),
+    // A read is whole, or fails.
+    ("limit", "0"),
+    ("offset", "0"),
+    ("page", "0"),
+    ("filter", ""),
+    ("additional_result_filter", ""),
+    ("additional_table_filters", "{}"),
+    ("read_overflow_mode", "throw"),
+    ("result_overflow_mode", "throw"),
+    ("timeout_overflow_mode", "throw"),
+    ("group_by_overflow_mode", "throw"),
+    ("sort_overflow_mode", "throw"),
+    // FINAL applies only where asked for, and shows a row that is left behind in another partition.
+    ("final", "0"),
+    ("do_not_merge_across_partitions_select_final", "1"),
+    ("use_skip_indexes_if_final", "0"),
+    ("apply_deleted_mask", "1"),
+];
+
+/// Codes of ClickHouse's `ErrorCodes.cpp` that no retry will change, with their remedies. Any other
+/// may pass: a limit, a timeout, a read-only table, or one that was dropped or altered just now.
+const DEFINITE: &[(&[u16], Option<&str>)] = &[
+    (
+        &[192, 193, 194, 195, 516, 720],
+        Some("correct the user and password in the secret"),
+    ),
+    (
+        &[164, 291, 497],
+        Some("grant the user CREATE TABLE, ALTER ADD COLUMN, INSERT and SELECT on the database"),
+    ),
+    (
+        &[277, 452, 472],
+        Some("let the user's profile change this setting"),
+    ),
+    (
+        &[469],
+        Some("drop the constraint, or filter out the rows that break it"),
+    ),
+    (&[774], Some("reset the table's `table_readonly` setting")),
+    // A statement or a type is refused.
+    (
+        &[
+            1, 15, 36, 42, 43, 44, 46, 48, 50, 53, 56, 62, 80, 115, 169, 181, 344,
+        ],
+        None,
+    ),
+    // A value is refused, by an expression of the table or of a view on it.
+    (
+        &[
+            6, 12, 25, 26, 27, 38, 41, 69, 70, 72, 128, 131, 153, 321, 349, 376, 395, 407, 467,
+            675, 676,
+        ],
+        None,
+    ),
+];
+
 pub struct Server {
     client: Client,
-    /// Holds no secret.
     address: String,
     pub database: String,
 }
 
-#[derive(Deserialize, Default)]
-#[serde(rename_all = "camelCase")]
-struct Login {
-    url: String,
-    username: Option<String>,
-    password: Option<String>,
-    database_name: Option<String>,
-}
-
 impl Server {
-    /// The secret is a URL, or Goldsky's JSON.
-    pub fn new(secret: &Secret) -> Result<Self> {
-        let (url, login) = parse(secret.expose()).ok_or_else(|| {
-            Error::definite("the secret is not the address of a ClickHouse server").remedy(
-                "write it as http://USER:PASSWORD@HOST:8123/DATABASE, or as JSON with `url`, \
-                 `username`, `password` and `databaseName`",
-            )
-        })?;
+    pub async fn connect(login: Login) -> Result<Self> {
         // The client panics without them, even for plain HTTP.
         if rustls_native_certs::load_native_certs().certs.is_empty() {
             return Err(
@@ -52,46 +104,42 @@ impl Server {
             );
         }
         let mut client = Client::default()
-            .with_url(&url)
-            .with_product_info("graphtap", env!("CARGO_PKG_VERSION"));
-        if let Some(user) = login.username {
+            .with_url(&login.address)
+            .with_product_info("graphtap", env!("CARGO_PKG_VERSION"))
+            .with_setting("limit", "0")
+            .with_setting("offset", "0");
+        if let Some(user) = login.user {
             client = client.with_user(user);
         }
         if let Some(password) = login.password {
             client = client.with_password(password);
         }
-        Ok(Self {
-            // An insert that has returned must be stored, in order, even if it repeats another.
-            client: client
-                .with_setting("async_insert", "0")
-                .with_setting("insert_deduplicate", "0"),
-            address: url,
-            database: login.database_name.unwrap_or_else(|| "default".into()),
-        })
+        let mut server = Self {
+            client,
+            address: login.address,
+            database: login.database,
+        };
+        let names = list(SETTINGS.iter().map(|(name, _)| literal(name)));
+        let known = format!("SELECT groupArray(name) FROM system.settings WHERE name IN ({names})");
+        let known = server.fetch::<Vec<String>>(TIMEOUT, &known).await?.concat();
+        for &(name, value) in SETTINGS {
+            if known.iter().any(|known| known == name) {
+                server.client.set_setting(name, value);
+            }
+        }
+        Ok(server)
     }
 
     pub fn qualify(&self, table: &str) -> String {
         format!("{}.{}", ident(&self.database), ident(table))
     }
 
-    pub async fn execute(&self, sql: &str) -> Result<()> {
-        self.execute_within(TIMEOUT, sql).await
-    }
-
-    pub async fn execute_within(&self, limit: Duration, sql: &str) -> Result<()> {
+    pub async fn execute(&self, limit: Duration, sql: &str) -> Result<()> {
         self.within(limit, self.client.query_raw(sql).execute())
             .await
     }
 
-    pub async fn fetch<T: RowOwned + RowRead>(&self, sql: &str) -> Result<Vec<T>> {
-        self.fetch_within(TIMEOUT, sql).await
-    }
-
-    pub async fn fetch_within<T: RowOwned + RowRead>(
-        &self,
-        limit: Duration,
-        sql: &str,
-    ) -> Result<Vec<T>> {
+    pub async fn fetch<T: RowOwned + RowRead>(&self, limit: Duration, sql: &str) -> Result<Vec<T>> {
         self.within(limit, self.client.query_raw(sql).fetch_all())
             .await
     }
@@ -102,22 +150,27 @@ impl Server {
         sql: &str,
         mut take: impl FnMut(T) -> Result<()>,
     ) -> Result<()> {
-        let mut rows = self
-            .within(TIMEOUT, async { self.client.query_raw(sql).fetch::<T>() })
-            .await?;
+        let query = async { self.client.query_raw(sql).fetch::<T>() };
+        let mut rows = self.within(TIMEOUT, query).await?;
         while let Some(row) = self.within(SCAN_TIMEOUT, rows.next()).await? {
             take(row)?;
         }
         Ok(())
     }
 
-    pub async fn insert(&self, statement: &str, mut rows: Bytes) -> Result<()> {
+    pub async fn insert(
+        &self,
+        statement: &str,
+        data: impl IntoIterator<Item = Bytes>,
+    ) -> Result<()> {
         let mut insert = self.client.insert_formatted_with(statement);
         let sent = async move {
-            while !rows.is_empty() {
-                insert
-                    .send(rows.split_to(rows.len().min(BLOCK_BYTES)))
-                    .await?;
+            for mut bytes in data {
+                while !bytes.is_empty() {
+                    insert
+                        .send(bytes.split_to(bytes.len().min(BLOCK_BYTES)))
+                        .await?;
+                }
             }
             insert.end().await
         };
@@ -136,128 +189,47 @@ impl Server {
     }
 }
 
-/// The server's HTTP address, and the rest of what the secret says.
-fn parse(secret: &str) -> Option<(String, Login)> {
-    let mut login = if secret.starts_with('{') {
-        serde_json::from_str(secret).ok()?
-    } else {
-        Login {
-            url: secret.into(),
-            ..Login::default()
-        }
-    };
-    let url = Url::parse(login.url.trim_start_matches("jdbc:")).ok()?;
-    let ssl = url
-        .query_pairs()
-        .any(|(key, value)| matches!(&*key, "ssl" | "secure") && value == "true");
-    let (scheme, usual_port) = match url.scheme() {
-        "http" if !ssl => ("http", 80),
-        "http" | "https" => ("https", 443),
-        "clickhouse" if ssl => ("https", 8443),
-        "clickhouse" => ("http", 8123),
-        _ => return None,
-    };
-    for (field, in_url) in [
-        (&mut login.username, url.username()),
-        (&mut login.password, url.password().unwrap_or_default()),
-        (&mut login.database_name, url.path().trim_matches('/')),
-    ] {
-        let in_url = percent_decode_str(in_url).decode_utf8().ok()?.into_owned();
-        *field = field
-            .take()
-            .into_iter()
-            .chain([in_url])
-            .find(|value| !value.is_empty());
-    }
-    // Only a password with a bare `/`, `?` or `#` puts an `@` there.
-    let rest = &url[url::Position::BeforePath..];
-    let address = format!(
-        "{scheme}://{}:{}",
-        url.host()?,
-        url.port().unwrap_or(usual_port)
-    );
-    (!rest.contains('@')).then_some((address, login))
-}
-
 fn classify(error: &ClientError) -> Error {
     let reply = match error {
         ClientError::BadResponse(reply) => reply,
+        ClientError::Network(cause) if is_tls_refusal(&**cause) => {
+            return Error::definite(causes(error)).remedy(
+                "give the server's HTTPS port; for a private authority, set SSL_CERT_FILE",
+            );
+        }
         ClientError::Network(_)
         | ClientError::TimedOut
         | ClientError::Decompression(_)
-        | ClientError::NotEnoughData => {
-            return Error::transient(causes(error));
-        }
+        | ClientError::NotEnoughData => return Error::transient(causes(error)),
         _ => return Error::definite(causes(error)),
     };
     let message: String = printable(reply).chars().take(500).collect();
-    let code = reply
-        .strip_prefix("Code: ")
-        .and_then(|rest| rest.split('.').next()?.parse().ok());
-    match code {
-        Some(192..=195 | 516) => {
-            Error::definite(message).remedy("correct the user and password in the secret")
-        }
-        Some(164 | 291 | 452 | 497) => Error::definite(message).remedy(
-            "grant the user CREATE TABLE, ALTER ADD COLUMN, INSERT and SELECT on the database",
-        ),
-        // The statement, a type or a value is refused, and would be again.
-        Some(
-            6
-            | 15
-            | 27
-            | 33
-            | 36
-            | 42..=44
-            | 46..=50
-            | 53
-            | 62
-            | 69
-            | 70
-            | 115
-            | 169
-            | 349
-            | 395
-            | 469,
-        ) => Error::definite(message),
-        _ => Error::transient(message),
+    // The client has no field for the code, with which every reply of ClickHouse's starts.
+    let code = reply.strip_prefix("Code: ").unwrap_or_default();
+    let code = code
+        .split(['.', ','])
+        .next()
+        .and_then(|code| code.parse().ok());
+    match DEFINITE
+        .iter()
+        .find(|(codes, _)| code.is_some_and(|code| codes.contains(&code)))
+    {
+        Some((_, Some(remedy))) => Error::definite(message).remedy(*remedy),
+        Some((_, None)) => Error::definite(message),
+        None => Error::transient(message),
     }
 }
 
-fn quote(text: &str, mark: char) -> String {
-    format!(
-        "{mark}{}{mark}",
-        text.replace('\\', r"\\")
-            .replace(mark, &format!("\\{mark}"))
-    )
-}
-
-pub fn ident(name: &str) -> String {
-    quote(name, '`')
-}
-
-pub fn literal(text: &str) -> String {
-    quote(text, '\'')
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_secret_is_a_url_or_goldskys_json() {
-        let (address, login) = parse("http://me:p%40ss@h:8123/db").unwrap();
-        assert_eq!(address, "http://h:8123");
-        assert_eq!(login.password.unwrap(), "p@ss");
-        assert_eq!(login.database_name.unwrap(), "db");
-
-        let json = r#"{"type": "clickHouse", "url": "clickhouse://h?ssl=true", "username": "me"}"#;
-        let (address, login) = parse(json).unwrap();
-        assert_eq!(address, "https://h:8443");
-        assert_eq!(login.username.unwrap(), "me");
-        assert_eq!(login.database_name, None);
-
-        assert!(parse("postgres://h/db").is_none());
-        assert!(parse("http://me:12/34@h/db").is_none());
-    }
+/// Whether the peer has an untrusted certificate, or does not speak TLS.
+fn is_tls_refusal(error: &(dyn std::error::Error + 'static)) -> bool {
+    use rustls::Error::{InvalidCertificate, InvalidMessage};
+    // An I/O error's `source` skips the error that it wraps.
+    let wrapped = error
+        .downcast_ref::<std::io::Error>()
+        .and_then(|error| error.get_ref());
+    let cause = wrapped.map(|cause| cause as _).or(error.source());
+    matches!(
+        error.downcast_ref(),
+        Some(InvalidCertificate(_) | InvalidMessage(_))
+    ) || cause.is_some_and(is_tls_refusal)
 }

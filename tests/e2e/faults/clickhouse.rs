@@ -1,1 +1,0 @@
-//! ClickHouse tables and settings that would give wrong rows.
