@@ -25,7 +25,10 @@ impl Backoff {
             .as_ref()
             .is_some_and(|(last, at)| *last == error.message && at.elapsed() < REMINDER);
         if !repeated {
-            let remedy = error.remedy.as_ref().map(|remedy| format!(" (if it lasts, {remedy})"));
+            let remedy = error
+                .remedy
+                .as_ref()
+                .map(|remedy| format!(" (if it lasts, {remedy})"));
             tracing::warn!("{}; retrying{}", error.message, remedy.unwrap_or_default());
             self.logged = Some((error.message.clone(), Instant::now()));
         }

@@ -100,7 +100,9 @@ impl<T: Record> Sorter<T> {
         let mut writer = BufWriter::with_capacity(256 << 10, &**file);
         let mut encoded = Vec::new();
         for record in records.drain(..) {
-            let key = (record.size() > LARGE_RECORD).then(|| record.sort_key()).flatten();
+            let key = (record.size() > LARGE_RECORD)
+                .then(|| record.sort_key())
+                .flatten();
             for (part, flag) in key.iter().map(|key| (key, IS_KEY)).chain([(&record, 0)]) {
                 encoded.clear();
                 part.encode(&mut encoded);

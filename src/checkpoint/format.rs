@@ -107,6 +107,8 @@ struct Feed {
     history_from: Option<i32>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     fields: Vec<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    range_column: Option<String>,
 }
 
 /// Declares a stored struct whose fields today have the names of the program's. If one of those is
@@ -277,6 +279,7 @@ impl From<state::FeedRecord> for Feed {
             after: own.after,
             history_from: own.history_from,
             fields: own.fields,
+            range_column: own.range_column,
         }
     }
 }
@@ -297,6 +300,7 @@ impl From<Feed> for state::FeedRecord {
             after: stored.after,
             history_from: stored.history_from,
             fields: stored.fields,
+            range_column: stored.range_column,
         }
     }
 }

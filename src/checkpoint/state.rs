@@ -70,6 +70,8 @@ pub struct FeedRecord {
     /// The entity's fields that the sink holds under their own names. They are kept here because
     /// graph-node forgets them when it removes the deployment.
     pub fields: Vec<String>,
+    /// The column that has each version's block range: empty if none does, and `None` if not recorded.
+    pub range_column: Option<String>,
 }
 
 /// Tells whether a target is still the one that a feed was loaded into. A change of either part

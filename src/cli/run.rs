@@ -46,7 +46,14 @@ pub struct Run {
 impl Run {
     pub(super) async fn execute(self, access: &Access) -> Result<()> {
         let stop = stop_signal()?;
+        let plans = Vec::from_iter(self.files.iter().map(|file| read_plan(file)));
         let options = Options {
+            peers: plans
+                .iter()
+                .flatten()
+                .filter(|_| self.adopt)
+                .cloned()
+                .collect(),
             once: self.once,
             adopt: self.adopt,
             max_retained_wal: self.max_retained_wal.as_u64(),
@@ -59,8 +66,8 @@ impl Run {
         let several = self.files.len() > 1;
         let shards = access.shards();
         let (mut pipelines, mut broken) = (Vec::new(), Vec::new());
-        for file in &self.files {
-            let pipeline = read_plan(file).and_then(|plan| {
+        for (file, plan) in self.files.iter().zip(plans) {
+            let pipeline = plan.and_then(|plan| {
                 Pipeline::new(plan, shards.clone()?, access.secrets(), options.clone())
             });
             match pipeline {

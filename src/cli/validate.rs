@@ -11,7 +11,7 @@ use crate::engine::{Action, Forecast};
 use crate::model::{Error, Result, printable};
 use crate::pipeline::Plan;
 use crate::plan::{Binding, BoundPlan};
-use crate::runtime::{Options, Pipeline, Preflight};
+use crate::runtime::{Adoption, Options, Pipeline, Preflight};
 use crate::sink::blackhole;
 use crate::source::setup_sql;
 
@@ -48,6 +48,8 @@ struct Validation {
     subgraphs: Vec<Subgraph>,
     shards: Vec<Capacity>,
     steps: Vec<Step>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    adoptions: Vec<Adoption>,
 }
 
 #[derive(Serialize)]
@@ -146,15 +148,13 @@ impl Validation {
             return Ok(());
         }
         let shows_steps = problems.is_empty();
-        for (destination, plan, forecast) in preflight.forecasts(&pipeline).await? {
-            problems.extend(
-                forecast
-                    .losses
-                    .iter()
-                    .map(|loss| loss.to_error().in_sink(&destination.name)),
-            );
+        for forecast in preflight.forecasts(&pipeline).await? {
+            let losses = forecast.losses().into_iter();
+            problems.extend(losses.map(|loss| loss.to_error().in_sink(&forecast.name)));
+            self.adoptions.extend(forecast.adoptions);
             if shows_steps {
-                self.add_steps(&pipeline, &plan, forecast).await?;
+                self.add_steps(&pipeline, &forecast.plan, forecast.engine)
+                    .await?;
             }
         }
         Ok(())
@@ -294,6 +294,16 @@ impl Validation {
                 ["TARGET", "SUBGRAPH", "RUN WOULD"],
                 self.steps.iter().map(row),
             ));
+        }
+        if !self.adoptions.is_empty() {
+            let row = |rows: &Adoption| {
+                let counts = [rows.matched, rows.inserted, rows.deleted, rows.kept];
+                let [matched, inserted, deleted, kept] = counts.map(|count| count.to_string());
+                let chain = rows.chain.clone().unwrap_or_else(|| "-".into());
+                [rows.target.clone(), chain, matched, inserted, deleted, kept]
+            };
+            let heading = ["ADOPTING", "CHAIN", "MATCH", "INSERT", "DELETE", "KEEP"];
+            parts.push(table(heading, self.adoptions.iter().map(row)));
         }
         parts.push(output::lines(&Vec::from_iter(
             self.advice.iter().map(|advice| format!("note: {advice}")),

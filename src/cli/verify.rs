@@ -116,11 +116,22 @@ fn describe(finding: &Finding) -> Vec<String> {
         ..
     } = finding;
     let mut details = Vec::new();
+    if let Verdict::Equal {
+        unchecked: rows @ 1..,
+        ..
+    }
+    | Verdict::Different {
+        unchecked: rows @ 1..,
+        ..
+    } = verdict
+    {
+        details.push(format!("  {} could not be compared", count(rows, "row")));
+    }
     let summary = match verdict {
-        Verdict::Equal { block } if finding.repaired => {
+        Verdict::Equal { block, .. } if finding.repaired => {
             format!("repaired, and equal at block {block}")
         }
-        Verdict::Equal { block } => format!("equal at block {block}"),
+        Verdict::Equal { block, .. } => format!("equal at block {block}"),
         Verdict::Different {
             block, differences, ..
         } => {

@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
-use hashbrown::HashMap;
 use hashbrown::hash_map::Entry;
+use hashbrown::{HashMap, HashSet};
 
-use crate::model::{Change, Op, Result};
+use crate::checkpoint::Incarnation;
+use crate::model::{Change, FeedId, Op, Result};
 use crate::plan::{Builders, key_digest};
 use crate::sink::{Capabilities, Feed, Sink, Stage};
 
@@ -16,6 +17,8 @@ pub struct Batches {
     pub builders: Builders,
     /// All changes since the engine opened.
     pub changes: u64,
+    /// The feeds that need every change whole, although the sink keeps state.
+    needs_old_rows: HashSet<FeedId>,
     batches: Vec<Batch>,
     /// From a feed's address to its batch. A feed's stage changes only when no batch is pending.
     by_feed: HashMap<usize, usize>,
@@ -35,10 +38,25 @@ impl Batches {
             capabilities,
             builders: Builders::default(),
             changes: 0,
+            needs_old_rows: HashSet::new(),
             batches: Vec::new(),
             by_feed: HashMap::new(),
             bytes: 0,
         }
+    }
+
+    /// Tells the sink of the feed, and learns how much it needs of each change.
+    pub async fn prepare(&mut self, sink: &mut dyn Sink, feed: &Arc<Feed>) -> Result<Incarnation> {
+        let incarnation = sink.prepare(feed).await?;
+        if sink.needs_old_rows(feed) {
+            self.needs_old_rows.insert(feed.id.clone());
+        }
+        Ok(incarnation)
+    }
+
+    /// Whether only the last change to a key matters.
+    pub fn is_state_only(&self, feed: &Feed) -> bool {
+        self.capabilities.state_only && !self.needs_old_rows.contains(&feed.id)
     }
 
     /// For a sink that keeps state, a change replaces the batch's earlier one to the same key.
@@ -55,8 +73,9 @@ impl Batches {
                 by_key,
             });
         }
+        let replaces = stage != Stage::Copy && self.is_state_only(feed);
         let batch = &mut self.batches[index];
-        if self.capabilities.state_only && stage != Stage::Copy {
+        if replaces {
             match batch.by_key.entry(key_digest(&change.row)) {
                 Entry::Vacant(entry) => drop(entry.insert(batch.changes.len())),
                 Entry::Occupied(entry) => {

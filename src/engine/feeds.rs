@@ -203,16 +203,17 @@ impl FeedSet {
             ) = (&*mapping.feed, describe_id(table, version));
             tracing::warn!("{subgraph}: {entity} `{id}` had two live versions; the newest wins");
         }
-        let detail = match from.net.binary_search(&delta.table) {
-            Ok(_) => Before::KeyOnly,
-            Err(_) if batches.capabilities.state_only => Before::IfRemoved,
-            Err(_) => Before::Whole,
-        };
+        let is_net = from.net.binary_search(&delta.table).is_ok();
         let (cause, undone, block) = match from.reverted_to {
             Some(block) => (Cause::Revert, revert_count + 1, block),
             None => (Cause::Block, revert_count, delta.block),
         };
         for Member { mapping, record } in self.reading(delta.table) {
+            let detail = match is_net {
+                true => Before::KeyOnly,
+                false if batches.is_state_only(&mapping.feed) => Before::IfRemoved,
+                false => Before::Whole,
+            };
             let mut push = |change: &EntityChange| {
                 let Some(version) = change.after.as_ref().or(change.before.as_ref()) else {
                     return Ok(());

@@ -4,6 +4,7 @@
 //! | Step | Would lose | When |
 //! |---|---|---|
 //! | A load replaces a history | Versions | The source has pruned some that the sink lacks, or the new version has pruned some that the sink has |
+//! | The same, where the rows have no block range | Pruned versions | They cannot be told from those that a reorg or an edit has taken |
 //! | A load starts past the sink's block | Events | The sink keeps events, and pruning has passed its block |
 //! | A load brings a new version | A field's values | The version lacks a field that the sink holds |
 //! | A former feed's rows are removed | Its history | Neither its deployment nor the one that takes its place has it all |
@@ -79,6 +80,7 @@ enum Cause {
         held: Block,
         pruned: Block,
     },
+    UnmarkedHistory,
     Field {
         name: String,
         old: String,
@@ -134,6 +136,7 @@ impl Gate<'_> {
         };
         let is_same = |old: &RetiredFeed| old.deployment == load.binding.deployment.key;
         let earlier = self.held_history(mapping).filter(is_same);
+        let earlier = earlier.filter(|old| tells_pruned_rows(load, mapping, old));
         // Rows that no checkpoint explains were adopted, or outlived theirs, and may be the only copy.
         let unexplained = (self.checkpoint.held(&mapping.feed.id))
             .is_none_or(|old| old.feed.history_from.is_none() && is_same(&old));
@@ -161,6 +164,7 @@ impl Gate<'_> {
         let evicted = self.evicted(mapping, Some(load));
         fields
             .chain(self.history_gap(load, mapping))
+            .chain(self.unmarked_history(load, mapping))
             .chain(evicted)
             .collect()
     }
@@ -198,6 +202,14 @@ impl Gate<'_> {
             first,
             pruned,
         })
+    }
+
+    fn unmarked_history(&self, load: &ProposedLoad<'_>, mapping: &FeedMapping) -> Option<Cause> {
+        let old = self.held_history(mapping)?;
+        let has_pruned_rows =
+            old.deployment == load.binding.deployment.key && load.pruned > old.feed.history_from;
+        (has_pruned_rows && !tells_pruned_rows(load, mapping, &old))
+            .then_some(Cause::UnmarkedHistory)
     }
 
     /// Each with the deployment that had it. SQL that names its columns has chosen what to keep.
@@ -249,6 +261,20 @@ impl Gate<'_> {
     }
 }
 
+/// Whether a load can tell which of the old rows that it did not read are pruned versions. Without
+/// a block range they must all be, so neither a reorg nor an edit may have come between.
+fn tells_pruned_rows(load: &ProposedLoad<'_>, mapping: &FeedMapping, old: &RetiredFeed) -> bool {
+    match mapping.range_column {
+        Some(_) => {
+            old.feed.range_column.is_none() || old.feed.range_column == mapping.range_column_name()
+        }
+        None => {
+            mapping.is_loaded_as(&old.feed)
+                && old.exact_at.is_some_and(|at| at.reorgs == load.at.reorgs)
+        }
+    }
+}
+
 impl Cause {
     fn describe(self, binding: &Binding, targets: &[&str]) -> Loss {
         let (subgraph, new) = (&binding.key.subgraph, &binding.deployment.key.hash);
@@ -272,6 +298,14 @@ impl Cause {
                     held + 1
                 ),
                 "pin a deployment that still has those blocks, or start a new topic or sink".into(),
+            ),
+            Self::UnmarkedHistory => (
+                "unmarked".into(),
+                format!(
+                    "a reload would remove the versions in {named} that deployment {new} has pruned, since those rows have no `block_range` under its present name to tell them by"
+                ),
+                "undo the edit, or send the history, with `block_range`, to a new table or topic"
+                    .into(),
             ),
             Self::Field { name, old } => (
                 format!("field {name}"),

@@ -399,7 +399,7 @@ impl Engine {
             return Ok(Vec::new());
         }
         for (mapping, record) in stream.feeds.iter_mut() {
-            record.incarnation = self.writer.sink.prepare(&mapping.feed).await?;
+            record.incarnation = self.writer.prepare(&mapping.feed).await?;
             // Rows that went with their target are no longer there to be kept, or to be lost.
             let rows = &record.incarnation.rows;
             self.streams

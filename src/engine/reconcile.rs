@@ -120,9 +120,9 @@ impl Reconciled {
             let mut planned = binding.iter().flat_map(|binding| &binding.mappings);
             match planned.find(|mapping| stream.fits(feed, mapping)) {
                 Some(mapping) => {
-                    let fields = mapping.fields.clone();
                     feeds.push(FeedRecord {
-                        fields,
+                        fields: mapping.fields.clone(),
+                        range_column: mapping.range_column_name(),
                         ..feed.clone()
                     });
                     mappings.push(mapping.clone());
@@ -212,6 +212,7 @@ fn waiting(binding: &Binding, position: Position) -> StreamRecord {
         after: None,
         history_from: None,
         fields: mapping.fields.clone(),
+        range_column: mapping.range_column_name(),
     });
     StreamRecord {
         key: binding.key.clone(),

@@ -36,6 +36,9 @@ pub struct StreamReport {
     /// From 0 to 1, while loading.
     pub load_progress: Option<f64>,
     pub loaded_rows: u64,
+    /// For `verify`: each one's number in graph-node's count, and the block that it went back to.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub recent_reverts: Vec<(i32, Block)>,
     pub waiting: Option<String>,
     pub error: Option<String>,
 }

@@ -1,6 +1,6 @@
 //! One subgraph's feeds at one position, and the transitions that concern no other stream.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, VecDeque};
 
 use futures_util::{StreamExt, stream};
 
@@ -15,10 +15,15 @@ use super::state::StreamState;
 use super::writer::{SinkWriter, Uncommitted};
 use crate::checkpoint::{Phase, StreamRecord};
 use crate::interpret::ReloadReason;
-use crate::model::{Block, DeploymentKey, Error, Head, Position, Result, ScanCursor, StreamKey};
+use crate::model::{
+    Block, ChainVersion, DeploymentKey, Error, Head, Position, Result, ScanCursor, StreamKey,
+};
 use crate::plan::Binding;
 use crate::sink::{Capabilities, Load, Sink};
 use crate::source::{SnapshotPoint, Source, SourceState, WalCoverage};
+
+/// How many reverts the report lists.
+const RECENT_REVERTS: usize = 128;
 
 pub struct SubgraphStream {
     pub key: StreamKey,
@@ -35,6 +40,7 @@ pub struct SubgraphStream {
     /// What it waits for, in words.
     pub waiting: Option<String>,
     loaded_rows: u64,
+    recent_reverts: VecDeque<ChainVersion>,
 }
 
 impl SubgraphStream {
@@ -54,6 +60,7 @@ impl SubgraphStream {
             committed_block,
             waiting: None,
             loaded_rows: 0,
+            recent_reverts: VecDeque::new(),
         }
     }
 
@@ -325,7 +332,7 @@ impl SubgraphStream {
                 .filter(|point| continuity::is_behind(&point.state, &position));
             lost = behind.map(|_| RESTORED);
         } else if lost.is_none() && self.state.is_paused() {
-            let invalid = self.prepare_sink(&mut *writer.sink).await?;
+            let invalid = self.prepare_sink(writer).await?;
             if !invalid.is_empty() {
                 return Ok(invalid);
             }
@@ -341,16 +348,16 @@ impl SubgraphStream {
     }
 
     /// Tells the sink of a stored stream's feeds, and finds those whose targets have been replaced.
-    async fn prepare_sink(&mut self, sink: &mut dyn Sink) -> Result<Vec<Invalid>> {
+    async fn prepare_sink(&mut self, writer: &mut SinkWriter) -> Result<Vec<Invalid>> {
         let (load, serves, mut invalid) = (self.load(), self.serves(), Vec::new());
         for Member { mapping, record } in self.feeds.iter().filter(|_| !self.prepared) {
-            if sink.prepare(&mapping.feed).await? != record.incarnation {
+            if writer.prepare(&mapping.feed).await? != record.incarnation {
                 tracing::warn!(
                     "{} was dropped or replaced, or its rows were changed",
                     record.target
                 );
                 invalid.push(Invalid::Feed(record.id.clone()));
-            } else if !serves && !sink.begin_load(&mapping.feed, &load, true).await? {
+            } else if !serves && !writer.sink.begin_load(&mapping.feed, &load, true).await? {
                 tracing::warn!(
                     "{}: reloading, because the sink cannot resume its load",
                     self.key.subgraph
@@ -476,6 +483,12 @@ impl SubgraphStream {
         for (_, record) in self.feeds.iter_mut() {
             record.after = record.after.map(|after| after.min(head.block));
         }
+        if self.recent_reverts.len() == RECENT_REVERTS {
+            self.recent_reverts.pop_front();
+        }
+        let block = head.block;
+        self.recent_reverts
+            .push_back(ChainVersion { reorgs, block });
         follower.revert(head, reorgs, withheld);
     }
 
@@ -521,6 +534,11 @@ impl SubgraphStream {
             lag_seconds: lag.map_or(0, |(state, at)| state.unix_millis - at).max(0) as f64 / 1000.0,
             load_progress,
             loaded_rows: self.loaded_rows,
+            recent_reverts: self
+                .recent_reverts
+                .iter()
+                .map(|to| (to.reorgs, to.block))
+                .collect(),
             waiting: self.waiting.clone(),
             error: self
                 .source_error

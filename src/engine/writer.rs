@@ -1,11 +1,12 @@
 //! The engine's connection to the sink, and what has and has not been committed to it.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use super::batches::Batches;
-use crate::checkpoint::Checkpoint;
+use crate::checkpoint::{Checkpoint, Incarnation};
 use crate::model::{Lsn, Result};
-use crate::sink::{Capabilities, Flush, Sink};
+use crate::sink::{Capabilities, Feed, Flush, Sink};
 
 /// How often a destination that gets no changes records its place, so that the slot can advance.
 const TICKS_PER_HEARTBEAT: u32 = 5;
@@ -84,6 +85,10 @@ impl SinkWriter {
             Uncommitted::Lsn => !self.is_durable || self.ticks_since_durable >= TICKS_PER_HEARTBEAT,
             Uncommitted::Load | Uncommitted::Blocks => true,
         }
+    }
+
+    pub async fn prepare(&mut self, feed: &Arc<Feed>) -> Result<Incarnation> {
+        self.batches.prepare(&mut *self.sink, feed).await
     }
 
     pub async fn write_batches(&mut self) -> Result<()> {

@@ -86,7 +86,10 @@ impl EntityDelta<'_> {
     /// The change to the entity's latest version. Of several live versions, the newest counts.
     pub fn latest(&self) -> Option<EntityChange> {
         let newest = |role: fn(&VersionEvent) -> bool| {
-            self.events.iter().rfind(|event| role(event)).map(VersionEvent::live)
+            self.events
+                .iter()
+                .rfind(|event| role(event))
+                .map(VersionEvent::live)
         };
         let (before, after) = (
             newest(VersionEvent::ends_a_live_version),
@@ -100,7 +103,10 @@ impl EntityDelta<'_> {
         if self.events.iter().any(VersionEvent::starts_a_live_version) {
             return None;
         }
-        let ended = self.events.iter().rfind(|event| event.ends_a_live_version());
+        let ended = self
+            .events
+            .iter()
+            .rfind(|event| event.ends_a_live_version());
         ended.map(|event| &event.version)
     }
 
@@ -131,7 +137,8 @@ impl EntityDelta<'_> {
 
     /// An entity of which several versions were live at once, which graph-node should not allow.
     pub fn doubled(&self) -> Option<&Version> {
-        let twice = |role: fn(&VersionEvent) -> bool| self.events.iter().filter(|event| role(event)).nth(1);
+        let twice =
+            |role: fn(&VersionEvent) -> bool| self.events.iter().filter(|event| role(event)).nth(1);
         let event =
             twice(VersionEvent::ends_a_live_version).or(twice(VersionEvent::starts_a_live_version));
         event.map(|event| &event.version)

@@ -11,7 +11,11 @@ use crate::model::{Error, printable};
 
 fn stored_feeds(checkpoint: &Checkpoint) -> impl Iterator<Item = &FeedRecord> {
     let retired = checkpoint.retired.iter().map(|old| &old.feed);
-    checkpoint.streams.iter().flat_map(|stream| &stream.feeds).chain(retired)
+    checkpoint
+        .streams
+        .iter()
+        .flat_map(|stream| &stream.feeds)
+        .chain(retired)
 }
 
 /// For a subgraph that prunes. A reload must remove the versions that a reorg took and keep those
@@ -47,13 +51,17 @@ pub fn check_shared_keys<'a>(
         let feed = &mapping.feed;
         if feed.shared && feed.options.needs_distinct_keys() && !mapping.key.has_gid {
             let is_new = !stored_feeds(checkpoint).any(|stored| mapping.is_loaded_as(stored));
-            targets.entry(&feed.target).or_default().push((mapping, is_new));
+            targets
+                .entry(&feed.target)
+                .or_default()
+                .push((mapping, is_new));
         }
     }
     let collision = |feeds: &Vec<(&FeedMapping, bool)>| {
         feeds.iter().enumerate().find_map(|(index, (b, b_is_new))| {
             let mut earlier = feeds[..index].iter();
-            let (a, _) = earlier.find(|(a, a_is_new)| (*a_is_new || *b_is_new) && may_collide(a, b))?;
+            let (a, _) =
+                earlier.find(|(a, a_is_new)| (*a_is_new || *b_is_new) && may_collide(a, b))?;
             Some(describe_collision(a, b))
         })
     };

@@ -79,6 +79,15 @@ impl FeedMapping {
         self.feed.history && !self.immutable
     }
 
+    /// As [`FeedRecord`] has it. It matters only to a history.
+    pub fn range_column_name(&self) -> Option<String> {
+        let column = self
+            .range_column
+            .and_then(|index| self.feed.shape.columns.get(index));
+        let name = || column.map(|column| column.name.clone()).unwrap_or_default();
+        self.keeps_pruned_versions().then(name)
+    }
+
     /// The version's row in the sink, unless a filter leaves it out.
     pub fn row(&self, version: &Version, builders: &mut Builders) -> Result<Option<Row>> {
         let Builders { scratch, kept } = builders;

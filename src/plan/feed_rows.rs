@@ -49,12 +49,19 @@ impl<'a> FeedRows<'a> {
         vids: RangeInclusive<i64>,
     ) -> Self {
         let history = mapping.feed.history;
-        let table = ScanTable { table: mapping.table, history, after: after.filter(|_| history) };
+        let table = ScanTable {
+            table: mapping.table,
+            history,
+            after: after.filter(|_| history),
+        };
         let scan = Scan {
             deployment: binding.deployment.clone(),
             tables: vec![table],
             block,
-            from: ScanCursor { table: 0, vid: *vids.start() },
+            from: ScanCursor {
+                table: 0,
+                vid: *vids.start(),
+            },
         };
         Self {
             binding,
@@ -76,15 +83,21 @@ impl<'a> FeedRows<'a> {
                 return Ok(None);
             };
             let chunk = chunks.try_next().await?;
-            let chunk = chunk.ok_or_else(|| Error::transient("a read of the tables ended early"))?;
+            let chunk =
+                chunk.ok_or_else(|| Error::transient("a read of the tables ended early"))?;
             if chunk.next.table > 0 || chunk.next.vid > *self.vids.end() {
                 self.chunks = None;
             }
             (self.versions, self.state) = (chunk.versions.into_iter(), chunk.state);
         }
-        let mut batch = RowBatch { state: self.state.clone(), ..RowBatch::default() };
+        let mut batch = RowBatch {
+            state: self.state.clone(),
+            ..RowBatch::default()
+        };
         let mut bytes = 0;
-        while bytes < BATCH_BYTES && let Some(version) = self.versions.next() {
+        while bytes < BATCH_BYTES
+            && let Some(version) = self.versions.next()
+        {
             if self.vids.contains(&version.vid) {
                 bytes += self.add(&version, &mut batch)?;
             }
@@ -106,8 +119,20 @@ impl<'a> FeedRows<'a> {
             }
             Ok(None) | Err(_) => return Ok(0),
         };
-        let id = EventId { epoch: 0, undone: 0, block: self.block, vid: version.vid, cause: Cause::Load };
-        let change = Change { op: Op::Read, row, before: None, id, unix_millis: 0 };
+        let id = EventId {
+            epoch: 0,
+            undone: 0,
+            block: self.block,
+            vid: version.vid,
+            cause: Cause::Load,
+        };
+        let change = Change {
+            op: Op::Read,
+            row,
+            before: None,
+            id,
+            unix_millis: 0,
+        };
         let bytes = change.size();
         match required {
             true => batch.required.push(change),

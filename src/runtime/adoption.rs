@@ -35,15 +35,29 @@ type Counts = BTreeMap<Option<String>, Adoption>;
 /// The chains of one target that `--adopt` would only delete. That is no adoption: the chain has
 /// another name here, its subgraph is not in the file, or this is the wrong table.
 fn losses(adoptions: &[Adoption], networks: &BTreeSet<&str>) -> Vec<Loss> {
-    let unmatched = adoptions.iter().filter(|rows| rows.deleted > 0 && rows.matched + rows.kept == 0);
-    let known = Vec::from_iter(networks.iter().map(|name| format!("`{}`", printable(name)))).join(", ");
-    let loss = |Adoption { target, chain, deleted, .. }: &Adoption| {
+    let unmatched = adoptions
+        .iter()
+        .filter(|rows| rows.deleted > 0 && rows.matched + rows.kept == 0);
+    let known =
+        Vec::from_iter(networks.iter().map(|name| format!("`{}`", printable(name)))).join(", ");
+    let loss = |Adoption {
+                    target,
+                    chain,
+                    deleted,
+                    ..
+                }: &Adoption| {
         let which = match chain {
             Some(chain) => format!("whose `{CHAIN_COLUMN}` is `{:.100}`", printable(chain)),
             None => format!("that have no `{CHAIN_COLUMN}`"),
         };
-        let remedy = match chain.as_deref().is_some_and(|chain| networks.contains(chain)) {
-            true => "check that this is the subgraph that filled it, and wait until that has synced".into(),
+        let remedy = match chain
+            .as_deref()
+            .is_some_and(|chain| networks.contains(chain))
+        {
+            true => {
+                "check that this is the subgraph that filled it, and wait until that has synced"
+                    .into()
+            }
             false => format!(
                 "graph-node calls the pipeline's networks {known}, so set `{CHAIN_COLUMN}` to that name; \
                  if the rows are another subgraph's, add it, or give its file to the same `run --adopt`"
@@ -53,7 +67,11 @@ fn losses(adoptions: &[Adoption], networks: &BTreeSet<&str>) -> Vec<Loss> {
             "--adopt would delete all {deleted} rows of `{}` {which}, since none matches a row of the source",
             printable(target)
         );
-        Loss::new(["adopt", target, chain.as_deref().unwrap_or_default()], message, remedy)
+        Loss::new(
+            ["adopt", target, chain.as_deref().unwrap_or_default()],
+            message,
+            remedy,
+        )
     };
     unmatched.map(loss).collect()
 }
@@ -70,7 +88,10 @@ pub async fn foresee(
         for mapping in &binding.mappings {
             let served = checkpoint.served(&mapping.feed.id);
             if !served.is_some_and(|(_, feed)| mapping.is_loaded_as(feed)) {
-                targets.entry(&mapping.feed.target).or_default().push((binding, mapping));
+                targets
+                    .entry(&mapping.feed.target)
+                    .or_default()
+                    .push((binding, mapping));
             }
         }
     }
@@ -84,13 +105,21 @@ pub async fn foresee(
         if counts.is_empty() {
             continue;
         }
-        let networks = BTreeSet::from_iter(feeds.iter().map(|(binding, _)| &*binding.deployment.key.network));
+        let networks = BTreeSet::from_iter(
+            feeds
+                .iter()
+                .map(|(binding, _)| &*binding.deployment.key.network),
+        );
         for network in peer_networks(pipeline, target).await? {
             if !networks.contains(&*network) {
                 counts.remove(&Some(network));
             }
         }
-        let adoptions = counts.into_iter().map(|(chain, rows)| Adoption { target: target.into(), chain, ..rows });
+        let adoptions = counts.into_iter().map(|(chain, rows)| Adoption {
+            target: target.into(),
+            chain,
+            ..rows
+        });
         let adoptions = Vec::from_iter(adoptions);
         lost.extend(losses(&adoptions, &networks));
         all.extend(adoptions);
@@ -99,11 +128,17 @@ pub async fn foresee(
 }
 
 /// Nothing, if the target has no foreign rows.
-async fn count(source: &dyn Source, sink: &mut dyn Inspect, feeds: &[(&Binding, &FeedMapping)]) -> Result<Counts> {
+async fn count(
+    source: &dyn Source,
+    sink: &mut dyn Inspect,
+    feeds: &[(&Binding, &FeedMapping)],
+) -> Result<Counts> {
     let scope = |mapping: &FeedMapping| Scope {
         feed: mapping.feed.clone(),
         volatile: Vec::new(),
-        range_column: mapping.range_column.filter(|_| mapping.keeps_pruned_versions()),
+        range_column: mapping
+            .range_column
+            .filter(|_| mapping.keeps_pruned_versions()),
         ranges: None,
     };
     let mut counts = Counts::new();
@@ -121,11 +156,17 @@ async fn count(source: &dyn Source, sink: &mut dyn Inspect, feeds: &[(&Binding, 
         };
         let network = &binding.deployment.key.network;
         pruned.extend(state.pruned.then_some((&**network, state.earliest)));
-        let block = head.block.saturating_sub_unsigned(binding.key.confirmations);
+        let block = head
+            .block
+            .saturating_sub_unsigned(binding.key.confirmations);
         let mut rows = FeedRows::new(source, binding, mapping, block, None, i64::MIN..=i64::MAX);
         while let Some(batch) = rows.next().await? {
             for key in sink.adoption_keys(&scope(mapping), batch.required).await? {
-                expected.push(&RowSummary { key, chain: Some(network.clone()), ..RowSummary::default() })?;
+                expected.push(&RowSummary {
+                    key,
+                    chain: Some(network.clone()),
+                    ..RowSummary::default()
+                })?;
             }
         }
     }
@@ -136,7 +177,9 @@ async fn count(source: &dyn Source, sink: &mut dyn Inspect, feeds: &[(&Binding, 
         match (stored, expected) {
             (Some(row), Some(_)) => counts.entry(row.chain).or_default().matched += 1,
             (None, Some(row)) => counts.entry(row.chain).or_default().inserted += 1,
-            (Some(row), None) if is_pruned(&row, &pruned) => counts.entry(row.chain).or_default().kept += 1,
+            (Some(row), None) if is_pruned(&row, &pruned) => {
+                counts.entry(row.chain).or_default().kept += 1
+            }
             (Some(row), None) => counts.entry(row.chain).or_default().deleted += 1,
             (None, None) => {}
         }
@@ -152,13 +195,20 @@ fn is_pruned(row: &RowSummary, pruned: &BTreeMap<&str, Block>) -> bool {
         None => pruned.values().max(),
     };
     let range = row.block_range.as_deref().and_then(BlockRange::parse);
-    range.zip(block).is_some_and(|(range, block)| range.closed_by(*block))
+    range
+        .zip(block)
+        .is_some_and(|(range, block)| range.closed_by(*block))
 }
 
 /// The networks whose rows the other pipelines of this run adopt in a target of that name.
 async fn peer_networks(pipeline: &Pipeline, target: &str) -> Result<BTreeSet<String>> {
     let mut networks = BTreeSet::new();
-    for plan in pipeline.options.peers.iter().filter(|plan| plan.name != pipeline.plan.name) {
+    for plan in pipeline
+        .options
+        .peers
+        .iter()
+        .filter(|plan| plan.name != pipeline.plan.name)
+    {
         let mut deployments = Deployments::new();
         for subgraph in plan.sources.iter().flat_map(|source| &source.subgraphs) {
             match pipeline.catalog.resolve(subgraph).await {
@@ -169,8 +219,15 @@ async fn peer_networks(pipeline: &Pipeline, target: &str) -> Result<BTreeSet<Str
             }
         }
         let bindings = bind(plan, &plan.sinks, &deployments).unwrap_or_default();
-        let feeds = bindings.iter().flat_map(|binding| &binding.mappings).map(|mapping| &mapping.feed);
-        networks.extend(feeds.filter(|feed| feed.target == target).map(|feed| feed.deployment.network.clone()));
+        let feeds = bindings
+            .iter()
+            .flat_map(|binding| &binding.mappings)
+            .map(|mapping| &mapping.feed);
+        networks.extend(
+            feeds
+                .filter(|feed| feed.target == target)
+                .map(|feed| feed.deployment.network.clone()),
+        );
     }
     Ok(networks)
 }

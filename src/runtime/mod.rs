@@ -6,7 +6,9 @@
 //!  └───────────────── Demand ◄──────────────────┘  └── deployments and repairs ── Upkeep
 //! ```
 
+mod adoption;
 mod demand;
+mod forecast;
 mod monitor;
 mod pipeline;
 mod preflight;
@@ -16,6 +18,8 @@ mod upkeep;
 mod wal_reader;
 mod worker;
 
+pub use adoption::Adoption;
+pub use forecast::DestinationForecast;
 pub use monitor::{DestinationReport, Monitor, Report};
 pub use pipeline::{Options, Pipeline, Resolution};
 pub use preflight::{DestinationCheck, Preflight};

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::monitor::Monitor;
+use super::monitor::{Monitor, Report};
 use crate::checkpoint::{Checkpoint, StreamRecord};
 use crate::config::Secrets;
 use crate::engine::SourceStates;
@@ -12,7 +12,7 @@ use crate::pipeline::{Plan, SubgraphRef};
 use crate::plan::{BoundPlan, Deployments};
 use crate::sink::{Context, Destination};
 use crate::source::catalog::{Catalog, Resolved, Shards};
-use crate::source::{PostgresSource, Source, SourceOptions, Store};
+use crate::source::{PostgresSource, Source, SourceOptions, Store, registrations};
 
 /// What each subgraph of the plan resolves to, by its label.
 pub type Resolution = BTreeMap<String, Resolved>;
@@ -21,6 +21,8 @@ pub type Resolution = BTreeMap<String, Resolved>;
 pub struct Options {
     pub once: bool,
     pub adopt: bool,
+    /// All that one `run` was given. Under `adopt`, each leaves the others their chains' rows.
+    pub peers: Vec<Plan>,
     /// The ids of the losses that may happen. None of them means those that the last run stopped at.
     pub accept_loss: Option<Vec<String>>,
     pub max_retained_wal: u64,
@@ -34,6 +36,7 @@ impl Default for Options {
         Self {
             once: false,
             adopt: false,
+            peers: Vec::new(),
             accept_loss: None,
             max_retained_wal: 10 << 30,
             unbounded_wal: false,
@@ -130,6 +133,17 @@ impl Pipeline {
             }
         }
         BoundPlan::new(&self.plan, &destination.sinks, &current, &pending, &former)
+    }
+
+    /// As the pipeline last stored it in the source.
+    pub async fn last_report(&self) -> Result<Report> {
+        let all = registrations(self.source.primary().link()).await?;
+        let own = all.into_iter().find(|known| known.name == self.plan.name);
+        let stored = own.and_then(|own| own.report);
+        // A later release's report may be unreadable, and nothing but hints depends on it.
+        Ok(stored
+            .and_then(|json| serde_json::from_str(&json).ok())
+            .unwrap_or_default())
     }
 
     /// Of the deployments that are current in the plan.

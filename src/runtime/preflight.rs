@@ -5,13 +5,14 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 
+use super::forecast::DestinationForecast;
 use super::pipeline::{Pipeline, Resolution};
 use crate::checkpoint::{Checkpoint, SourceId};
-use crate::engine::{Forecast, Observation, check_owner, former_states};
-use crate::model::{Error, Lsn, Result, digest};
-use crate::plan::{Binding, BoundPlan, Deployments, bind};
+use crate::engine::check_owner;
+use crate::model::{Error, Result, digest};
+use crate::plan::{Binding, BoundPlan, Deployments, bind, exactness};
 use crate::sink::Destination;
-use crate::source::{Findings, Identity, Source, Tapped, WalCoverage};
+use crate::source::{Findings, Identity, Source, SourceState, Tapped};
 
 /// A sink that takes longer counts as away.
 const SINK_TIMEOUT: Duration = Duration::from_secs(10);
@@ -114,7 +115,12 @@ impl Preflight {
         };
         let looked = tokio::time::timeout(SINK_TIMEOUT, look).await;
         match looked.unwrap_or_else(|_| Err(Error::transient("it does not answer"))) {
-            Ok(stored) => check.checkpoint = Some(stored),
+            Ok(stored) => {
+                check
+                    .problems
+                    .extend(inexact_feeds(pipeline, &check.plan, &stored).await);
+                check.checkpoint = Some(stored);
+            }
             Err(error) => check.problems.push(error.in_sink(&destination.name)),
         }
         check
@@ -191,72 +197,37 @@ impl Preflight {
         }
     }
 
-    /// What a run would do to each destination that could be asked, and what it would lose.
-    pub async fn forecasts<'a>(
-        &self,
-        pipeline: &'a Pipeline,
-    ) -> Result<Vec<(&'a Destination, BoundPlan, Forecast)>> {
+    /// For each destination that could be asked.
+    pub async fn forecasts(&self, pipeline: &Pipeline) -> Result<Vec<DestinationForecast>> {
         let mut forecasts = Vec::new();
         for (destination, check) in pipeline.destinations.iter().zip(&self.destinations) {
-            let Some(stored) = check
-                .checkpoint
-                .as_ref()
-                .filter(|_| !check.plan.streams.is_empty())
-            else {
-                continue;
-            };
-            let plan = pipeline.bind(destination, &self.resolution, stored).await?;
-            let observation = observe(pipeline, &plan, stored).await?;
-            let forecast = Forecast::new(&plan, stored, &observation, destination.capabilities());
-            forecasts.push((destination, plan, forecast));
+            let stored = check.checkpoint.as_ref();
+            if let Some(stored) = stored.filter(|_| !check.plan.streams.is_empty()) {
+                let adopts = pipeline.options.adopt && check.problems.is_empty();
+                let plan = pipeline.bind(destination, &self.resolution, stored).await?;
+                forecasts.push(
+                    DestinationForecast::new(pipeline, destination, plan, stored, adopts).await?,
+                );
+            }
         }
         Ok(forecasts)
     }
 }
 
-/// Reads what a run would learn by tapping the tables, without tapping them.
-async fn observe(
-    pipeline: &Pipeline,
-    plan: &BoundPlan,
-    stored: &Checkpoint,
-) -> Result<Observation> {
-    let source = &*pipeline.source;
-    let mut observation = Observation {
-        states: pipeline.states(plan).await?,
-        ..Observation::default()
-    };
-    let streams = stored.streams.iter().map(|stream| &stream.deployment);
-    let others = streams.chain(stored.retired.iter().map(|old| &old.deployment));
-    let others = Vec::from_iter(others.filter(|key| !observation.states.contains_key(key)));
-    observation
-        .states
-        .extend(former_states(source, others).await?);
-    for stream in &stored.streams {
-        let (Some(position), Some(binding)) = (
-            stream.position(),
-            plan.binding(&stream.key, &stream.deployment),
-        ) else {
-            continue;
-        };
-        let deployment = &binding.deployment;
-        let slot = source.shard(&deployment.key.shard)?.slot().await?;
-        let Some((generation, slot)) = source.generation(deployment).await?.zip(slot) else {
-            continue;
-        };
-        let stored = binding
-            .mappings
-            .iter()
-            .filter(|mapping| stream.feeds.iter().any(|feed| feed.id == mapping.feed.id));
-        let tables = Vec::from_iter(stored.map(|mapping| mapping.table));
-        let covered = source.covers(deployment, &tables, position.wal.lsn).await?;
-        let coverage = WalCoverage {
-            generation,
-            slot_from: slot.confirmed,
-            tables_from: if covered { Lsn(0) } else { Lsn(u64::MAX) },
-        };
-        observation
-            .coverage
-            .insert((stream.key.clone(), stream.deployment.clone()), coverage);
+async fn inexact_feeds(pipeline: &Pipeline, plan: &BoundPlan, stored: &Checkpoint) -> Vec<Error> {
+    let bindings = plan.streams.iter().map(|stream| &stream.current);
+    let mut problems = exactness::check_shared_keys(bindings.clone(), stored);
+    for binding in bindings {
+        let mut if_pruned = exactness::check_pruned_history(binding, stored);
+        if !if_pruned.is_empty() {
+            match pipeline.source.state(&binding.deployment).await {
+                Ok(state) => {
+                    if_pruned.retain(|_| state.as_ref().is_some_and(SourceState::may_prune))
+                }
+                Err(error) => if_pruned = vec![error],
+            }
+        }
+        problems.append(&mut if_pruned);
     }
-    Ok(observation)
+    problems
 }

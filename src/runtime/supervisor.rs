@@ -19,7 +19,7 @@ use super::worker::Worker;
 use crate::engine::{Consent, Settings};
 use crate::model::{Error, Result};
 use crate::retry::Backoff;
-use crate::source::{PipelineLock, registrations};
+use crate::source::PipelineLock;
 
 /// How long sinks get to commit when the pipeline stops. What they miss is done again next time.
 const GRACE: Duration = Duration::from_secs(6);
@@ -111,12 +111,17 @@ async fn try_start(pipeline: &Pipeline) -> Result<Started> {
     }
     pipeline.store.record_identity(&preflight.identity).await?;
 
-    let last = last_report(pipeline).await?;
+    let last = pipeline.last_report().await?;
     let consent = match &pipeline.options.accept_loss {
         None => Consent::default(),
         Some(ids) if !ids.is_empty() => Consent(ids.iter().cloned().collect()),
         Some(_) => announced_losses(pipeline, &preflight, &last).await?,
     };
+    if pipeline.options.adopt {
+        let forecasts = preflight.forecasts(pipeline).await?;
+        let losses = Vec::from_iter(forecasts.into_iter().flat_map(|all| all.adoption_losses));
+        consent.check(&losses)?;
+    }
     pipeline.monitor.update(|report| report.start_after(last));
     let desired = Desired {
         resolution: preflight.resolution.clone(),
@@ -157,26 +162,13 @@ async fn check(pipeline: &Pipeline) -> Result<Preflight> {
     if has_run && !preflight.name_is_taken {
         // For `status`. The error itself is about to be shown, so a failure here is of no interest.
         let _ = async {
-            let mut report = last_report(pipeline).await?;
+            let mut report = pipeline.last_report().await?;
             report.stop(Some(&error));
             pipeline.store.report(&report.to_json()).await
         }
         .await;
     }
     Err(error)
-}
-
-async fn last_report(pipeline: &Pipeline) -> Result<Report> {
-    let mut known = registrations(pipeline.source.primary().link())
-        .await?
-        .into_iter();
-    let stored = known
-        .find(|known| known.name == pipeline.plan.name)
-        .and_then(|own| own.report);
-    // A later release's report may be unreadable, and nothing but hints depends on it.
-    Ok(stored
-        .and_then(|json| serde_json::from_str(&json).ok())
-        .unwrap_or_default())
 }
 
 /// What a bare `--accept-loss` accepts: the losses that the last run stopped at or, if it stopped
@@ -196,7 +188,7 @@ async fn announced_losses(
             .forecasts(pipeline)
             .await?
             .into_iter()
-            .flat_map(|(.., forecast)| forecast.losses);
+            .flat_map(|forecast| forecast.losses());
         consent.0.extend(losses.map(|loss| loss.id));
     }
     Ok(consent)

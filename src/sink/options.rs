@@ -47,6 +47,11 @@ pub trait SinkOptions: Erased + Debug + Send + Sync {
         false
     }
 
+    /// Whether a delete by one feed would remove another's row of the same key for good.
+    fn needs_distinct_keys(&self) -> bool {
+        false
+    }
+
     /// Whether one destination can serve this sink and another of the same type and secret.
     fn shares_destination(&self, _other: &AnyOptions) -> bool {
         true

@@ -146,7 +146,8 @@ impl Source for PostgresSource {
     ) -> BoxFuture<'static, Result<BlockRangeRead>> {
         let shard = self.shard(&request.deployment.key.shard).cloned();
         let task = tokio::spawn(async move {
-            let blocks = |client: Arc<Client>| async move { block_range::read(&client, &request).await };
+            let blocks =
+                |client: Arc<Client>| async move { block_range::read(&client, &request).await };
             Ok(unless_blocking(&shard?.db, blocks)
                 .await?
                 .unwrap_or(BlockRangeRead::TooLarge))

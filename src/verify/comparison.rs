@@ -69,15 +69,23 @@ impl<'a> Comparison<'a> {
                 range_column: age_column.filter(|_| mapping.keeps_pruned_versions()),
                 ranges: None,
             },
-            tries_digests: mapping.in_order && !sql.projects() && !sql.filters() && sql.key_is_stable(),
+            tries_digests: mapping.in_order
+                && !sql.projects()
+                && !sql.filters()
+                && sql.key_is_stable(),
             unsettled: None,
             interrupted: false,
         }
     }
 
     pub async fn attempt(&mut self, sink: &mut dyn Inspect) -> Result<Verdict, NoVerdict> {
-        if self.tries_digests && let Some(block) = self.compare_digests(sink).await? {
-            return Ok(Verdict::Equal { block, unchecked: 0 });
+        if self.tries_digests
+            && let Some(block) = self.compare_digests(sink).await?
+        {
+            return Ok(Verdict::Equal {
+                block,
+                unchecked: 0,
+            });
         }
         let reading = sink.rows(&self.scope).await?;
         let position = self.position(reading.checkpoint.as_ref())?;
@@ -89,7 +97,12 @@ impl<'a> Comparison<'a> {
         let mut tally = Tally::new(pruned);
         stored.join(expected, |stored, expected| tally.add(stored, expected))?;
 
-        let Tally { differences, keys, unchecked, .. } = tally;
+        let Tally {
+            differences,
+            keys,
+            unchecked,
+            ..
+        } = tally;
         let SinkPosition { at, epoch, .. } = position;
         let block = at.block;
         self.unsettled = match (self.unsettled.take(), keys) {
@@ -105,7 +118,12 @@ impl<'a> Comparison<'a> {
         let deployment = &self.binding.deployment.key;
         if undisturbed || asks && reorgs::spared(self.pipeline, deployment, at, reorgs).await? {
             let differences = differences.into();
-            return Ok(Verdict::Different { block, unchecked, epoch, differences });
+            return Ok(Verdict::Different {
+                block,
+                unchecked,
+                epoch,
+                differences,
+            });
         }
         Err(moved_on("has had a reorg since", block).into())
     }
@@ -120,32 +138,56 @@ impl<'a> Comparison<'a> {
         if position.events.partial > 0 {
             return Err(Error::transient("a rewind is being delivered").into());
         }
-        let at = ChainVersion { reorgs: position.wal.reorgs, block: position.blocks.delivered };
-        Ok(SinkPosition { at, epoch: feed.epoch, after: feed.after })
+        let at = ChainVersion {
+            reorgs: position.wal.reorgs,
+            block: position.blocks.delivered,
+        };
+        Ok(SinkPosition {
+            at,
+            epoch: feed.epoch,
+            after: feed.after,
+        })
     }
 
     /// Closes the ranges whose digests agree. Returns the block if that leaves none open.
-    async fn compare_digests(&mut self, sink: &mut dyn Inspect) -> Result<Option<Block>, NoVerdict> {
+    async fn compare_digests(
+        &mut self,
+        sink: &mut dyn Inspect,
+    ) -> Result<Option<Block>, NoVerdict> {
         let (source, deployment) = (&self.pipeline.source, &*self.binding.deployment);
         if self.scope.ranges.is_none() {
             let starts = source.range_starts(deployment, self.mapping.table).await?;
             let open = (0..starts.len()).collect();
             self.scope.ranges = Some(Ranges { starts, open });
         }
-        let pruned = source.state(deployment).await?.map_or(0, |state| state.earliest);
+        let pruned = source
+            .state(deployment)
+            .await?
+            .map_or(0, |state| state.earliest);
         let reading = sink.digests(&self.scope, pruned).await?;
         let Some(digests) = reading.content else {
             (self.tries_digests, self.scope.ranges) = (false, None);
             return Ok(None);
         };
         let SinkPosition { at, after, .. } = self.position(reading.checkpoint.as_ref())?;
-        let part = ScanTable { table: self.mapping.table, history: self.mapping.feed.history, after };
-        let selection = Selection { deployment, part, block: at.block, pruned };
+        let part = ScanTable {
+            table: self.mapping.table,
+            history: self.mapping.feed.history,
+            after,
+        };
+        let selection = Selection {
+            deployment,
+            part,
+            block: at.block,
+            pruned,
+        };
         let Some(ranges) = &mut self.scope.ranges else {
             return Ok(None);
         };
         for index in ranges.open.clone() {
-            let (digest, state) = source.digest(&selection, vids(ranges, index..=index)).await?;
+            let (digest, state) = source
+                .digest(&selection, vids(ranges, index..=index))
+                .await?;
             check_readable(&state, at)?;
             if digests.get(index) == Some(&digest) {
                 ranges.open.retain(|open| *open != index);
@@ -161,7 +203,8 @@ impl<'a> Comparison<'a> {
             return vec![i64::MIN..=i64::MAX];
         };
         let runs = ranges.open.chunk_by(|a, b| a + 1 == *b);
-        runs.filter_map(|run| Some(vids(ranges, *run.first()?..=*run.last()?))).collect()
+        runs.filter_map(|run| Some(vids(ranges, *run.first()?..=*run.last()?)))
+            .collect()
     }
 
     /// The rows that the sink should have, those that it may have besides, and the source's count of
@@ -172,15 +215,21 @@ impl<'a> Comparison<'a> {
         SinkPosition { at, after, .. }: SinkPosition,
     ) -> Result<(Rows, Pruned, i32), Error> {
         let (source, mapping) = (&*self.pipeline.source, self.mapping);
-        let (mut expected, mut state, mut recent_vid) = (Rows::default(), SourceState::default(), None);
+        let (mut expected, mut state, mut recent_vid) =
+            (Rows::default(), SourceState::default(), None);
         for vids in self.open_spans() {
             let mut rows = FeedRows::new(source, self.binding, mapping, at.block, after, vids);
             while let Some(batch) = rows.next().await? {
                 check_readable(&batch.state, at)?;
                 let pruned_since = batch.state.earliest > state.earliest;
-                recent_vid = recent_vid.filter(|_| !pruned_since).or(batch.first_recent_vid);
+                recent_vid = recent_vid
+                    .filter(|_| !pruned_since)
+                    .or(batch.first_recent_vid);
                 state = batch.state;
-                for (status, changes) in [(RowStatus::Ours, batch.required), (RowStatus::Optional, batch.optional)] {
+                for (status, changes) in [
+                    (RowStatus::Ours, batch.required),
+                    (RowStatus::Optional, batch.optional),
+                ] {
                     if !changes.is_empty() {
                         for summary in sink.expect(&self.scope, changes).await? {
                             expected.push(&RowSummary { status, ..summary })?;
@@ -207,7 +256,10 @@ fn vids(ranges: &Ranges, indexes: RangeInclusive<usize>) -> RangeInclusive<i64> 
 
 /// Fails unless the tables have the sink's block, on whichever fork.
 fn check_readable(state: &SourceState, at: ChainVersion) -> Result<(), Error> {
-    let has_block = state.head.as_ref().is_some_and(|head| head.block >= at.block);
+    let has_block = state
+        .head
+        .as_ref()
+        .is_some_and(|head| head.block >= at.block);
     let what = if state.earliest > at.block {
         "has pruned its history past"
     } else if has_block && state.reorgs >= at.reorgs {

@@ -27,9 +27,12 @@ pub struct Finding {
 pub enum Verdict {
     Equal {
         block: Block,
+        /// The rows that could not be compared.
+        unchecked: u64,
     },
     Different {
         block: Block,
+        unchecked: u64,
         /// Of the load whose result differs.
         #[serde(skip)]
         epoch: u32,
@@ -37,13 +40,9 @@ pub enum Verdict {
         differences: Box<Differences>,
     },
     /// The sink has nothing to compare: the table or topic is gone, or was never loaded.
-    Absent {
-        reason: String,
-    },
+    Absent { reason: String },
     /// The source could not say what the sink should hold, or one of them could not be read.
-    Inconclusive {
-        reason: String,
-    },
+    Inconclusive { reason: String },
     /// Its type of sink cannot be read back.
     Skipped,
 }

@@ -3,6 +3,8 @@
 
 mod comparison;
 mod finding;
+mod reorgs;
+mod tally;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -11,10 +13,10 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use self::comparison::Comparison;
+use self::comparison::{Comparison, NoVerdict};
 pub use self::finding::{Differences, Finding, Keys, Verdict};
 use crate::checkpoint::Checkpoint;
-use crate::model::{FeedId, Result};
+use crate::model::{Error, FeedId, Result};
 use crate::plan::{Binding, Deployments, FeedMapping, bind};
 use crate::runtime::{self, Pipeline};
 use crate::sink::{Destination, Sink};
@@ -26,7 +28,7 @@ const LEAST_ATTEMPTS: u32 = 3;
 pub struct Verifier {
     /// Made with `once`, since a repair may have to run it.
     pub pipeline: Arc<Pipeline>,
-    /// How long to go on trying a feed while the source cannot speak for the sink's block.
+    /// How long to go on trying a feed while the source cannot be read as of the sink's block.
     pub patience: Duration,
 }
 
@@ -61,19 +63,19 @@ impl Verifier {
             .await;
             let stored = checkpoint.as_ref().ok().and_then(Option::as_ref);
             for binding in self.bindings(destination, &current, stored).await? {
-                for route in binding
+                for mapping in binding
                     .mappings
                     .iter()
-                    .filter(|route| wanted(&route.feed.id))
+                    .filter(|mapping| wanted(&mapping.feed.id))
                 {
                     let verdict = match &checkpoint {
                         Ok(_) => {
-                            self.verify_feed(destination, &mut sink, &binding, route)
+                            self.verify_feed(destination, &mut sink, &binding, mapping)
                                 .await
                         }
                         Err(error) => Err(error.clone()),
                     };
-                    let feed = &route.feed;
+                    let feed = &mapping.feed;
                     findings.push(Finding {
                         sink: feed.sink.clone(),
                         target: feed.target.clone(),
@@ -105,7 +107,7 @@ impl Verifier {
         })
     }
 
-    /// Each lane with the deployment that serves it, which a new version may be about to replace.
+    /// Each stream with the deployment that serves it, which a new version may be about to replace.
     async fn bindings(
         &self,
         destination: &Destination,
@@ -115,21 +117,21 @@ impl Verifier {
         let Pipeline { plan, catalog, .. } = &*self.pipeline;
         let mut bindings = bind(plan, &destination.sinks, current)?;
         for binding in &mut bindings {
-            let mut tracks = checkpoint.iter().flat_map(|checkpoint| &checkpoint.streams);
-            let former = tracks.find(|track| {
-                track.serves()
-                    && track.key == binding.key
-                    && track.deployment != binding.deployment.key
+            let mut streams = checkpoint.iter().flat_map(|checkpoint| &checkpoint.streams);
+            let former = streams.find(|stream| {
+                stream.serves()
+                    && stream.key == binding.key
+                    && stream.deployment != binding.deployment.key
             });
-            if let Some(track) = former
-                && let Some(deployment) = catalog.deployment(&track.deployment).await?
+            if let Some(stream) = former
+                && let Some(deployment) = catalog.deployment(&stream.deployment).await?
             {
                 let mut deployments = current.clone();
-                deployments.insert(track.key.subgraph.clone(), deployment);
-                let mut lanes = bind(plan, &destination.sinks, &deployments)
+                deployments.insert(stream.key.subgraph.clone(), deployment);
+                let mut rebound = bind(plan, &destination.sinks, &deployments)
                     .into_iter()
                     .flatten();
-                if let Some(former) = lanes.find(|former| former.key == track.key) {
+                if let Some(former) = rebound.find(|former| former.key == stream.key) {
                     *binding = former;
                 }
             }
@@ -142,9 +144,9 @@ impl Verifier {
         destination: &Destination,
         connection: &mut Option<Box<dyn Sink>>,
         binding: &Binding,
-        route: &FeedMapping,
+        mapping: &FeedMapping,
     ) -> Result<Verdict> {
-        let mut comparison = Comparison::new(&self.pipeline.source, binding, route);
+        let mut comparison = Comparison::new(&self.pipeline, binding, mapping);
         let (start, mut attempts) = (Instant::now(), 0);
         loop {
             let Some(sink) = self.connected(destination, connection).await?.inspect() else {
@@ -159,10 +161,14 @@ impl Verifier {
             attempts += 1;
             // Without a writer, the sink's block stays where it is.
             let moves = self.is_running().await?;
-            if !moves && error == comparison::not_loaded() {
-                let reason = "it has not been loaded as the file describes it".into();
-                return Ok(Verdict::Absent { reason });
-            }
+            let error = match error {
+                NoVerdict::Failed(error) => error,
+                NoVerdict::NotLoaded if moves => Error::transient("its load has not ended"),
+                NoVerdict::NotLoaded => {
+                    let reason = "it has not been loaded as the file describes it".into();
+                    return Ok(Verdict::Absent { reason });
+                }
+            };
             if !error.is_transient()
                 || attempts >= LEAST_ATTEMPTS && (!moves || start.elapsed() > self.patience)
             {

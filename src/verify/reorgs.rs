@@ -24,8 +24,14 @@ pub async fn spared(
         let report: Report = pipeline.last_report().await?;
         let streams = report.destinations.iter().flat_map(|sink| &sink.streams);
         let streams = streams.filter(|stream| stream.deployment == *deployment);
-        let reverts = Vec::from_iter(streams.flat_map(|stream| stream.recent_reverts.iter().copied()));
-        let target = |number: i32| reverts.iter().find(|revert| revert.0 == number).map(|revert| revert.1);
+        let reverts =
+            Vec::from_iter(streams.flat_map(|stream| stream.recent_reverts.iter().copied()));
+        let target = |number: i32| {
+            reverts
+                .iter()
+                .find(|revert| revert.0 == number)
+                .map(|revert| revert.1)
+        };
         let targets = Vec::from_iter((at.reorgs + 1..=through).map(target));
         if targets.iter().flatten().any(|block| *block < at.block) {
             return Ok(false);

@@ -16,7 +16,9 @@ pub enum Pruned {
     /// Those whose block range ends by this block.
     ClosedBy(Block),
     /// The rows have no block range. Vids rise with blocks, so those from this one on are too recent.
-    Before { vid: Option<i64> },
+    Before {
+        vid: Option<i64>,
+    },
 }
 
 pub struct Tally {
@@ -31,7 +33,13 @@ pub struct Tally {
 
 impl Tally {
     pub fn new(pruned: Pruned) -> Self {
-        Self { pruned, differences: Differences::default(), keys: Some(HashSet::new()), key_bytes: 0, unchecked: 0 }
+        Self {
+            pruned,
+            differences: Differences::default(),
+            keys: Some(HashSet::new()),
+            key_bytes: 0,
+            unchecked: 0,
+        }
     }
 
     pub fn add(&mut self, stored: Option<RowSummary>, expected: Option<RowSummary>) {
@@ -46,7 +54,9 @@ impl Tally {
             (None, Some(expected)) => (&mut self.differences.missing, expected),
             (Some(stored), Some(expected)) if stored.fingerprint == expected.fingerprint => return,
             (Some(_), Some(expected)) => (&mut self.differences.changed, expected),
-            (Some(stored), None) if stored.status == RowStatus::Foreign => (&mut self.differences.foreign, stored),
+            (Some(stored), None) if stored.status == RowStatus::Foreign => {
+                (&mut self.differences.foreign, stored)
+            }
             (Some(stored), None) if self.pruned.may_hold(&stored) => {
                 self.unchecked += u64::from(matches!(self.pruned, Pruned::Before { .. }));
                 return;
@@ -67,7 +77,9 @@ impl Pruned {
         let text = row.block_range.as_deref();
         match self {
             Self::Nothing => false,
-            Self::ClosedBy(block) => text.and_then(BlockRange::parse).is_some_and(|range| range.closed_by(block)),
+            Self::ClosedBy(block) => text
+                .and_then(BlockRange::parse)
+                .is_some_and(|range| range.closed_by(block)),
             Self::Before { vid: recent } => {
                 let vid = text.and_then(|text| text.parse::<i64>().ok());
                 vid.zip(recent).is_none_or(|(vid, recent)| vid < recent)

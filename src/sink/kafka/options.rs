@@ -68,6 +68,10 @@ impl SinkOptions for KafkaOptions {
         format!("{} {}", self.encoding().fingerprint(), self.upsert_mode())
     }
 
+    fn needs_distinct_keys(&self) -> bool {
+        true
+    }
+
     fn shares_destination(&self, other: &AnyOptions) -> bool {
         let other = other.get::<Self>();
         other.is_ok_and(|other| other.properties == self.properties)

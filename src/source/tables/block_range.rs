@@ -15,7 +15,10 @@ const UPPER: &str = "coalesce(upper(block_range), 2147483647)";
 
 pub async fn read(client: &Client, request: &BlockRangeRequest) -> Result<BlockRangeRead> {
     let (after, through) = (request.after.block, request.through);
-    let relations = request.tables.iter().map(|part| Relation::of(&request.deployment, part.table));
+    let relations = request
+        .tables
+        .iter()
+        .map(|part| Relation::of(&request.deployment, part.table));
     let relations = relations.collect::<Result<Vec<_>>>()?;
     begin(client, &relations.iter().collect::<Vec<_>>(), "").await?;
     let state = head::require(client, &request.deployment).await?;
@@ -34,10 +37,12 @@ pub async fn read(client: &Client, request: &BlockRangeRequest) -> Result<BlockR
     let (mut events, mut could_sort) = (Sorter::default(), true);
     let is_whole = copy_and_end(client, &all_selects, splittable, |index, version| {
         let BlockRangeTable { table, net } = parts[index];
-        let pushed = version.events_within(table, after, through).try_for_each(|event| {
-            let block = if net { through } else { event.block };
-            events.push(VersionEvent { block, ..event })
-        });
+        let pushed = version
+            .events_within(table, after, through)
+            .try_for_each(|event| {
+                let block = if net { through } else { event.block };
+                events.push(VersionEvent { block, ..event })
+            });
         pushed.inspect_err(|_| could_sort = false)
     })
     .await;

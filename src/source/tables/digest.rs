@@ -93,9 +93,7 @@ async fn ask<T: tokio_postgres::types::FromSqlOwned>(
 ) -> Result<(Option<T>, SourceState)> {
     begin(client, &[relation], "set local enable_sort = off;").await?;
     let state = head::require(client, deployment).await?;
-    let row = client.query_typed(sql, &[]).await
-        .map_err(classify)?
-        .pop();
+    let row = client.query_typed(sql, &[]).await.map_err(classify)?.pop();
     end(client).await?;
     Ok((row.map_or(Ok(None), |row| column(&row, 0))?, state))
 }

@@ -53,7 +53,9 @@ pub async fn still_live(
         Ok(())
     });
     if !is_whole.await? {
-        return Err(Error::transient("the source cancelled a read of its tables"));
+        return Err(Error::transient(
+            "the source cancelled a read of its tables",
+        ));
     }
     Ok((state, found))
 }

@@ -111,4 +111,3 @@ pub(super) fn wanted(relation: &Relation<'_>, part: &ScanTable, block: Block) ->
     }
     wanted
 }
-

@@ -34,7 +34,11 @@ pub async fn scan(
             vids: None,
             rows: fixed_rows.unwrap_or(FIRST_CHUNK_ROWS),
         };
-        let mut from = Some(if index == scan.from.table { scan.from.vid } else { i64::MIN });
+        let mut from = Some(if index == scan.from.table {
+            scan.from.vid
+        } else {
+            i64::MIN
+        });
         while let Some(vid) = from {
             let (chunk, bytes) = reader.read(vid).await?;
             reader.rows = fixed_rows.map_or(reader.rows, |fixed| fixed.min(reader.rows));
@@ -75,7 +79,9 @@ impl TableReader<'_> {
             self.relation.name, self.rows
         );
         let row = client.query_typed_one(&sql, &[]).await.map_err(classify)?;
-        let (first, last) = *self.vids.get_or_insert((column(&row, 0)?, column(&row, 1)?));
+        let (first, last) = *self
+            .vids
+            .get_or_insert((column(&row, 0)?, column(&row, 1)?));
         let mut next = column::<Option<i64>>(&row, 2)?.filter(|next| *next <= last);
         // `is true` hides the condition from the indexes, so that the primary key drives the read.
         let select = format!(
@@ -97,15 +103,21 @@ impl TableReader<'_> {
         })
         .await?;
         if !is_whole && !splittable {
-            return Err(Error::transient("the source cancelled a read of its tables"));
+            return Err(Error::transient(
+                "the source cancelled a read of its tables",
+            ));
         }
         let fitting = if is_whole && !is_cut {
             self.rows * CHUNK_BYTES as i64 / bytes.max(CHUNK_BYTES / 4) as i64
         } else {
             // The rest is read again.
-            next = versions.last().map_or(Some(from), |version| version.vid.checked_add(1));
+            next = versions
+                .last()
+                .map_or(Some(from), |version| version.vid.checked_add(1));
             match versions.last() {
-                Some(latest) => (versions.len() / 4).min(CHUNK_BYTES / latest.fields.encoded().len()) as i64,
+                Some(latest) => {
+                    (versions.len() / 4).min(CHUNK_BYTES / latest.fields.encoded().len()) as i64
+                }
                 None => self.rows / 4,
             }
         };
@@ -113,10 +125,19 @@ impl TableReader<'_> {
 
         let (next, done) = match next {
             Some(vid) => (
-                ScanCursor { table: self.index, vid },
+                ScanCursor {
+                    table: self.index,
+                    vid,
+                },
                 (vid as f64 - first as f64) / (last as f64 - first as f64 + 1.0),
             ),
-            None => (ScanCursor { table: self.index + 1, ..ScanCursor::START }, 1.0),
+            None => (
+                ScanCursor {
+                    table: self.index + 1,
+                    ..ScanCursor::START
+                },
+                1.0,
+            ),
         };
         let chunk = Chunk {
             table: self.part.table,

@@ -35,7 +35,9 @@ pub(super) async fn begin(
          lock table {} in access share mode",
         names.join(", ")
     );
-    client.batch_execute(&sql).await
+    client
+        .batch_execute(&sql)
+        .await
         .map_err(|error| match error.code() {
         Some(&SqlState::UNDEFINED_TABLE | &SqlState::INVALID_SCHEMA_NAME)
         // A prune rebuild drops the role's grant with the old table; the next set-up restores it.
@@ -67,7 +69,11 @@ pub(super) async fn copy_and_end(
     let statements = statements.into_iter().collect::<Result<Vec<_>>>()?;
 
     // A statement is sent when its future is first polled.
-    let mut limit = pin!(maybe_done(client.batch_execute(if splittable { SPLITTABLE } else { "" })));
+    let mut limit = pin!(maybe_done(client.batch_execute(if splittable {
+        SPLITTABLE
+    } else {
+        ""
+    })));
     let _ = poll!(&mut limit);
     let mut copies = Vec::new();
     for statement in &statements {

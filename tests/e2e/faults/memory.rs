@@ -8,7 +8,10 @@ const NOTES: &[&str] = &["note"];
 
 fn notes() -> World {
     let postgres = Postgres::with(&["default_toast_compression=lz4"]);
-    World::on(postgres, Layout::entity("Note", "note", "body: String", "body text"))
+    World::on(
+        postgres,
+        Layout::entity("Note", "note", "body: String", "body text"),
+    )
 }
 
 /// One block that saves the notes `large-1` and so on, each with a body of `bytes`.
@@ -36,7 +39,10 @@ fn check(w: &World, run: &mut Running, path: &str) {
         "select distinct on (id) {summary} from {table} where upper_inf(block_range) order by id, vid desc"
     );
     let sink = format!("select {summary} from note order by id");
-    assert!(w.source.rows(&source) == w.sink.rows(&sink), "{path} is wrong");
+    assert!(
+        w.source.rows(&source) == w.sink.rows(&sink),
+        "{path} is wrong"
+    );
     let peak = run.peak_memory();
     println!("{path}: {} MB", peak / 1_000_000);
     assert!(peak < LIMIT, "{path} took {} MB", peak / 1_000_000);
@@ -76,18 +82,26 @@ fn large_values_take_bounded_memory_on_every_path() {
     check(&w, &mut run, "a backlog");
     run.terminate().succeeds();
 
-    w.sink.run("update note set body = 'wrong' where id = 'large-1'");
+    w.sink
+        .run("update note set body = 'wrong' where id = 'large-1'");
     let (mut verify, mut peak) = (tap.spawn(&["verify", "pipeline.yaml"]), 0);
     let status = format!("/proc/{}/status", verify.process.pid());
     eventually("verify ends", || {
         let text = std::fs::read_to_string(&status).unwrap_or_default();
-        let kilobytes = text.split("VmHWM:").nth(1).and_then(|rest| rest.split_whitespace().next());
+        let kilobytes = text
+            .split("VmHWM:")
+            .nth(1)
+            .and_then(|rest| rest.split_whitespace().next());
         peak = kilobytes.map_or(peak, |kilobytes| kilobytes.parse::<usize>().unwrap() << 10);
         !verify.is_alive()
     });
     verify.wait().fails(1, &[]).prints(&["large-1"]);
     println!("verify: {} MB", peak / 1_000_000);
-    assert!((1..LIMIT).contains(&peak), "verify took {} MB", peak / 1_000_000);
+    assert!(
+        (1..LIMIT).contains(&peak),
+        "verify took {} MB",
+        peak / 1_000_000
+    );
 }
 
 #[test]
@@ -102,7 +116,10 @@ fn a_row_over_128_mib_comes_through_the_log() {
     w.subgraph.block(&[]);
     w.subgraph.revert(1);
     run.catch_up(&w.sink, &w.subgraph);
-    assert_eq!(w.sink.value("select max(octet_length(body)) from note"), "135000000");
+    assert_eq!(
+        w.sink.value("select max(octet_length(body)) from note"),
+        "135000000"
+    );
     assert!(!run.stderr().contains("retrying"));
 }
 
@@ -111,7 +128,9 @@ fn a_backlog_of_small_blocks_needs_no_temporary_folder() {
     let w = World::new();
     let parent = temp_dir();
     let folder = parent.path().join("absent");
-    let tap = w.tap(&mirror(BOTH, BOTH)).env("TMPDIR", folder.to_str().unwrap());
+    let tap = w
+        .tap(&mirror(BOTH, BOTH))
+        .env("TMPDIR", folder.to_str().unwrap());
     w.subgraph.bulk("account", 1500);
     tap.once().succeeds();
     (0..20).for_each(|_| _ = w.subgraph.bulk("account", 1500));

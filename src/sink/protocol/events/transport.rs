@@ -156,8 +156,6 @@ impl JsonLog {
 
 #[async_trait]
 impl EventLog for JsonLog {
-    }
-
     async fn append(&mut self, feed: &Arc<Feed>, changes: Vec<Change>) -> Result<()> {
         let encoder = JsonEncoder::new(feed, self.transport.encoding(feed)?, true);
         let (mut batch, mut bytes) = (Vec::new(), 0);

@@ -20,6 +20,7 @@ pub const CAPABILITIES: Capabilities = Capabilities {
     atomic: true,
     state_only: true,
     stages: true,
+    keeps_events: false,
     commit_every: None,
 };
 
@@ -211,10 +212,6 @@ impl<S: Store> TableSink<S> {
 
 #[async_trait]
 impl<S: Store> Sink for TableSink<S> {
-    fn capabilities(&self) -> Capabilities {
-        CAPABILITIES
-    }
-
     async fn check(&mut self, feeds: &[Arc<Feed>]) -> Vec<Error> {
         setup::check(&mut self.db.store, &self.context, feeds).await
     }
@@ -261,7 +258,7 @@ impl<S: Store> Sink for TableSink<S> {
         self.diagnose(written).await
     }
 
-    async fn end_copy(&mut self, feed: &Arc<Feed>) -> Result<()> {
+    async fn end_copy(&mut self, feed: &Arc<Feed>, _load: &Load) -> Result<()> {
         self.uncommitted = true;
         let mut target = self.lock(feed).await?;
         load::end_copy(&mut self.db.store, &mut target).await?;

@@ -20,6 +20,7 @@ pub const CAPABILITIES: Capabilities = Capabilities {
     atomic: false,
     state_only: true,
     stages: false,
+    keeps_events: false,
     commit_every: None,
 };
 
@@ -178,7 +179,6 @@ fn changed(target: &str, how: &str) -> Error {
 
 #[async_trait]
 impl<S: UpsertStore> Sink for UpsertSink<S> {
-fn capabilities(&self) -> Capabilities { Capabilities::default() }
     async fn check(&mut self, feeds: &[Arc<Feed>]) -> Vec<Error> {
         let mut errors = self.store.check(feeds, self.lock.is_none()).await;
         if errors.is_empty() {

@@ -37,7 +37,10 @@ fn notes(settings: &[&str]) -> World {
 fn streaming(w: &World, tap: &Tap) -> Running {
     let mut run = tap.run();
     run.catch_up(&w.sink, &w.subgraph);
-    run.until("it streams", || w.source.has("pg_stat_replication where state = 'streaming'"));
+    run.until("it streams", || {
+        w.source
+            .has("pg_stat_replication where state = 'streaming'")
+    });
     run
 }
 
@@ -45,9 +48,13 @@ fn one_row_crosses_a_slow_network(leg: Leg) {
     let w = notes(&[]);
     let server = w.postgres.port;
     let port = listen(move |client| {
-        forward(client, server, |reply| sleep(SLOW * reply.len() as u32 / ROW_BYTES));
+        forward(client, server, |reply| {
+            sleep(SLOW * reply.len() as u32 / ROW_BYTES)
+        });
     });
-    let tap = w.tap(&mirror(&["note"], &[])).source(&url_at(&w.source, port));
+    let tap = w
+        .tap(&mirror(&["note"], &[]))
+        .source(&url_at(&w.source, port));
     let early = (leg == Leg::Log).then(|| streaming(&w, &tap));
     let body = "x".repeat(ROW_BYTES as usize);
     w.subgraph.block(&[set("note", "large").with("body", body)]);
@@ -63,13 +70,21 @@ fn a_sender_skips_a_huge_transaction() {
     let mut run = streaming(&w, &w.tap(&mirror(&["note"], &[])));
     let mut writer = w.source.client();
     w.source.run("create table other (n int)");
-    writer.batch_execute("begin; insert into other select generate_series(1, 1500000)").unwrap();
+    writer
+        .batch_execute("begin; insert into other select generate_series(1, 1500000)")
+        .unwrap();
     let written = w.source.value("select pg_current_wal_lsn()");
     run.until("the sender has read it", || {
-        w.source.has(&format!("pg_stat_replication where sent_lsn + 65536 >= '{written}'"))
+        w.source.has(&format!(
+            "pg_stat_replication where sent_lsn + 65536 >= '{written}'"
+        ))
     });
     let pid = w.source.value("select pid from pg_stat_replication");
-    let signal = |script: &str| Command::new("bash").args(["-c", script, "-", &pid]).status();
+    let signal = |script: &str| {
+        Command::new("bash")
+            .args(["-c", script, "-", &pid])
+            .status()
+    };
     signal("kill -STOP $1").unwrap();
     writer.batch_execute("commit").unwrap();
     let started = Instant::now();
