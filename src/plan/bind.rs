@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use super::exactness::may_collide;
 use super::feed_mapping::FeedMapping;
 use super::inputs::{Deployments, SourceTable, input_columns, source_tables};
 use crate::checkpoint::Spell;
@@ -54,15 +55,23 @@ pub fn bind(plan: &Plan, sinks: &[SinkPlan], deployments: &Deployments) -> Resul
 
     // Names of sinks and streams only break ties, so renaming them leaves the rows as they are.
     mappings.sort_by_cached_key(|(_, _, mapping)| mapping.feed.sink.clone());
-    let mut feeds_per_target: BTreeMap<String, usize> = BTreeMap::new();
+    let mut by_target: BTreeMap<&str, Vec<&FeedMapping>> = BTreeMap::new();
     for (_, _, mapping) in &mappings {
-        *feeds_per_target
-            .entry(mapping.feed.target.clone())
-            .or_default() += 1;
+        by_target
+            .entry(&mapping.feed.target)
+            .or_default()
+            .push(mapping);
     }
+    let sharing = Vec::from_iter(mappings.iter().map(|(_, _, mapping)| {
+        let all = &by_target[&*mapping.feed.target];
+        (
+            all.len() > 1,
+            all.iter().any(|other| may_collide(mapping, other)),
+        )
+    }));
     let mut taken = BTreeSet::new();
     let mut streams: BTreeMap<StreamKey, Binding> = BTreeMap::new();
-    for (key, deployment, mut mapping) in mappings {
+    for ((key, deployment, mut mapping), sharing) in mappings.into_iter().zip(sharing) {
         let feed = Arc::make_mut(&mut mapping.feed);
         for ordinal in 0u32.. {
             let parts = [
@@ -77,7 +86,7 @@ pub fn bind(plan: &Plan, sinks: &[SinkPlan], deployments: &Deployments) -> Resul
                 break;
             }
         }
-        feed.shared = feeds_per_target.get(&feed.target) > Some(&1);
+        (feed.shared, feed.keys_overlap) = sharing;
         mapping.fingerprint = fingerprint(&mapping);
         let binding = Binding {
             key: key.clone(),
@@ -143,6 +152,8 @@ fn sink_mappings(
                 target: options.target().unwrap_or_else(|| sink.name.clone()),
                 options,
                 shared: false,
+                keys_overlap: false,
+                keyed_by_chain: branch.key.reads_chain,
                 shape: stream.shape.clone(),
                 history: stream.history,
                 subgraph: subgraph.into(),

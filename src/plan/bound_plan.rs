@@ -1,11 +1,12 @@
 //! A destination's streams, each bound to the versions of its subgraph that matter now.
 
+use std::sync::Arc;
+
 use super::bind::{Binding, bind};
 use super::inputs::Deployments;
-use crate::checkpoint::StreamRecord;
-use crate::model::{DeploymentKey, Result, StreamKey};
+use crate::model::{DeploymentKey, FeedId, Result, StreamKey};
 use crate::pipeline::Plan;
-use crate::sink::SinkPlan;
+use crate::sink::{Feed, SinkPlan};
 
 #[derive(Clone)]
 pub struct StreamPlan {
@@ -62,14 +63,6 @@ impl BoundPlan {
             .chain(&plan.pending)
             .chain(&plan.former);
         bindings.find(|binding| binding.deployment.key == *deployment)
-    }
-
-    /// Whether the stream loads a version ahead of its becoming current.
-    pub fn is_pending(&self, stream: &StreamRecord) -> bool {
-        let current = self
-            .stream(&stream.key)
-            .map(|plan| &plan.current.deployment.key);
-        !stream.serves() && current != Some(&stream.deployment)
     }
 
     pub fn is_current(&self, key: &StreamKey, deployment: &DeploymentKey) -> bool {

@@ -49,7 +49,7 @@ pub fn check_shared_keys<'a>(
     let mut targets: BTreeMap<&str, Vec<(&FeedMapping, bool)>> = BTreeMap::new();
     for mapping in bindings.into_iter().flat_map(|binding| &binding.mappings) {
         let feed = &mapping.feed;
-        if feed.shared && feed.options.needs_distinct_keys() && !mapping.key.has_gid {
+        if feed.keys_overlap && feed.options.needs_distinct_keys() {
             let is_new = !stored_feeds(checkpoint).any(|stored| mapping.is_loaded_as(stored));
             targets
                 .entry(&feed.target)
@@ -68,12 +68,14 @@ pub fn check_shared_keys<'a>(
     targets.values().filter_map(collision).collect()
 }
 
-fn may_collide(a: &FeedMapping, b: &FeedMapping) -> bool {
+pub(super) fn may_collide(a: &FeedMapping, b: &FeedMapping) -> bool {
     let by_chain = a.key.reads_chain
         && b.key.reads_chain
         && a.feed.deployment.network != b.feed.deployment.network;
     // The feeds of one sink come from one stream, whose key was checked when it was compiled.
-    a.feed.sink != b.feed.sink && !by_chain && !a.key.differs_from(&b.key)
+    a.feed.sink != b.feed.sink
+        && !(a.key.has_gid || b.key.has_gid || by_chain)
+        && !a.key.differs_from(&b.key)
 }
 
 fn describe_collision(a: &FeedMapping, b: &FeedMapping) -> Error {

@@ -24,6 +24,8 @@ const PATIENCE_SHARED: Duration = Duration::from_secs(1);
 const PATIENCE_ALONE: Duration = Duration::from_secs(5);
 /// Each tick asks for a reply, which a server busy decoding gives within half of its own timeout.
 const SILENCE: Duration = Duration::from_secs(45);
+/// How long a stream that may not confirm runs, at least, before it is closed to advance the slot.
+const SHORTEST_STREAM: Duration = Duration::from_secs(5);
 /// Skipping this much log is quicker without the stream.
 pub const WORTH_SKIPPING: u64 = 16 << 20;
 
@@ -113,6 +115,7 @@ struct Connection {
     /// Every transaction before this has been passed on.
     reached: Lsn,
     confirmed: Lsn,
+    opened: Instant,
     /// The count of messages when it last rose.
     heard: (u64, Instant),
 }
@@ -198,6 +201,7 @@ impl WalReader {
             deployments,
             reached: from,
             confirmed,
+            opened: Instant::now(),
             heard: (0, Instant::now()),
         }))
     }
@@ -214,7 +218,7 @@ impl WalReader {
                 biased;
                 _ = ticks.tick() => {
                     self.tick(&mut connection).await?;
-                    if self.earliest().is_none_or(|from| from.since(connection.reached) > WORTH_SKIPPING) {
+                    if self.is_better_closed(&connection) {
                         return Ok(());
                     }
                 }
@@ -240,6 +244,21 @@ impl WalReader {
                 },
             }
         }
+    }
+
+    /// Whether the slot should be advanced without the stream, or the stream is not needed.
+    fn is_better_closed(&self, connection: &Connection) -> bool {
+        let Connection {
+            confirmed, reached, ..
+        } = *connection;
+        let releasable = || {
+            self.demand
+                .floor(&self.shard.name, confirmed, reached)
+                .since(confirmed)
+        };
+        self.earliest()
+            .is_none_or(|from| from.since(reached) > WORTH_SKIPPING)
+            || connection.opened.elapsed() > SHORTEST_STREAM && releasable() > WORTH_SKIPPING
     }
 
     async fn tick(&mut self, connection: &mut Connection) -> Result<()> {
@@ -269,6 +288,9 @@ impl WalReader {
             return Err(Error::transient(
                 "the replication connection has gone silent",
             ));
+        }
+        if !self.shard.may_confirm() {
+            return wal.reply(*reached, None, true).await;
         }
         *confirmed = self.demand.floor(&self.shard.name, *confirmed, *reached);
         wal.reply(*reached, Some(*confirmed), true).await

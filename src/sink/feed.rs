@@ -15,6 +15,10 @@ pub struct Feed {
     pub target: String,
     /// Whether this pipeline has other feeds on the same target.
     pub shared: bool,
+    /// Whether one of those may write the same keys.
+    pub keys_overlap: bool,
+    /// Whether the key tells its rows from those of another network.
+    pub keyed_by_chain: bool,
     pub shape: Shape,
     /// Keeps every version, rather than the latest per entity.
     pub history: bool,

@@ -283,6 +283,8 @@ mod tests {
             options: blackhole("out", "offer").options,
             target: "out".into(),
             shared: false,
+            keys_overlap: false,
+            keyed_by_chain: false,
             shape: Shape {
                 columns: columns.map(|(name, ty)| Column::new(name, ty)).into(),
                 key: vec![0],

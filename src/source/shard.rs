@@ -15,6 +15,7 @@ use super::state::schema::{Guard, Installation};
 use super::wal::bound::{Response, WalBound};
 use super::wal::publication::{Publication, Tapped, Verified};
 use super::wal::slot::{ReplicationSlot, Slot};
+use super::wal::synchronous;
 use crate::database::Link;
 use crate::model::{Deployment, Lsn, Result};
 
@@ -49,6 +50,7 @@ pub struct Shard {
     verified: Verified,
     done: Mutex<HashSet<Once>>,
     wal_was_bounded: AtomicBool,
+    may_confirm: AtomicBool,
 }
 
 impl Shard {
@@ -80,6 +82,7 @@ impl Shard {
             verified: Default::default(),
             done: Default::default(),
             wal_was_bounded: Default::default(),
+            may_confirm: Default::default(),
         }
     }
 
@@ -258,8 +261,20 @@ impl Shard {
         Ok(Some(generation(&slot, rewrite)))
     }
 
+    /// Whether a stream may confirm WAL, as of the last [`Self::check_standby_names`].
+    pub fn may_confirm(&self) -> bool {
+        self.may_confirm.load(Ordering::Relaxed)
+    }
+
+    pub(super) async fn check_standby_names(&self) -> Result<()> {
+        let chosen = synchronous::would_be_chosen(&self.db).await?;
+        self.may_confirm.store(!chosen, Ordering::Relaxed);
+        Ok(())
+    }
+
     /// Looks over the set-up, and mends or names what has changed. Call it every few seconds.
     pub async fn maintain(&self) -> Result<()> {
+        self.check_standby_names().await?;
         // A tap that is under way may take long, and does the same.
         let (Ok(_changing), true) = (self.changing.try_lock(), self.has_lock()) else {
             return Ok(());

@@ -57,6 +57,8 @@ impl Writer {
             options: sinks[0].options.clone(),
             target: "public.note".into(),
             shared: false,
+            keys_overlap: false,
+            keyed_by_chain: false,
             shape: Shape {
                 columns: columns
                     .map(|(name, ty)| Column::new(name, Type::of(ty)))

@@ -37,7 +37,7 @@ fn connect(destination: &Destination, context: &Context) -> Result<Box<dyn Sink>
     openssl_sys::init();
     let place = format!("Kafka at {}", settings.brokers());
     let runtime = tokio::runtime::Handle::current();
-    over_records(context, place, |closed| {
+    over_records(context, destination, place, |closed| {
         KafkaLog::connect(settings, closed, runtime)
     })
 }

@@ -152,9 +152,11 @@ impl PreparedTopics {
             own.inspect(&cluster).map_err(at_topic(&own.name))?;
             prepared.iter().try_for_each(|(name, (topic, tag))| {
                 check(&cluster, topic, tag, batch_size).map_err(at_topic(name))?;
-                renew
-                    .then(|| tags::write(&cluster, name, tag))
-                    .unwrap_or(Ok(()))
+                if renew {
+                    tags::write(&cluster, name, tag)
+                } else {
+                    Ok(())
+                }
             })
         });
         let failed = |error| Error::transient(format!("cannot start a thread: {error}"));

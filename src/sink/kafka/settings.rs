@@ -85,7 +85,6 @@ pub struct Settings {
     /// The destination's first sink.
     pub name: String,
     pub sinks: Vec<KafkaOptions>,
-    pub adopt: bool,
     /// Fences earlier producers, and no more: nothing stored is found by it alone.
     pub transactional_id: String,
 }
@@ -106,7 +105,6 @@ impl Settings {
             pipeline: context.pipeline.clone(),
             name: destination.name.clone(),
             sinks: sinks.collect::<Result<_>>()?,
-            adopt: context.adopt,
         })
     }
 

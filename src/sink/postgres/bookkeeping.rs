@@ -22,7 +22,7 @@ const FORMAT: u32 = 1;
 
 /// Each table's name, columns, and the privilege that default privileges may give other roles on it.
 /// `checkpoints.sequence` is the fence. `feeds.relation` is a `regclass`, so that it survives a dump.
-pub const TABLES: [(&str, &str, &str); 3] = [
+pub const TABLES: [(&str, &str, &str); 4] = [
     (
         "checkpoints",
         "pipeline text primary key,
@@ -57,6 +57,16 @@ pub const TABLES: [(&str, &str, &str); 3] = [
          loaded boolean not null default false,
          load text,
          route text",
+        "",
+    ),
+    (
+        "displaced",
+        "target text,
+         key bytea,
+         feed text,
+         content jsonb not null,
+         since timestamptz not null default clock_timestamp(),
+         primary key (target, key, feed)",
         "",
     ),
 ];
@@ -357,8 +367,20 @@ pub async fn register(session: &mut Session, registration: Registration) -> Resu
 }
 
 pub async fn unregister(session: &mut Session, feed: &FeedId) -> Result<()> {
-    let sql = "delete from graphtap.feeds where feed = $1";
+    let sql = "with gone as (delete from graphtap.feeds where feed = $1)
+               delete from graphtap.displaced where feed = $1";
     session
         .change(Request::once(sql, [Param::text(&feed.0)]))
+        .await
+}
+
+pub async fn interrupt_others(session: &mut Session, pipeline: &str, table: &str) -> Result<()> {
+    let sql = "update graphtap.checkpoints set sequence = sequence + 1
+               where pipeline <> $1 and pipeline in (select pipeline from graphtap.feeds where target = $2)";
+    session
+        .change(Request::once(
+            sql,
+            [Param::text(pipeline), Param::text(table)],
+        ))
         .await
 }

@@ -27,20 +27,29 @@ pub struct Displaced<'a> {
 impl<'a> Displaced<'a> {
     /// `None` unless another feed may write this one's keys.
     pub fn of(target: &'a Target, sql: &'a RowSql) -> Result<Option<Self>> {
+        target
+            .overlaps()
+            .then(|| Self::new(target, sql))
+            .transpose()
+    }
+
+    pub fn new(target: &'a Target, sql: &'a RowSql) -> Result<Self> {
         let rank = options(&target.feed)?.conditional_upsert_column.as_ref();
         let rank = rank.and_then(|name| target.table.column(name));
-        Ok((target.contested() && target.shared()).then(|| Self {
+        Ok(Self {
             target,
             sql,
             table: literal(&target.table.name),
             feed: literal(&target.feed.id.0),
             rank: rank.map(|column| (&*column.name, &*column.ty.full)),
-        }))
+        })
     }
 
     /// Before `source` is upserted: of each two rows with one key, the loser goes to wait.
     pub fn before_upsert(&self, source: &str) -> String {
-        let Self { table, feed, sql, .. } = self;
+        let Self {
+            table, feed, sql, ..
+        } = self;
         let wins = sql.gives_way(|column| column.stored.clone());
         let new = self.row(|column| format!("({})::text", column.stored));
         format!(
@@ -61,9 +70,14 @@ impl<'a> Displaced<'a> {
 
     /// After it: a row that has its key no longer waits, and one whose rank fell may have to yield.
     pub fn after_upsert(&self, source: &str) -> Vec<String> {
-        let Self { table, feed, sql, .. } = self;
+        let Self {
+            table, feed, sql, ..
+        } = self;
         let own = among(self.target.own_rows());
-        let written = format!("{own} and exists (select from {source} where {})", sql.same_key);
+        let written = format!(
+            "{own} and exists (select from {source} where {})",
+            sql.same_key
+        );
         let mut statements = vec![format!(
             "delete from {DISPLACED} d using {} t
              where {written} and (d.target, d.key, d.feed) = ({table}, {}, {feed})",
@@ -72,7 +86,8 @@ impl<'a> Displaced<'a> {
         )];
         statements.extend(self.rank.map(|(name, ty)| {
             let (waiting, held) = (waiting_value(name, ty), format!("t.{}", ident(name)));
-            let outranked = format!("({waiting} > {held} or {held} is null and {waiting} is not null)");
+            let outranked =
+                format!("({waiting} > {held} or {held} is null and {waiting} is not null)");
             self.promote(&format!("{written} and {outranked}"), true)
         }));
         statements
@@ -88,11 +103,13 @@ impl<'a> Displaced<'a> {
     pub fn forget_keys(&self, source: &str) -> String {
         let Self { table, feed, .. } = self;
         let key = self.key(|column| column.stored.clone());
-        format!("delete from {DISPLACED} d using {source} where (d.target, d.key, d.feed) = ({table}, {key}, {feed})")
+        format!(
+            "delete from {DISPLACED} d using {source} where (d.target, d.key, d.feed) = ({table}, {key}, {feed})"
+        )
     }
 
     /// The feed has no waiting rows any more, except pruned history.
-    pub fn forget(&self, feed: &FeedId, keep: Keep) -> String {
+    pub fn forget(&self, keep: Keep) -> String {
         let kept = match keep {
             Keep::Nothing => "false".into(),
             Keep::Everything => "true".into(),
@@ -101,7 +118,7 @@ impl<'a> Displaced<'a> {
                 closed_by(&waiting_value(&name, "text"), block)
             }
         };
-        let (table, feed) = (&self.table, literal(&feed.0));
+        let Self { table, feed, .. } = self;
         format!("delete from {DISPLACED} d where (target, feed) = ({table}, {feed}) and not {kept}")
     }
 
@@ -113,12 +130,21 @@ impl<'a> Displaced<'a> {
     /// `condition` may read the holder `t` and the waiting row `d`.
     fn promote(&self, condition: &str, holder_waits: bool) -> String {
         let Self { table, sql, .. } = self;
-        let rank = self.rank.map(|(name, ty)| format!("{} desc nulls last,", waiting_value(name, ty)));
+        let rank = self
+            .rank
+            .map(|(name, ty)| format!("{} desc nulls last,", waiting_value(name, ty)));
         let columns = self.target.table.columns.iter();
-        let columns = columns.filter(|column| !self.target.table.details.computed.contains(&column.name));
+        let columns =
+            columns.filter(|column| !self.target.table.details.computed.contains(&column.name));
         let set = columns.map(|column| {
-            let (name, value) = (ident(&column.name), waiting_value(&column.name, &column.ty.full));
-            format!("{name} = case when d.content ? {} then {value} else t.{name} end", literal(&column.name))
+            let (name, value) = (
+                ident(&column.name),
+                waiting_value(&column.name, &column.ty.full),
+            );
+            format!(
+                "{name} = case when d.content ? {} then {value} else t.{name} end",
+                literal(&column.name)
+            )
         });
         format!(
             "with best as materialized (
@@ -158,8 +184,13 @@ impl<'a> Displaced<'a> {
 
     fn row(&self, text: impl Fn(&Assignment) -> String) -> String {
         let shape = &self.target.feed.shape;
-        let names = self.sql.list(|column| literal(&names(shape, &[column.index]).concat()));
-        format!("jsonb_object(array[{names}], array[{}])", self.sql.list(text))
+        let names = self
+            .sql
+            .list(|column| literal(&names(shape, &[column.index]).concat()));
+        format!(
+            "jsonb_object(array[{names}], array[{}])",
+            self.sql.list(text)
+        )
     }
 
     fn held_row(&self) -> String {

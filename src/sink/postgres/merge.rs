@@ -7,6 +7,7 @@
 //! value another one takes is removed and put back, with the user's own columns.
 
 use super::catalog::{Target, contended_indexes, is_constrained};
+use super::displaced::Displaced;
 use super::hazards::overruled;
 use super::request::{Request, requirement};
 use super::rows::{RowSql, among, assignments_to, differ, join, kept, staging_table};
@@ -29,12 +30,12 @@ pub struct Merge {
     joint: bool,
     /// A condition to require once the steps have run.
     check: Option<(String, Error)>,
-    pub after: String,
+    pub after: Vec<String>,
 }
 
 impl Merge {
     /// `stale` holds for the rows, called `t`, that are to go.
-    fn new(target: &Target, sql: &RowSql, source: &str, stale: &str) -> Self {
+    fn new(target: &Target, sql: &RowSql, source: &str, stale: &str) -> Result<Self> {
         let (table, same_key, id) = (&sql.table, &sql.same_key, &target.feed.id);
         let gives_way = sql.gives_way(|column| column.value.clone());
         let mut steps = Vec::new();
@@ -54,7 +55,7 @@ impl Merge {
         let own = |item: fn(usize, &str) -> String| {
             join(own_columns.iter().map(|(n, name)| item(*n, name)), "")
         };
-        let mut displaced = Vec::new();
+        let mut removed = Vec::new();
         for index in contended_indexes(target) {
             let changes = differ(&assignments_to(target, &index.reads));
             let equal = assignments_to(target, &index.columns);
@@ -69,7 +70,7 @@ impl Merge {
                 );
             }
             let returning = format!("s.*{}", own(|n, name| format!(", t.{name} as own{n}")));
-            displaced.push(format!("select * from {}", step(delete, &returning)));
+            removed.push(format!("select * from {}", step(delete, &returning)));
         }
 
         let set = sql.list(|c| format!("{} = {}", c.name, c.value));
@@ -89,14 +90,14 @@ impl Merge {
         };
         step(format!("{} {on_conflict}", sql.insert(&absent)), "1");
 
-        if !displaced.is_empty() {
+        if !removed.is_empty() {
             let put_back = format!(
                 "insert into {table} ({}{}) overriding system value select {}{} from ({}) s",
                 sql.list(|c| c.name.clone()),
                 own(|_, name| format!(", {name}")),
                 sql.list(|c| c.value.clone()),
                 own(|n, _| format!(", s.own{n}")),
-                displaced.join(" union all "),
+                removed.join(" union all "),
             );
             step(put_back, "1");
         }
@@ -107,14 +108,19 @@ impl Merge {
             format!("{gone} and {}", sql.arrived(source)),
             overruled(target).at(&place),
         );
-        Self {
+        let (mut before, mut after) = (Vec::new(), Vec::new());
+        if let Some(displaced) = Displaced::of(target, sql)? {
+            before = vec![displaced.hand_over(stale), displaced.before_upsert(source)];
+            after = displaced.after_upsert(source);
+        }
+        Ok(Self {
             place,
-            before: Vec::new(),
+            before,
             steps,
             joint: is_constrained(target),
             check: (!target.table.details.triggers.is_empty()).then_some(check),
-            after: String::new(),
-        }
+            after,
+        })
     }
 
     /// For a table of changes, in which a delete has no vid.
@@ -126,7 +132,12 @@ impl Merge {
              and not exists (select from {source} where {})",
             sql.removes, sql.same_key
         );
-        Ok(Self::new(target, &sql, &source, &stale))
+        let mut merge = Self::new(target, &sql, &source, &stale)?;
+        if let Some(displaced) = Displaced::of(target, &sql)? {
+            let deletes = format!("(select * from {changes} where vid is null) s");
+            merge.before.insert(0, displaced.forget_keys(&deletes));
+        }
+        Ok(merge)
     }
 
     pub fn of_load(target: &Target, keep: Keep, dropped: &[String]) -> Result<Self> {
@@ -159,11 +170,11 @@ impl Merge {
             ));
         }
         let stale = format!("{vanished} and ({own} and not {kept} or {unclaimed})");
-        Ok(Self {
-            before,
-            after: format!("drop table {staging}"),
-            ..Self::new(target, &sql, &source, &stale)
-        })
+        before.extend(Displaced::of(target, &sql)?.map(|displaced| displaced.forget(keep)));
+        let mut merge = Self::new(target, &sql, &source, &stale)?;
+        merge.before.splice(..0, before);
+        merge.after.push(format!("drop table {staging}"));
+        Ok(merge)
     }
 }
 
@@ -198,7 +209,9 @@ pub async fn apply(session: &mut Session, merges: Vec<Merge>) -> Result<()> {
             let request = Request::once(requirement(&condition), []);
             session.queue(request.or(error)).await?;
         }
-        session.change(Request::once(merge.after, [])).await?;
+        for statement in merge.after {
+            session.change(Request::once(statement, [])).await?;
+        }
     }
     Ok(())
 }

@@ -7,12 +7,13 @@
 //! | `bookkeeping` | The schema `graphtap`, and the fence |
 //! | `catalog`, `hazards`, `guard` | What a table is like, what may not be so, and noticing a change |
 //! | `ddl`, `views`, `types` | Creating and altering tables |
-//! | `rows`, `writer`, `merge`, `read_back` | Writing and reading rows |
+//! | `rows`, `writer`, `merge`, `displaced`, `read_back` | Writing and reading rows |
 
 mod batch;
 mod bookkeeping;
 mod catalog;
 mod ddl;
+mod displaced;
 mod errors;
 mod guard;
 mod hazards;

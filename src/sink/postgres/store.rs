@@ -7,11 +7,12 @@ use async_trait::async_trait;
 
 use super::bookkeeping::{self, PLACE, TABLES};
 use super::catalog::{self, Details, Table, Target, quoted_name};
+use super::displaced::Displaced;
 use super::errors::read_only;
 use super::guard::{Guard, Part};
 use super::merge::{self, Merge};
 use super::request::{Param, Request};
-use super::rows::{among, join, kept, numbered_columns, options, staging_table};
+use super::rows::{RowSql, among, join, kept, numbered_columns, options, staging_table};
 use super::session::Session;
 use super::views::Dependents;
 use super::writer::Writer;
@@ -128,6 +129,10 @@ impl Bookkeeping for PostgresStore {
 
     async fn unregister(&mut self, feed: &FeedId) -> Result<()> {
         bookkeeping::unregister(self.session.at(PLACE), feed).await
+    }
+
+    async fn interrupt_others(&mut self, table: &str) -> Result<()> {
+        bookkeeping::interrupt_others(self.session.at(PLACE), &self.pipeline, table).await
     }
 }
 
@@ -336,6 +341,12 @@ impl Tables for PostgresStore {
         self.guard.note_write(table);
         let sql = format!("delete from {table} t where {}", among(rows));
         self.session.at(printable(table)).run(sql).await
+    }
+
+    async fn hand_over(&mut self, target: &Target, gone: &FeedId) -> Result<()> {
+        let sql = RowSql::for_table(target)?;
+        let statement = Displaced::new(target, &sql)?.hand_over(&among(RowSet::WrittenBy(gone)));
+        self.at(&target.feed).run(statement).await
     }
 
     async fn clear(&mut self, target: &Target, keep: Keep) -> Result<()> {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::batch::{Arrays, split};
 use super::catalog::{Target, is_constrained};
+use super::displaced::Displaced;
 use super::hazards::overruled;
 use super::merge::Merge;
 use super::request::{Request, requirement};
@@ -18,7 +19,8 @@ const FEW_ROWS: usize = 2_000;
 
 struct Statement {
     arrays: Arrays,
-    sql: Arc<str>,
+    /// One, unless it has those of [`Displaced`] around it. All take the same rows.
+    sql: Vec<Arc<str>>,
     reused: bool,
     /// Reads the rows back, where a trigger could have stopped or changed them.
     check: Option<Arc<str>>,
@@ -60,19 +62,31 @@ impl Writer {
 
         let arrays = Arrays::new(shape, |n| column(n).is_some(), holds);
         let source = arrays.source();
+        let displaced = Displaced::of(target, &sql)?.filter(|_| !staged && !holds);
+        let mut statements = vec![format!("{} {}", sql.insert(&source), sql.on_conflict())];
+        if let Some(displaced) = &displaced {
+            statements.insert(0, displaced.before_upsert(&source));
+            statements.extend(displaced.after_upsert(&source));
+        }
         let upsert = Statement {
             arrays,
-            sql: format!("{} {}", sql.insert(&source), sql.on_conflict()).into(),
-            reused: true,
+            sql: statements.into_iter().map(Arc::from).collect(),
+            reused: displaced.is_none(),
             check: checked.then(|| requirement(&sql.arrived(&source)).into()),
         };
 
         let arrays = Arrays::new(shape, |n| column(n).is_some_and(|c| c.in_key), false);
         let (table, source, removes) = (&sql.table, arrays.source(), &sql.removes);
         let gone = format!("not exists (select from {table} t, {source} where {removes})");
+        let statements = displaced
+            .iter()
+            .flat_map(|displaced| displaced.before_delete(&source));
+        let statements = statements.chain([format!(
+            "delete from {table} t using {source} where {removes}"
+        )]);
         let delete = Statement {
             arrays,
-            sql: format!("delete from {table} t using {source} where {removes}").into(),
+            sql: statements.map(Arc::from).collect(),
             // A plan kept from when the table was small would scan it.
             reused: false,
             check: checked.then(|| requirement(&gone).into()),
@@ -95,6 +109,10 @@ impl Writer {
         if let Some((_, rows)) = &mut self.held {
             *rows += changes.len();
         }
+        if self.target.overlaps() {
+            // Another pipeline's uncommitted row would be overwritten unseen, so they take turns.
+            session.lock(&self.target.table.name).await?;
+        }
         let limit = options(&self.target.feed)?.batch_size;
         let limit = limit.map_or(usize::MAX, |rows| rows.get() as usize);
         let mut runs = Vec::new();
@@ -108,14 +126,15 @@ impl Writer {
         for (statement, runs) in runs {
             for run in runs {
                 let params = statement.arrays.params(&run)?;
-                let check = statement.check.clone();
-                let check = check.map(|sql| Request::once(sql, params.clone()));
-                let request = Request {
-                    reused: statement.reused,
-                    ..Request::once(statement.sql.clone(), params)
-                };
-                session.queue(request).await?;
-                if let Some(check) = check {
+                for sql in &statement.sql {
+                    let request = Request {
+                        reused: statement.reused,
+                        ..Request::once(sql.clone(), params.clone())
+                    };
+                    session.queue(request).await?;
+                }
+                if let Some(check) = &statement.check {
+                    let check = Request::once(check.clone(), params);
                     let overruled = overruled(&self.target).at(&self.place);
                     session.queue(check.or(overruled)).await?;
                 }
@@ -130,11 +149,12 @@ impl Writer {
             return Ok(None);
         };
         let mut merge = Merge::of_changes(&self.target, table)?;
-        merge.after = format!("delete from {table}");
+        let mut empty = format!("delete from {table}");
         if std::mem::take(rows) > FEW_ROWS {
-            merge.before.push(format!("analyze {table}"));
-            merge.after = format!("truncate {table}");
+            merge.before.insert(0, format!("analyze {table}"));
+            empty = format!("truncate {table}");
         }
+        merge.after.push(empty);
         Ok(Some(merge))
     }
 

@@ -8,3 +8,4 @@ pub mod requirements;
 mod signature;
 pub mod slot;
 pub mod stream;
+pub mod synchronous;

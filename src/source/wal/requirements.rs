@@ -32,6 +32,7 @@
 //! | Dropped, disabled or bypassed | `schema` | A warning. The swap that it misses is a replaced table. |
 //! | **Server and role** | | |
 //! | `wal_level`, `REPLICATION`, `default_transaction_read_only` | `preflight`, and the server's errors | Named |
+//! | `synchronous_standby_names` | `synchronous` | Nothing: graphtap is never chosen |
 //! | Timeouts, isolation, formats, `search_path`, `synchronous_commit` | | Nothing: each session sets its own |
 
 use crate::database::ident;

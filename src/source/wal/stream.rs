@@ -59,6 +59,7 @@ impl Tuple for TupleData {
 impl Wal {
     /// Streams the transactions that commit at or after `from`, which the slot must still hold.
     pub async fn start(shard: &Arc<Shard>, from: Lsn, decoder: Decoder) -> Result<Self> {
+        shard.link().promptly(shard.check_standby_names()).await?;
         let slot = shard.replication_slot().await?;
         shard.link().promptly(slot.vacate()).await?;
         let slot = ident(&slot.name);

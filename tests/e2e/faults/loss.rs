@@ -187,7 +187,7 @@ fn assert_a_second_source_is_refused(w: &World, tap: &Tap, rows: impl Fn() -> us
 fn a_checkpoint_in_postgres_knows_its_source() {
     let w = World::new();
     let tap = w.tap(&mirror(ACCOUNT, &[]));
-    assert_a_second_source_is_refused(&w, &tap, || w.sink.count("account") as usize);
+    assert_a_second_source_is_refused(&w, &tap, || w.sink.count("account"));
     let moved = tap.source(&w.postgres.db("second").url());
     moved.on_file(&["run", "--once", "--adopt"]).succeeds();
     moved.once().succeeds();

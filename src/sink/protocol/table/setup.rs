@@ -108,8 +108,8 @@ async fn incarnation<S: Store>(store: &mut S, target: &Target<S::Details>) -> Re
     };
     let intact = match target.baseline() {
         _ if own.empty => true,
-        // A narrower type may be one that a user chose, and may have rounded the values.
-        None => !own.loaded || target.mistyped().next().is_none(),
+        // Version 0.1 let a narrower type round the values, and kept no rows that had lost their key.
+        None => !own.loaded || target.mistyped().next().is_none() && !target.overlaps(),
         Some(known) => {
             let mut intact = target.stored().all(|(_, _, column)| {
                 (known.columns.get(&column.name)).is_some_and(|(id, _)| *id == column.id)
@@ -152,6 +152,9 @@ pub async fn prepare<S: Store>(
         (created_table, adopting) = (true, false);
     }
     let known = target.registration().cloned();
+    if known.is_none() && target.overlaps() {
+        store.interrupt_others(&target.table.name).await?;
+    }
     let fresh = || Registration {
         feed: feed.id.clone(),
         pipeline: context.pipeline.clone(),

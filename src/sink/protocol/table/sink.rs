@@ -296,6 +296,9 @@ impl<S: Store> Sink for TableSink<S> {
         let target = self.lock(feed).await?;
         self.db.store.unregister(gone).await?;
         self.feeds.remove(gone);
+        if target.contested() && target.key().is_some() {
+            self.db.store.hand_over(&target, gone).await?;
+        }
         let table = &target.table.name;
         match (target.table.has_gid(), target.exclusive()) {
             (true, true) => self.evictions.push((table.clone(), gone.clone())),

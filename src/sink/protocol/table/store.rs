@@ -55,6 +55,9 @@ pub trait Bookkeeping: Send {
     async fn register(&mut self, registration: &Registration) -> Result<()>;
 
     async fn unregister(&mut self, feed: &FeedId) -> Result<()>;
+
+    /// Moves the fences of the table's other pipelines, so that they examine it again.
+    async fn interrupt_others(&mut self, table: &str) -> Result<()>;
 }
 
 pub enum Alteration<'a> {
@@ -120,6 +123,9 @@ pub trait Tables: Send {
     ) -> Result<()>;
 
     async fn delete(&mut self, table: &str, rows: RowSet<'_>) -> Result<()>;
+
+    /// Gives the keys that `gone` holds to the rows that wait for them. See [`Target::overlaps`].
+    async fn hand_over(&mut self, target: &Target<Self::Details>, gone: &FeedId) -> Result<()>;
 
     /// Deletes the feed's rows that are not to be kept.
     async fn clear(&mut self, target: &Target<Self::Details>, keep: Keep) -> Result<()>;

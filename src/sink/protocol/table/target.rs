@@ -95,6 +95,17 @@ impl<D: Dialect> Target<D> {
         !self.exclusive() && !self.key_has_gid()
     }
 
+    /// Some feed that the table has now may write the same keys. The rows that lose their key to
+    /// another must then be kept aside, to take it back when that one leaves.
+    pub fn overlaps(&self) -> bool {
+        let feed = &self.feed;
+        let others = self.table.registrations.iter();
+        let mut others = others.filter(|other| other.pipeline != self.pipeline);
+        let is_rival =
+            |other: &Registration| !feed.keyed_by_chain || other.network == feed.deployment.network;
+        self.contested() && (feed.keys_overlap || others.any(is_rival))
+    }
+
     /// The key that lets this feed join the others in a table that graphtap made. Feeds that
     /// disagree on their keys have only `_gs_gid` in common.
     pub fn shared_key(&self) -> Option<Vec<String>> {

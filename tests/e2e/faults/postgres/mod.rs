@@ -3,6 +3,7 @@
 mod altered;
 mod constraints;
 mod hosted;
+mod shared;
 mod views;
 
 use crate::support::*;

@@ -11,9 +11,10 @@ use super::record_log::RecordLog;
 use crate::checkpoint::{Checkpoint, Incarnation};
 use crate::model::{Change, Error, FeedId, Result};
 use crate::sink::inspect::{Inspect, Reading, RowSummary, Rows, Scope};
-use crate::sink::protocol::events::log::{CheckpointPlace, Checkpoints, EventLog, ReadBack};
+use crate::sink::protocol::events::fence::Fence;
+use crate::sink::protocol::events::log::{Checkpoints, EventLog, ReadBack};
 use crate::sink::protocol::events::stream::EventStream;
-use crate::sink::{Capabilities, Context, Feed, Flush, Keep, Load, Sink};
+use crate::sink::{Capabilities, Context, Destination, Feed, Flush, Keep, Load, Sink};
 
 pub const CAPABILITIES: Capabilities = Capabilities {
     atomic: true,
@@ -39,6 +40,7 @@ struct LogThread {
 /// token is cancelled when the sink is dropped, and the log must then stop waiting.
 pub fn over_records<L: RecordLog + 'static>(
     context: &Context,
+    destination: &Destination,
     place: String,
     connect: impl FnOnce(CancellationToken) -> Result<L> + Send + 'static,
 ) -> Result<Box<dyn Sink>> {
@@ -56,7 +58,8 @@ pub fn over_records<L: RecordLog + 'static>(
     };
     let thread = std::thread::Builder::new().name("log".into()).spawn(serve);
     thread.map_err(|error| Error::transient(format!("cannot start a thread: {error}")))?;
-    Ok(Box::new(EventStream::new(context, log)))
+    let fence = Fence::new(context, &format!("log {}", destination.name));
+    Ok(EventStream::boxed(fence, log))
 }
 
 impl LogThread {
@@ -96,8 +99,8 @@ impl LogThread {
 
 #[async_trait]
 impl EventLog for LogThread {
-    fn checkpoints(&mut self) -> CheckpointPlace<'_> {
-        CheckpointPlace::Own(self)
+    fn checkpoints(&mut self) -> Option<&mut dyn Checkpoints> {
+        Some(self)
     }
 
     fn read_back(&mut self) -> Option<&mut dyn ReadBack> {

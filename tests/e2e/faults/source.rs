@@ -1,1 +1,0 @@
-//! graphtap's set-up in graph-node's database.
