@@ -40,7 +40,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.pipeline }} retains {{ $value | humanize1024 }}B of WAL in {{ $labels.shard }}"
-          description: Past --max-retained-wal, a blocked sink loses its place and is reloaded.
+          description: Past --max-retained-wal or max_slot_wal_keep_size, a blocked sink loses its place and is reloaded.
 
       - alert: GraphtapLoadStalled
         expr: changes(graphtap_load_rows[15m]) == 0 and graphtap_load_progress_ratio < 1

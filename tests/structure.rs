@@ -79,7 +79,8 @@ fn no_modules_import_each_other() {
 
 #[test]
 fn a_types_methods_are_in_the_file_that_declares_it() {
-    let blocks = Regex::new(r"(?m)^impl(?:<[^{\n]*?>)? (\w+)(?:<[^{\n]*>)? \{").unwrap();
+    let blocks =
+        Regex::new(r"(?m)^impl(?:<[^{\n]*?>)? (\w+)(?:<[^{\n ]*(?:, [^{\n ]*)*>)? \{").unwrap();
     let mut elsewhere = Vec::new();
     for (module, text) in source() {
         for name in blocks.captures_iter(&text).map(|found| found[1].to_owned()) {

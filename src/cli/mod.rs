@@ -129,7 +129,7 @@ impl Access {
 }
 
 fn read_plan(file: &Path) -> Result<Plan> {
-    let plan = Plan::read(file)?;
+    let plan = crate::pipeline::read(file)?;
     Error::all(transform::check_offline(&plan)).map_err(|error| error.at(file.display()))?;
     Ok(plan)
 }
@@ -139,7 +139,7 @@ fn pipeline_named(word: &str) -> Result<(String, Option<Plan>)> {
     if !Path::new(word).exists() || Path::new(word).is_dir() {
         return Ok((word.into(), None));
     }
-    Plan::read(Path::new(word)).map(|plan| (plan.name.clone(), Some(plan)))
+    crate::pipeline::read(Path::new(word)).map(|plan| (plan.name.clone(), Some(plan)))
 }
 
 fn unknown_pipeline(word: &str) -> Error {

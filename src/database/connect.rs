@@ -59,8 +59,8 @@ const SENDER_SETTINGS: &str = "
 #[derive(Clone, PartialEq, Eq)]
 pub struct Database(Arc<Address>);
 
-/// A connection whose session has nothing set and holds nothing, so that a pooler may lend its
-/// server process to others between transactions.
+/// A connection that a pooler may be in. Its session then has nothing set and holds nothing, since
+/// the server process is lent to others between transactions.
 pub struct Stateless {
     pub client: Arc<Client>,
     /// The statements that must follow every `BEGIN`. Behind a pooler they also let the watchdog
@@ -112,10 +112,16 @@ impl Database {
 
     pub async fn connect_stateless(&self) -> Result<Stateless> {
         self.set_up(async |raw, backend| {
-            let (mut sql, mut condition) =
-                (set("set local", SETTINGS, &backend), backend.condition());
-            if !backend.is_direct {
+            let (mut sql, mut condition) = (String::new(), backend.condition());
+            if backend.is_direct {
+                let settings = set("set", SETTINGS, &backend);
+                raw.client
+                    .batch_execute(&settings)
+                    .await
+                    .map_err(classify)?;
+            } else {
                 let key = lock_key();
+                sql = set("set local", SETTINGS, &backend);
                 sql += &format!("; select pg_catalog.pg_advisory_xact_lock({key})");
                 condition = holds_lock(key);
             }

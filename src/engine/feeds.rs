@@ -86,7 +86,7 @@ impl FeedSet {
         self.by_table.keys().copied().collect()
     }
 
-    fn reading(&self, table: usize) -> impl Iterator<Item = &Member> {
+    pub fn reading(&self, table: usize) -> impl Iterator<Item = &Member> {
         let indexes = self.by_table.get(&table).into_iter().flatten();
         indexes.map(|index| &self.members[*index])
     }

@@ -116,7 +116,10 @@ impl Engine {
             }
             Event::Tick => (self.due, self.source_error) = (Due::Tick, None),
             Event::Continue => busy = self.work().await?,
-            Event::Stop => self.commit(Flush::Final).await?,
+            Event::Stop => {
+                self.reload_uncertain().await?;
+                self.commit(Flush::Final).await?
+            }
         }
         Ok(self.needs(busy))
     }
@@ -177,6 +180,7 @@ impl Engine {
     /// Returns whether there may be more to do. Readers' blocks come first, and then one chunk of a
     /// load, so that a load runs beside live commits.
     async fn work(&mut self) -> Result<bool> {
+        self.reload_uncertain().await?;
         let due = std::mem::replace(&mut self.due, Due::Nothing);
         if due != Due::Nothing {
             self.check_source().await?;
@@ -188,6 +192,7 @@ impl Engine {
                 break;
             }
         }
+        self.reload_uncertain().await?;
         if self.writer.uncommitted == Uncommitted::Blocks {
             self.commit(Flush::Quick).await?;
         }
@@ -299,6 +304,14 @@ impl Engine {
             Ok(())
         } else {
             self.reconcile(&invalid).await
+        }
+    }
+
+    async fn reload_uncertain(&mut self) -> Result<()> {
+        let invalid = self.streams.take_uncertain_feeds();
+        match invalid.is_empty() {
+            true => Ok(()),
+            false => self.reconcile(&invalid).await,
         }
     }
 
@@ -756,6 +769,9 @@ impl Engine {
                 self.writer.write_batches().await?;
             }
         }
+        self.streams.running[index]
+            .uncertain_tables
+            .append(&mut older.uncertain);
         Ok(())
     }
 

@@ -4,7 +4,10 @@
 //!
 //! They may have moved on by then. Whatever has touched the older version since is further on in
 //! the log and puts the entity right, so it is enough never to take a later fork's version for it.
+//! The transaction that wrote a row tells which it is, unless pruning has since copied the row. Then
+//! the table is reloaded.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use hashbrown::HashMap;
@@ -33,6 +36,8 @@ pub struct OlderVersions<'a> {
     passed: u64,
     /// By table and id.
     found: HashMap<(usize, Vec<u8>), Vec<Version>>,
+    /// The tables for which some answer may have been wrong.
+    pub uncertain: BTreeSet<usize>,
 }
 
 /// Which deletes may be wrong.
@@ -82,6 +87,7 @@ impl<'a> OlderVersions<'a> {
             read_ahead: None,
             passed: 0,
             found: HashMap::new(),
+            uncertain: BTreeSet::new(),
         }
     }
 
@@ -130,6 +136,8 @@ impl<'a> OlderVersions<'a> {
             {
                 let key = (row.table, row.version.id().to_vec());
                 self.found.entry(key).or_default().push(row.version);
+            } else if row.may_be_copy {
+                self.uncertain.insert(row.table);
             }
         }
         Ok(())

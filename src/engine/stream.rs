@@ -39,6 +39,8 @@ pub struct SubgraphStream {
     pub committed_block: Option<Block>,
     /// What it waits for, in words.
     pub waiting: Option<String>,
+    /// The tables whose latest state may lack an entity. See `older_versions`.
+    pub uncertain_tables: BTreeSet<usize>,
     loaded_rows: u64,
     recent_reverts: VecDeque<ChainVersion>,
 }
@@ -59,6 +61,7 @@ impl SubgraphStream {
             source_error: None,
             committed_block,
             waiting: None,
+            uncertain_tables: BTreeSet::new(),
             loaded_rows: 0,
             recent_reverts: VecDeque::new(),
         }

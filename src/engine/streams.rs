@@ -76,6 +76,21 @@ impl StreamSet {
         next.abandoned
     }
 
+    pub fn take_uncertain_feeds(&mut self) -> Vec<(usize, Invalid)> {
+        let mut invalid = Vec::new();
+        for (index, stream) in self.running.iter_mut().enumerate() {
+            for table in std::mem::take(&mut stream.uncertain_tables) {
+                let feeds = stream
+                    .feeds
+                    .reading(table)
+                    .map(|member| &member.mapping.feed);
+                let feeds = feeds.filter(|feed| !feed.history);
+                invalid.extend(feeds.map(|feed| (index, Invalid::Feed(feed.id.clone()))));
+            }
+        }
+        invalid
+    }
+
     /// Whether the stream loads a version ahead of its becoming current.
     pub fn is_pending(&self, stream: &SubgraphStream) -> bool {
         !stream.serves() && !self.plan.is_current(&stream.key, stream.deployment())
@@ -186,12 +201,12 @@ impl StreamSet {
         former.find_map(|old| {
             let target = old.feed.target.as_str();
             let streams = self.running.iter().enumerate();
-            let mut feeders =
+            let mut writers =
                 streams.filter(|(_, stream)| !self.is_pending(stream) && writes(stream, target));
-            let live = feeders
+            let live = writers
                 .clone()
                 .find(|(_, stream)| !stream.state.is_paused())?;
-            feeders
+            writers
                 .all(|(_, stream)| stream.serves())
                 .then(|| (live.0, target.into()))
         })
@@ -222,7 +237,9 @@ impl StreamSet {
                     StreamState::Waiting { .. } | StreamState::Rejected => stream.waiting.is_some(),
                     StreamState::Copying(_) => false,
                     StreamState::Replaying { .. } => {
-                        level.is_some() && level < self.block_to_reach(stream)
+                        stream.waiting.is_some()
+                            && level.is_some()
+                            && level < self.block_to_reach(stream)
                     }
                     StreamState::Streaming(_) => level.is_some(),
                 }

@@ -18,6 +18,6 @@ mod sink;
 ))]
 mod tests;
 
-pub use parse::is_deployment_id;
+pub use parse::{is_deployment_id, parse, read};
 pub use plan::*;
 pub use schema::json_schema;

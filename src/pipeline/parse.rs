@@ -22,36 +22,34 @@ const TOP_KEYS: [&str; 6] = [
     "description",
 ];
 
-impl Plan {
-    pub fn read(file: &Path) -> Result<Self> {
-        let place = printable(&file.display().to_string());
-        let mut bytes = Vec::new();
-        std::fs::File::open(file)
-            .and_then(|open| open.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes))
-            .map_err(|error| Error::invalid(format!("cannot read {place}: {error}")))?;
-        check_size(bytes.len(), file)?;
-        let text = std::str::from_utf8(&bytes).map_err(|error| {
-            let valid = bytes.iter().take(error.valid_up_to());
-            let line = valid.filter(|byte| **byte == b'\n').count() + 1;
-            Error::invalid(format!("{place}:{line}: the file is not UTF-8 text"))
-                .remedy("save it as UTF-8")
-        })?;
-        Self::parse(text, file)
-    }
+pub fn read(file: &Path) -> Result<Plan> {
+    let place = printable(&file.display().to_string());
+    let mut bytes = Vec::new();
+    std::fs::File::open(file)
+        .and_then(|open| open.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes))
+        .map_err(|error| Error::invalid(format!("cannot read {place}: {error}")))?;
+    check_size(bytes.len(), file)?;
+    let text = std::str::from_utf8(&bytes).map_err(|error| {
+        let valid = bytes.iter().take(error.valid_up_to());
+        let line = valid.filter(|byte| **byte == b'\n').count() + 1;
+        Error::invalid(format!("{place}:{line}: the file is not UTF-8 text"))
+            .remedy("save it as UTF-8")
+    })?;
+    parse(text, file)
+}
 
-    /// `file` is for messages and the default name.
-    pub fn parse(text: &str, file: &Path) -> Result<Self> {
-        check_size(text.len(), file)?;
-        let text = text.trim_start_matches('\u{feff}');
-        let stem = file.file_stem().unwrap_or_default().to_string_lossy();
-        let mut reader = Reader::default();
-        let plan = yaml::parse(text).and_then(|root| reader.pipeline(root, &stem));
-        match reader.note(plan) {
-            Some(plan) if reader.problems.is_empty() => Ok(plan),
-            _ => {
-                let problems = yaml::pasted(text).map_or(reader.problems, |cause| vec![cause]);
-                Err(report(problems, text, file))
-            }
+/// `file` is for messages and the default name.
+pub fn parse(text: &str, file: &Path) -> Result<Plan> {
+    check_size(text.len(), file)?;
+    let text = text.trim_start_matches('\u{feff}');
+    let stem = file.file_stem().unwrap_or_default().to_string_lossy();
+    let mut reader = Reader::default();
+    let plan = yaml::parse(text).and_then(|root| reader.pipeline(root, &stem));
+    match reader.note(plan) {
+        Some(plan) if reader.problems.is_empty() => Ok(plan),
+        _ => {
+            let problems = yaml::pasted(text).map_or(reader.problems, |cause| vec![cause]);
+            Err(report(problems, text, file))
         }
     }
 }

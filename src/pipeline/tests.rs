@@ -14,11 +14,11 @@ sources:
 ";
 
 fn plan(text: &str) -> Plan {
-    Plan::parse(text, Path::new("dir/p.yaml")).unwrap_or_else(|error| panic!("{error}"))
+    super::parse(text, Path::new("dir/p.yaml")).unwrap_or_else(|error| panic!("{error}"))
 }
 
 fn error(text: &str) -> String {
-    let error = Plan::parse(text, Path::new("p.yaml")).unwrap_err();
+    let error = super::parse(text, Path::new("p.yaml")).unwrap_err();
     assert_eq!(error.kind, ErrorKind::Invalid);
     error.to_string()
 }
@@ -300,7 +300,7 @@ fn the_examples_are_valid() {
             .is_some_and(|extension| extension == "yaml");
         // The alerts are Prometheus's.
         if is_yaml && !path.ends_with("alerts.yaml") {
-            Plan::read(&path).unwrap_or_else(|error| panic!("{error}"));
+            super::read(&path).unwrap_or_else(|error| panic!("{error}"));
         }
     }
 }

@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::exactness::may_collide;
 use super::feed_mapping::FeedMapping;
 use super::inputs::{Deployments, SourceTable, input_columns, source_tables};
 use crate::checkpoint::Spell;
@@ -66,7 +65,7 @@ pub fn bind(plan: &Plan, sinks: &[SinkPlan], deployments: &Deployments) -> Resul
         let all = &by_target[&*mapping.feed.target];
         (
             all.len() > 1,
-            all.iter().any(|other| may_collide(mapping, other)),
+            all.iter().any(|other| mapping.may_collide(other)),
         )
     }));
     let mut taken = BTreeSet::new();

@@ -61,21 +61,11 @@ pub fn check_shared_keys<'a>(
         feeds.iter().enumerate().find_map(|(index, (b, b_is_new))| {
             let mut earlier = feeds[..index].iter();
             let (a, _) =
-                earlier.find(|(a, a_is_new)| (*a_is_new || *b_is_new) && may_collide(a, b))?;
+                earlier.find(|(a, a_is_new)| (*a_is_new || *b_is_new) && a.may_collide(b))?;
             Some(describe_collision(a, b))
         })
     };
     targets.values().filter_map(collision).collect()
-}
-
-pub(super) fn may_collide(a: &FeedMapping, b: &FeedMapping) -> bool {
-    let by_chain = a.key.reads_chain
-        && b.key.reads_chain
-        && a.feed.deployment.network != b.feed.deployment.network;
-    // The feeds of one sink come from one stream, whose key was checked when it was compiled.
-    a.feed.sink != b.feed.sink
-        && !(a.key.has_gid || b.key.has_gid || by_chain)
-        && !a.key.differs_from(&b.key)
 }
 
 fn describe_collision(a: &FeedMapping, b: &FeedMapping) -> Error {

@@ -79,6 +79,17 @@ impl FeedMapping {
         self.feed.history && !self.immutable
     }
 
+    /// Whether the two could write the same key, were they to share a target.
+    pub fn may_collide(&self, other: &Self) -> bool {
+        let by_chain = self.key.reads_chain
+            && other.key.reads_chain
+            && self.feed.deployment.network != other.feed.deployment.network;
+        let apart =
+            self.key.has_gid || other.key.has_gid || by_chain || self.key.differs_from(&other.key);
+        // The feeds of one sink come from one stream, whose key was checked when it was compiled.
+        self.feed.sink != other.feed.sink && !apart
+    }
+
     /// As [`FeedRecord`] has it. It matters only to a history.
     pub fn range_column_name(&self) -> Option<String> {
         let column = self

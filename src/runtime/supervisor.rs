@@ -110,6 +110,7 @@ async fn try_start(pipeline: &Pipeline) -> Result<Started> {
         preflight = check(pipeline).await?;
     }
     pipeline.store.record_identity(&preflight.identity).await?;
+    preflight.source = pipeline.store.mark_source().await?;
 
     let last = pipeline.last_report().await?;
     let consent = match &pipeline.options.accept_loss {
@@ -241,21 +242,22 @@ async fn serve(pipeline: &Arc<Pipeline>, started: Started, stop: CancellationTok
     };
     let mut errors = Vec::new();
     let mut outcome = tokio::select! {
-        () = join(&mut workers, &mut errors) => Error::all(errors).map(|()| End::Done),
+        () = join(&mut workers, &mut errors) => Ok(End::Done),
         () = stop.cancelled() => Ok(End::Done),
         () = upkeep.watch(&mut lock) => Ok(End::LockTaken),
         () = upkeep.tidy() => Ok(End::Done),
         _ = readers.join_next() => Err(Error::definite("the task that reads the log has ended").remedy("report this as a bug")),
     };
     stop.cancel();
-    let mut errors = Vec::new();
     if tokio::time::timeout(GRACE, join(&mut workers, &mut errors))
         .await
         .is_err()
     {
         tracing::debug!("stopping without a sink's answer");
     }
-    outcome = outcome.and_then(|end| Error::all(errors).map(|()| end));
+    if let Ok(End::Done) = outcome {
+        outcome = Error::all(errors).map(|()| End::Done);
+    }
     drop((workers, handles));
 
     if !matches!(outcome, Ok(End::LockTaken)) {

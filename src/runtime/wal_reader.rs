@@ -190,7 +190,10 @@ impl WalReader {
             .iter()
             .flat_map(|subscriber| &subscriber.request.deployments);
         let deployments = Vec::from_iter(wanted.cloned());
-        let wal = Wal::start(&self.shard, from, Decoder::new(deployments.clone())).await?;
+        let wal = self
+            .shard
+            .stream_wal(from, Decoder::new(deployments.clone()))
+            .await?;
         // Now that the slot is ours, no one can have replaced it since it was looked at.
         let slot = self.shard.link().promptly(self.shard.slot()).await?;
         if slot.is_none_or(|slot| slot.confirmed > from) {

@@ -190,7 +190,8 @@ impl Worker {
             );
             session.needs = session.engine.handle(event).await?;
             if stops {
-                self.meet_needs(session);
+                let retain = std::mem::take(&mut session.needs.retain);
+                self.demand.retention().retain(self.index, retain);
                 return Ok(());
             }
             if continues {
@@ -215,7 +216,9 @@ impl Worker {
         self.demand
             .retention()
             .retain(self.index, std::mem::take(&mut needs.retain));
-        session.subscriptions.update(&needs.wal);
+        if !matches!(session.queued.back(), Some(Event::Stop)) {
+            session.subscriptions.update(&needs.wal);
+        }
         if let Some(error) = needs
             .source_error
             .as_ref()

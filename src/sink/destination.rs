@@ -11,7 +11,6 @@ use crate::config::{Secret, Secrets};
 use crate::model::{Error, Result};
 
 /// All that graphtap knows of a type of sink. [`TYPES`](super::TYPES) lists them.
-#[derive(Debug)]
 pub struct SinkType {
     /// The `type` in a pipeline file.
     pub name: &'static str,
@@ -24,6 +23,12 @@ pub struct SinkType {
 }
 
 pub type Connecting<'a> = BoxFuture<'a, Result<Box<dyn Sink>>>;
+
+impl std::fmt::Debug for SinkType {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(self.name)
+    }
+}
 
 impl PartialEq for SinkType {
     fn eq(&self, other: &Self) -> bool {

@@ -194,4 +194,6 @@ pub struct Found {
     pub version: Version,
     /// The last transaction to write the row.
     pub written: Xid,
+    /// Whether that may only have copied it, in a prune rebuild.
+    pub may_be_copy: bool,
 }

@@ -8,6 +8,7 @@ mod preflight;
 mod setup;
 mod shard;
 mod state;
+mod store;
 mod tables;
 mod wal;
 
@@ -23,7 +24,7 @@ pub use state::identity::Identity;
 pub use state::lock::PipelineLock;
 pub use state::registry::{Registration, Remains, registrations};
 pub use state::schema::UNINSTALL;
-pub use state::store::Store;
+pub use store::Store;
 pub use tables::digest::Selection;
 pub use wal::decode::Decoder;
 pub use wal::publication::Tapped;

@@ -13,8 +13,10 @@ use super::state::lock::{Locker, PipelineLock};
 use super::state::registry::{Registry, Remains, unlisted_names};
 use super::state::schema::{Guard, Installation};
 use super::wal::bound::{Response, WalBound};
+use super::wal::decode::Decoder;
 use super::wal::publication::{Publication, Tapped, Verified};
 use super::wal::slot::{ReplicationSlot, Slot};
+use super::wal::stream::Wal;
 use super::wal::synchronous;
 use crate::database::Link;
 use crate::model::{Deployment, Lsn, Result};
@@ -261,12 +263,17 @@ impl Shard {
         Ok(Some(generation(&slot, rewrite)))
     }
 
-    /// Whether a stream may confirm WAL, as of the last [`Self::check_standby_names`].
+    pub async fn stream_wal(&self, from: Lsn, decoder: Decoder) -> Result<Wal> {
+        self.link().promptly(self.check_standby_names()).await?;
+        Wal::start(&self.replication_slot().await?, from, decoder).await
+    }
+
+    /// Whether a stream may confirm WAL. See `synchronous`.
     pub fn may_confirm(&self) -> bool {
         self.may_confirm.load(Ordering::Relaxed)
     }
 
-    pub(super) async fn check_standby_names(&self) -> Result<()> {
+    async fn check_standby_names(&self) -> Result<()> {
         let chosen = synchronous::would_be_chosen(&self.db).await?;
         self.may_confirm.store(!chosen, Ordering::Relaxed);
         Ok(())

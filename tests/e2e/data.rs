@@ -331,6 +331,21 @@ fn the_older_of_two_live_versions_returns_when_the_newer_is_reverted() {
 }
 
 #[test]
+fn the_older_of_two_live_versions_returns_though_a_reorg_and_a_rebuild_follow() {
+    let w = World::new();
+    let tap = w.tap(&mirror(&["account"], &[]));
+    w.subgraph.block(&[set("account", "a").with("balance", 1)]);
+    without_closing(&w.subgraph, &[vec![set("account", "a").with("balance", 2)]]);
+    tap.once().succeeds();
+    w.subgraph.revert(1);
+    w.subgraph.block(&[]);
+    w.subgraph.revert(1);
+    w.subgraph.prune_by_rebuild(1);
+    tap.once().succeeds();
+    assert_eq!(w.sink.column("select balance from account"), ["1"]);
+}
+
+#[test]
 fn the_older_of_two_live_versions_returns_when_a_batch_removes_the_newer() {
     let w = World::new();
     let from_tables = w

@@ -9,7 +9,6 @@ use graphtap::model::{
     Cause, Change, Column, DeploymentKey, EventId, FeedId, Op, Result, RowBuilder, Scalar, Shape,
     Type, digest,
 };
-use graphtap::pipeline::Plan;
 use graphtap::sink::{CheckpointStore, Context, Destination, Feed, Flush, Keep, Load, Sink, Stage};
 
 use crate::support::{Db, Postgres, eventually};
@@ -45,7 +44,7 @@ impl Writer {
             &["note"],
             &[],
         );
-        let sinks = Plan::parse(&file, "pipeline.yaml".as_ref())?.sinks;
+        let sinks = graphtap::pipeline::parse(&file, "pipeline.yaml".as_ref())?.sinks;
         let columns = [
             ("vid", Scalar::Int8),
             ("id", Scalar::Text),

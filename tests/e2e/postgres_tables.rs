@@ -163,7 +163,10 @@ fn adopting_matches_rows_by_chain_and_id_and_updates_them_in_place() {
         .fails(1, &["no graphtap pipeline wrote", "--adopt"]);
     assert_eq!(w.sink.count("account"), 5);
 
-    tap.on_file(&["run", "--once", "--adopt"]).succeeds();
+    tap.on_file(&["run", "--once", "--adopt"])
+        .fails(1, &["`retired`", "`othernet`"]);
+    tap.on_file(&["run", "--once", "--adopt", "--accept-loss"])
+        .succeeds();
     let notes = "select note from account where note is not null order by note";
     assert_eq!(w.sink.column(notes), ["dev a", "other a"]);
     other.block(&[remove("account", "a")]);
@@ -298,7 +301,7 @@ fn overrides_cast_in_loads_and_streams() {
 }
 
 #[test]
-fn the_greater_conditional_value_wins_between_feeders_and_a_revert_still_lowers_it() {
+fn the_greater_conditional_value_wins_between_feeds_and_a_revert_still_lowers_it() {
     let w = World::new();
     let other = Imitation::deploy(&w.source, "other");
     let balance = |value: u32| [set("account", "a").with("balance", value)];

@@ -187,6 +187,9 @@ fn a_stopped_sink_is_judged_at_its_own_block_until_the_source_cannot_say() {
         .prints(&[&format!("equal at block {block}")]);
 
     w.subgraph.revert(1);
+    assert_clean(&tap);
+    w.subgraph.revert_to(block - 1);
+    w.subgraph.block(&accounts(&["other fork"]));
     tap.on_file(&["verify"])
         .fails(1, &["inconclusive"])
         .prints(&["reorg"]);

@@ -64,7 +64,7 @@ fn plan(source_keys: &str, random: &mut Rng) -> Plan {
         }
     }
     trace!("{text}");
-    Plan::parse(&text, Path::new("simulated.yaml")).unwrap()
+    graphtap::pipeline::parse(&text, Path::new("simulated.yaml")).unwrap()
 }
 
 pub fn run(seed: u64, tally: &mut Tally) {
@@ -111,6 +111,7 @@ impl Run {
     fn restart(&mut self) {
         let world = &mut *self.model.world();
         world.slot.retention = WalRetention::new(1, self.max_retained_wal, world.slot.now);
+        (world.slot.loading, world.slot.released) = (false, false);
         (self.engine, self.settings.recovering) = (None, false);
     }
 

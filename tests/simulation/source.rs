@@ -491,6 +491,7 @@ impl Source for Model {
             table: row.table,
             version: row.version(),
             written: world.database.written[&(which, row.vid)],
+            may_be_copy: row.value % 8 == 0,
         }));
         // The model never has two live versions, so none of these may reach a sink.
         if !found.is_empty() {

@@ -171,7 +171,6 @@ mod tests {
     use std::path::Path;
 
     use super::*;
-    use crate::pipeline::Plan;
     use crate::sink::{SecretKey, TargetQuestion};
     use crate::transform;
 
@@ -197,7 +196,7 @@ mod tests {
                             .then(|| "SINK".into()),
                     };
                     let yaml = draft.to_yaml();
-                    let plan = Plan::parse(&yaml, Path::new("x.yaml"))
+                    let plan = crate::pipeline::parse(&yaml, Path::new("x.yaml"))
                         .unwrap_or_else(|e| panic!("{e}\n{yaml}"));
                     assert_eq!(transform::check_offline(&plan), [], "{yaml}");
                     assert_eq!(

@@ -12,7 +12,7 @@ use url::Url;
 use super::ask::{Question, interactive};
 use super::output::{self, cell, count};
 use crate::model::{Deployment, Error, Result, nearest, printable};
-use crate::pipeline::{Plan, SubgraphRef};
+use crate::pipeline::SubgraphRef;
 use crate::sink::{SecretKey, TargetQuestion};
 use crate::source::catalog::{Catalog, find_table};
 use community::{Admin, Published};
@@ -95,7 +95,7 @@ pub async fn create(args: Args, catalog: &Catalog) -> Result<()> {
         secret,
     };
     let yaml = draft.to_yaml();
-    Plan::parse(&yaml, &path)?;
+    crate::pipeline::parse(&yaml, &path)?;
     write_new(&path, &yaml)?;
     let export = draft.secret.map_or_else(String::new, |secret| {
         format!("  export {secret}='{}'\n", sink.preset.secret_example)

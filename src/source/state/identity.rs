@@ -64,7 +64,11 @@ impl Identity {
     }
 
     /// What is known of a pipeline that stored only the digest of its plan.
-    pub(super) fn inferred(plan: String, subgraphs: Vec<String>, deployments: Vec<String>) -> Self {
+    pub(in crate::source) fn inferred(
+        plan: String,
+        subgraphs: Vec<String>,
+        deployments: Vec<String>,
+    ) -> Self {
         Self {
             plan,
             subgraphs: subgraphs.into_iter().collect(),
@@ -73,12 +77,12 @@ impl Identity {
         }
     }
 
-    pub(super) fn has_plan_of(&self, other: &Self) -> bool {
+    pub(in crate::source) fn has_plan_of(&self, other: &Self) -> bool {
         self.plan == other.plan
     }
 
     /// Fails unless this can be an edit of `stored`.
-    pub(super) fn check_against(&self, stored: &Self, pipeline: &str) -> Result<()> {
+    pub(in crate::source) fn check_against(&self, stored: &Self, pipeline: &str) -> Result<()> {
         let known = Some(&stored.subgraphs).filter(|labels| !labels.is_empty());
         let reads = known.unwrap_or(&stored.deployments);
         if reads.is_empty()

@@ -1,9 +1,8 @@
 //! What graphtap keeps in the source.
 
-mod claim;
+pub mod claim;
 pub mod identity;
 pub mod lock;
-mod origin;
+pub mod origin;
 pub mod registry;
 pub mod schema;
-pub mod store;

@@ -1,6 +1,6 @@
 //! Tells this graph-node's database from any other.
 //!
-//! No one value does. The cluster's identifier is lost in `pg_upgrade` or a dump, deployments come
+//! No one value does. Servers made from one image share the cluster's identifier, deployments come
 //! and go, and `graphtap delete` removes whatever graphtap stored. So the id has several tokens, of
 //! which one is enough to recognise the source.
 
@@ -18,16 +18,15 @@ const DEPLOYMENTS: &str = "
                   union (select id from public.deployment_schemas order by id desc limit 3))
      order by id";
 
-const DATABASE: &str = "
-    select concat_ws(' ', system_identifier, oid) from pg_control_system(), pg_database
-     where datname = current_database()";
+/// Stores the pipeline's random token, unless it has one.
+pub async fn mark(db: &Connections, pipeline: &str) -> Result<()> {
+    let sql = "insert into graphtap.positions values ($1, 'source id', gen_random_uuid()) on conflict do nothing";
+    db.query(sql, &[&pipeline]).await.map(drop)
+}
 
-pub async fn source_id(db: &Connections) -> Result<SourceId> {
-    let mut rows = match db.query(DATABASE, &[]).await {
-        // A managed server may withhold `pg_control_system`.
-        Err(error) if !error.is_transient() => Vec::new(),
-        rows => rows?,
-    };
+pub async fn source_id(db: &Connections, pipeline: &str) -> Result<SourceId> {
+    let sql = "select checkpoint from graphtap.positions where pipeline = $1 and destination = 'source id'";
+    let mut rows = db.query_stored(sql, &[&pipeline]).await?;
     rows.extend(db.query(DEPLOYMENTS, &[]).await?);
     let tokens = (rows.iter()).map(|row| Ok(digest([column::<&str>(row, 0)?], TOKEN_LENGTH)));
     Ok(SourceId {

@@ -27,7 +27,8 @@ pub async fn still_live(
         let values = endings.iter().map(|ending| values(relation, ending));
         // No field's name has a `$`.
         selects.push(format!(
-            r#"select {}, t.xmin from {} t join (values {}) as asked ("id$", "at$")
+            r#"select {}, t.xmin, age(t.xmin) >= (select age(xmin) from pg_class where oid = t.tableoid)
+                 from {} t join (values {}) as asked ("id$", "at$")
                    on id = "id$" and block_range @> "at$""#,
             relation.fields(usize::MAX),
             relation.name,
@@ -38,8 +39,8 @@ pub async fn still_live(
     let state = head::require(client, deployment).await?;
     let (tables, mut found) = (Vec::from_iter(asked.into_keys()), Vec::new());
     let is_whole = copy_and_end(client, &selects, false, |index, mut version| {
-        // The last field is `xmin`: four bytes of length, and four of value.
-        let (fields, &[_, _, _, _, a, b, c, d]) = version
+        // The last two fields are not the entity's. Each has four bytes of length first.
+        let (fields, &[_, _, _, _, a, b, c, d, _, _, _, _, may_be_copy]) = version
             .fields
             .encoded()
             .split_last_chunk()
@@ -49,6 +50,7 @@ pub async fn still_live(
             table: tables[index],
             version,
             written: Xid(u32::from_be_bytes([a, b, c, d])),
+            may_be_copy: may_be_copy == 1,
         });
         Ok(())
     });

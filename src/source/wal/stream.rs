@@ -1,7 +1,6 @@
 //! Reads whole transactions from the replication slot. This is the only file that knows
 //! pg_walstream, which parses pgoutput's messages.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::{Buf, Bytes};
@@ -10,10 +9,10 @@ use pg_walstream::{LogicalReplicationMessage as Message, LogicalReplicationParse
 
 use super::decode::{Cell, Decoder, Tuple};
 use super::in_progress::{Committed, InProgress};
+use super::slot::ReplicationSlot;
 use crate::database::{Replication, ReplicationMessage, ident};
 use crate::interpret::Transaction;
 use crate::model::{Error, Lsn, POSTGRES_EPOCH_MICROS, Result, Xid};
-use crate::source::shard::Shard;
 use crate::spill::temp_file_error;
 
 const TIMEOUT: Duration = Duration::from_secs(30);
@@ -58,12 +57,15 @@ impl Tuple for TupleData {
 
 impl Wal {
     /// Streams the transactions that commit at or after `from`, which the slot must still hold.
-    pub async fn start(shard: &Arc<Shard>, from: Lsn, decoder: Decoder) -> Result<Self> {
-        shard.link().promptly(shard.check_standby_names()).await?;
-        let slot = shard.replication_slot().await?;
-        shard.link().promptly(slot.vacate()).await?;
+    pub(in crate::source) async fn start(
+        slot: &ReplicationSlot<'_>,
+        from: Lsn,
+        decoder: Decoder,
+    ) -> Result<Self> {
+        let link = &slot.db.link;
+        link.promptly(slot.vacate()).await?;
         let slot = ident(&slot.name);
-        let mut connection = shard.link().database().connect_replication().await?;
+        let mut connection = link.database().connect_replication().await?;
         let command = format!(
             "START_REPLICATION SLOT {slot} LOGICAL {from}
              (proto_version '2', streaming 'on', binary 'true', publication_names '{slot}')"

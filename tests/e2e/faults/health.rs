@@ -39,7 +39,7 @@ fn a_sinks_fault_stops_only_that_sink() {
             (&sinks[1]["sinks"][0], &sinks[1]["phase"]),
             (&"picky".into(), &"stopped".into())
         );
-        run.terminate().succeeds();
+        run.terminate().fails(1, &[cause]);
     };
     second.run("alter table account add constraint no_b check (id <> 'b')");
     w.subgraph.block(&[set("account", "b")]);

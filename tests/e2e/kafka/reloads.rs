@@ -2,6 +2,12 @@
 
 use super::*;
 
+/// Prunes the blocks that the sink missed, so that only a reload can bring it up to date.
+fn past_pruning(a: &Accounts) -> Tap {
+    a.w.subgraph.prune_by_delete(a.w.subgraph.head().unwrap());
+    a.tap.clone().arg("--accept-loss")
+}
+
 #[test]
 fn a_reload_publishes_only_the_differences_in_every_format() {
     for (keys, removal) in [
@@ -28,7 +34,8 @@ fn a_reload_publishes_only_the_differences_in_every_format() {
             remove("account", "gone"),
             account("new", 6),
         ]);
-        let mut added = a.added_by(|| _ = a.tap.once().succeeds());
+        let tap = past_pruning(&a);
+        let mut added = a.added_by(|| _ = tap.once().succeeds());
         added.sort();
         assert_eq!(
             added,
@@ -161,7 +168,7 @@ fn another_producers_open_transaction_hides_nothing() {
     a.tap.once().succeeds();
     lose_slot(&a.w.source);
     a.w.subgraph.block(&[remove("account", "hidden")]);
-    let mut run = a.tap.run();
+    let mut run = past_pruning(&a).run();
     run.until_logged("open transaction");
     stranger.abort_transaction(PATIENCE).unwrap();
     run.until("the reload has ended", || a.records().len() >= 3);

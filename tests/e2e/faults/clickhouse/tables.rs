@@ -174,7 +174,7 @@ fn a_partitioned_table_is_exact_in_each_partition() {
 }
 
 #[test]
-fn a_dropped_field_is_null_in_pruned_history_too() {
+fn a_dropped_field_is_null_in_every_row() {
     let (w, clickhouse) = (
         World::on(Postgres::start(), Layout::v2()),
         ClickHouse::new(),
@@ -193,6 +193,6 @@ fn a_dropped_field_is_null_in_pruned_history_too() {
     next.prune_by_delete(3);
     tap.clone().arg("--accept-loss").once().succeeds();
     let rows = clickhouse.state("account_history");
-    assert_eq!(rows.len(), 4);
+    assert_eq!(rows.len(), w.source.count(&next.table("account")));
     assert!(rows.iter().all(|row| row["nickname"].is_null()), "{rows:?}");
 }

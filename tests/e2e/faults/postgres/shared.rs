@@ -108,7 +108,8 @@ fn the_greatest_conditional_value_holds_each_key_through_random_histories() {
             subgraphs
                 .iter()
                 .for_each(|subgraph| run.catch_up(&w.sink, subgraph));
-            let greatest = "select 'k' || id || max(balance) from (table sgd1.account union all table sgd2.account) a
+            let greatest = "select 'k' || id || max(balance) from (select id, balance, block_range from sgd1.account
+                            union all select id, balance, block_range from sgd2.account) a
                             where upper_inf(block_range) group by id order by 1";
             assert_eq!(balances(&w), w.source.column(greatest), "step {step}");
         }

@@ -103,5 +103,8 @@ fn an_entity_called_schema_keeps_its_types_beside_fulltext_directives() {
     w.subgraph.block(&[set("schema", "a").with("amount", 7)]);
     let tap = w
         .tap(&pipeline_to("type: print", &["schema"], &[]).replace("name: schema", "name: Schema"));
-    assert_eq!(tap.once().succeeds().json_lines()[0]["amount"], "7");
+    assert_eq!(
+        tap.once().succeeds().json_lines()[0]["after"]["amount"],
+        "7"
+    );
 }

@@ -49,9 +49,9 @@ fn a_superuser_bounds_the_wal_until_the_last_pipeline_is_deleted() {
         .logs(&["set max_slot_wal_keep_size to 20 GB"]);
     let second = w.tap(&format!("name: second\n{}", mirror(&["pool"], &[])));
     second.once().succeeds();
-    first.on_file(&["delete"]).succeeds();
+    first.on_file(&["delete", "--yes"]).succeeds();
     assert_ne!(w.source.value(BOUND), "-1");
-    second.on_file(&["delete"]).succeeds();
+    second.on_file(&["delete", "--yes"]).succeeds();
     eventually("the bound is gone", || w.source.value(BOUND) == "-1");
 }
 
@@ -89,27 +89,32 @@ fn the_printed_sql_bounds_the_wal_for_a_role_that_cannot() {
     w.assert_mirrored(BOTH, BOTH);
 }
 
-/// A stock server lets only a superuser create an event trigger, so here the guard is left out.
+/// A stock server lets only a superuser create an event trigger. So an administrator who may is one
+/// during the set-up, and no longer when the guard runs.
 #[test]
 fn an_administrator_who_is_no_superuser_can_set_up_a_managed_server() {
-    let w = World::new();
-    w.postgres.role("graph", "");
-    w.subgraph.give_to("graph");
-    w.postgres.role("admin", "createrole in role graph");
-    w.postgres.role("tap", "replication");
-    set_up(&w, "admin", "tap");
-    let mut run = started(&w, &accounts(&w).source(&w.source.url_as("tap")));
-    w.subgraph.prune_by_rebuild(5);
-    w.subgraph.random_blocks(3);
-    ends_exact(&w, &mut run);
-    drop(run);
-
-    // Installing the guard afterwards leaves the rest the administrator's.
-    set_up(&w, "postgres", "tap");
-    assert!(
-        w.source
-            .has("pg_event_trigger where evtname = 'graphtap_guard'")
-    );
+    for may_guard in [false, true] {
+        let w = World::new();
+        w.postgres.role("graph", "");
+        w.subgraph.give_to("graph");
+        w.postgres.role(
+            "admin",
+            if may_guard {
+                "superuser in role graph"
+            } else {
+                "in role graph"
+            },
+        );
+        w.postgres.role("tap", "replication");
+        set_up(&w, "admin", "tap");
+        w.source.run("alter role admin nosuperuser");
+        set_up(&w, "admin", "tap");
+        let mut run = started(&w, &accounts(&w).source(&w.source.url_as("tap")));
+        w.subgraph.prune_by_rebuild(5);
+        w.subgraph.random_blocks(3);
+        ends_exact(&w, &mut run);
+        assert_eq!(run.stderr().contains("no guard"), !may_guard);
+    }
 }
 
 #[test]
@@ -189,7 +194,7 @@ fn a_swap_that_commits_while_graphtap_waits_for_the_table_stops_nothing() {
     let tap = accounts(&w);
     for command in [
         &["run", "--once", "pipeline.yaml"][..],
-        &["delete", "pipeline.yaml"],
+        &["delete", "--yes", "pipeline.yaml"],
     ] {
         let mut swap = w.source.client();
         swap.batch_execute(

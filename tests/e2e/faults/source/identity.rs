@@ -36,6 +36,6 @@ fn a_renamed_database_keeps_its_one_slot() {
     assert!(!tap.once().succeeds().stderr.contains("loading"));
     assert_eq!(w.sink.count("account_history"), 6);
     assert_eq!(source.count("pg_replication_slots"), 1);
-    tap.on_file(&["delete"]).succeeds();
+    tap.on_file(&["delete", "--yes"]).succeeds();
     assert!(!source.has("pg_replication_slots"));
 }

@@ -6,13 +6,13 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use tokio_postgres::Row;
 
-use super::claim::SessionClaim;
-use super::identity::Identity;
-use super::origin::source_id;
+use super::shard::Shard;
+use super::state::claim::SessionClaim;
+use super::state::identity::Identity;
+use super::state::origin;
 use crate::checkpoint::{self, Checkpoint, CheckpointStore, Claim, SourceId};
 use crate::database::column;
 use crate::model::{FeedId, Result};
-use crate::source::shard::Shard;
 
 /// The stored identity, and for a pipeline that has none, the subgraphs that its report and its
 /// tapped tables show.
@@ -36,7 +36,13 @@ impl Store {
 
     /// Changes nothing, and needs no set-up. Compare two with [`SourceId::is_same_source`].
     pub async fn source_id(&self) -> Result<SourceId> {
-        source_id(&self.0.db).await
+        origin::source_id(&self.0.db, &self.0.pipeline).await
+    }
+
+    /// The same, with a token that outlives every deployment.
+    pub async fn mark_source(&self) -> Result<SourceId> {
+        origin::mark(&self.0.db, &self.0.pipeline).await?;
+        self.source_id().await
     }
 
     /// Refuses a file that is unrelated to the stored pipeline of its name.
