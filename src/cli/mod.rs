@@ -165,7 +165,6 @@ pub fn main() -> ExitCode {
     };
     cli.log.start();
 
-    // The replication connection needs the multi-thread runtime.
     let outcome = match tokio::runtime::Builder::new_multi_thread()
         .enable_all()
         .build()

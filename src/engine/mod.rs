@@ -19,7 +19,9 @@
 //!
 //! | With I/O | Does |
 //! |---|---|
-//! | `machine` | Handles events, and decides when to commit |
+//! | `machine` | Handles events, and decides what to do next |
+//! | `loading`, `delivery` | The steps of a load; those of a block or a revert |
+//! | `replica` | What those share: commits, reconciling and the gate |
 //! | `streams` | What streams must know of each other: which replaces which, and when |
 //! | `stream`, `state` | One stream's transitions |
 //! | `load` | Copies the tables |
@@ -32,15 +34,18 @@ mod batches;
 mod catch_up;
 mod consent;
 mod continuity;
+mod delivery;
 mod event;
 mod feeds;
 mod follower;
 mod forecast;
 mod load;
+mod loading;
 mod loss;
 mod machine;
 mod older_versions;
 mod reconcile;
+mod replica;
 mod report;
 mod retention;
 mod state;

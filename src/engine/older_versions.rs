@@ -34,6 +34,10 @@ pub struct OlderVersions<'a> {
     read_ahead: Option<EntityDeltas<Merge<'a, VersionEvent>>>,
     /// How many deltas `read_ahead` has passed.
     passed: u64,
+    /// The doubtful ones among them that have not been looked up, each with its number.
+    waiting: Vec<(u64, Ending)>,
+    /// Fewer where the versions are large.
+    per_lookup: usize,
     /// By table and id.
     found: HashMap<(usize, Vec<u8>), Vec<Version>>,
     /// The tables for which some answer may have been wrong.
@@ -86,6 +90,8 @@ impl<'a> OlderVersions<'a> {
             delivered,
             read_ahead: None,
             passed: 0,
+            waiting: Vec::new(),
+            per_lookup: ENTITIES_PER_LOOKUP,
             found: HashMap::new(),
             uncertain: BTreeSet::new(),
         }
@@ -100,7 +106,12 @@ impl<'a> OlderVersions<'a> {
         let Some(Ending { table, id, block }) = self.doubtful.of(delta) else {
             return Ok(delta.latest());
         };
-        if self.passed < number {
+        if self.passed < number
+            || self
+                .waiting
+                .first()
+                .is_some_and(|(next, _)| *next <= number)
+        {
             self.look_up_from(number).await?;
         }
         let versions = self.found.get(&(table, id)).into_iter().flatten();
@@ -116,21 +127,36 @@ impl<'a> OlderVersions<'a> {
     async fn look_up_from(&mut self, number: u64) -> Result<()> {
         let deltas = || EntityDeltas::new(self.events.iter(), self.delivered);
         let deltas = self.read_ahead.get_or_insert_with(deltas);
-        let mut endings = Vec::new();
-        while endings.len() < ENTITIES_PER_LOOKUP
+        while self.waiting.len() < self.per_lookup
             && let Some(delta) = deltas.next_delta()?
         {
             self.passed += 1;
-            if self.passed >= number {
-                endings.extend(self.doubtful.of(&delta));
-            }
+            let ending = self.doubtful.of(&delta).filter(|_| self.passed >= number);
+            self.waiting
+                .extend(ending.map(|ending| (self.passed, ending)));
         }
-        let place = format!("reading deployment {}", self.deployment.key.hash);
-        let (state, found) = self
-            .read(&endings)
-            .await
-            .map_err(|error| error.at(place).in_source())?;
         self.found.clear();
+        let place = format!("reading deployment {}", self.deployment.key.hash);
+        let (state, found) = loop {
+            let count = self.per_lookup.min(self.waiting.len());
+            let endings = Vec::from_iter(
+                self.waiting[..count]
+                    .iter()
+                    .map(|(_, ending)| ending.clone()),
+            );
+            match self
+                .read(&endings)
+                .await
+                .map_err(|error| error.at(&place).in_source())?
+            {
+                None => self.per_lookup = count.div_ceil(8),
+                Some(answer) => {
+                    self.waiting.drain(..count);
+                    break answer;
+                }
+            }
+        };
+        self.per_lookup = (2 * self.per_lookup).min(ENTITIES_PER_LOOKUP);
         for row in found {
             if state.reorgs == self.from.chain_version.reorgs || row.written.precedes(self.from.xid)
             {
@@ -144,21 +170,22 @@ impl<'a> OlderVersions<'a> {
     }
 
     /// Whatever this finds is from the events' own server, in a state that includes them.
-    async fn read(&self, endings: &[Ending]) -> Result<(SourceState, Vec<Found>)> {
+    async fn read(&self, endings: &[Ending]) -> Result<Option<(SourceState, Vec<Found>)>> {
         let is_sound = |(state, found): &(SourceState, Vec<Found>)| {
             found.is_empty()
                 || state.postmaster_start == self.postmaster_start
                     && state.chain_version() >= Some(self.from.chain_version)
         };
-        let first = self.source.still_live(&self.deployment, endings).await?;
-        if is_sound(&first) {
-            return Ok(first);
+        for _ in 0..2 {
+            let answer = self.source.still_live(&self.deployment, endings).await?;
+            if answer.as_ref().is_none_or(is_sound) {
+                return Ok(answer);
+            }
+            // The log can show a commit before the tables do. Taking a snapshot point waits for that.
+            self.source.snapshot_point(&self.deployment).await?;
         }
-        // The log can show a commit before the tables do. Taking a snapshot point waits for that.
-        self.source.snapshot_point(&self.deployment).await?;
-        let second = self.source.still_live(&self.deployment, endings).await?;
-        let restarted =
-            || Error::transient("the source restarted while its tables were being read");
-        Some(second).filter(is_sound).ok_or_else(restarted)
+        Err(Error::transient(
+            "the source restarted while its tables were being read",
+        ))
     }
 }

@@ -1,11 +1,15 @@
 //! What the engine shows of itself. Reports are stored in the source for `status`, so the names that
 //! they are serialised under must not change.
 
+use std::collections::BTreeSet;
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Block, DeploymentKey, Lsn, StreamKey};
+use super::state::StreamState;
+use super::stream::SubgraphStream;
+use crate::checkpoint::Phase;
+use crate::model::{Block, DeploymentKey, Lsn, Position, StreamKey};
 
 /// Since the engine opened.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -61,6 +65,53 @@ impl fmt::Display for StreamPhase {
 }
 
 impl StreamReport {
+    pub(super) fn of(stream: &SubgraphStream) -> Self {
+        let (follower, source) = (stream.state.follower(), stream.observed.as_ref());
+        let position = stream
+            .state
+            .position()
+            .filter(|_| stream.state.phase() != Phase::Wait);
+        let behind =
+            source.filter(|state| state.chain_version() > position.map(Position::chain_version));
+        let lag = behind.zip(follower.and_then(|follower| follower.applied_unix_millis));
+        let sinks =
+            BTreeSet::from_iter(stream.feeds.iter().map(|member| &member.mapping.feed.sink));
+        let (phase, load_progress) = match &stream.state {
+            StreamState::Waiting { .. } | StreamState::Rejected => (StreamPhase::Waiting, None),
+            StreamState::Copying(copy) => (StreamPhase::Loading, Some(copy.progress)),
+            StreamState::Replaying { .. } => (StreamPhase::Replaying, None),
+            StreamState::Streaming(follower) if follower.follows_wal() => {
+                (StreamPhase::Streaming, None)
+            }
+            StreamState::Streaming(_) => (StreamPhase::CatchingUp, None),
+        };
+        Self {
+            key: stream.key.clone(),
+            deployment: stream.deployment().clone(),
+            sinks: sinks.into_iter().cloned().collect(),
+            phase,
+            block: stream.committed_block,
+            head: source.and_then(|state| Some(state.head.as_ref()?.block)),
+            lsn: position.map(|position| position.wal.lsn),
+            lag_bytes: source
+                .zip(position)
+                .map_or(0, |(state, at)| state.lsn.since(at.wal.lsn)),
+            lag_seconds: lag.map_or(0, |(state, at)| state.unix_millis - at).max(0) as f64 / 1000.0,
+            load_progress,
+            loaded_rows: stream.loaded_rows,
+            recent_reverts: stream
+                .recent_reverts
+                .iter()
+                .map(|to| (to.reorgs, to.block))
+                .collect(),
+            waiting: stream.waiting.clone(),
+            error: stream
+                .source_error
+                .as_ref()
+                .map(|error| error.message.clone()),
+        }
+    }
+
     /// How many blocks that have their confirmations have not been delivered.
     pub fn lag_blocks(&self) -> Option<Block> {
         let target = self.head?.saturating_sub_unsigned(self.key.confirmations);

@@ -10,10 +10,9 @@ use super::feeds::{FeedSet, Member};
 use super::follower::{Follower, Lag};
 use super::load::TableCopy;
 use super::reconcile::Invalid;
-use super::report::{StreamPhase, StreamReport};
 use super::state::StreamState;
 use super::writer::{SinkWriter, Uncommitted};
-use crate::checkpoint::{Phase, StreamRecord};
+use crate::checkpoint::StreamRecord;
 use crate::interpret::ReloadReason;
 use crate::model::{
     Block, ChainVersion, DeploymentKey, Error, Head, Position, Result, ScanCursor, StreamKey,
@@ -41,8 +40,8 @@ pub struct SubgraphStream {
     pub waiting: Option<String>,
     /// The tables whose latest state may lack an entity. See `older_versions`.
     pub uncertain_tables: BTreeSet<usize>,
-    loaded_rows: u64,
-    recent_reverts: VecDeque<ChainVersion>,
+    pub loaded_rows: u64,
+    pub recent_reverts: VecDeque<ChainVersion>,
 }
 
 impl SubgraphStream {
@@ -502,51 +501,5 @@ impl SubgraphStream {
     pub fn needs_tables(&self) -> bool {
         let both = self.state.follower().zip(self.observed.as_ref());
         both.is_some_and(|(follower, state)| follower.needs_tables(state))
-    }
-
-    pub fn report(&self) -> StreamReport {
-        let (follower, source) = (self.state.follower(), self.observed.as_ref());
-        let position = self
-            .state
-            .position()
-            .filter(|_| self.state.phase() != Phase::Wait);
-        let behind =
-            source.filter(|state| state.chain_version() > position.map(Position::chain_version));
-        let lag = behind.zip(follower.and_then(|follower| follower.applied_unix_millis));
-        let sinks = BTreeSet::from_iter(self.feeds.iter().map(|member| &member.mapping.feed.sink));
-        let (phase, load_progress) = match &self.state {
-            StreamState::Waiting { .. } | StreamState::Rejected => (StreamPhase::Waiting, None),
-            StreamState::Copying(copy) => (StreamPhase::Loading, Some(copy.progress)),
-            StreamState::Replaying { .. } => (StreamPhase::Replaying, None),
-            StreamState::Streaming(follower) if follower.follows_wal() => {
-                (StreamPhase::Streaming, None)
-            }
-            StreamState::Streaming(_) => (StreamPhase::CatchingUp, None),
-        };
-        StreamReport {
-            key: self.key.clone(),
-            deployment: self.deployment().clone(),
-            sinks: sinks.into_iter().cloned().collect(),
-            phase,
-            block: self.committed_block,
-            head: source.and_then(|state| Some(state.head.as_ref()?.block)),
-            lsn: position.map(|position| position.wal.lsn),
-            lag_bytes: source
-                .zip(position)
-                .map_or(0, |(state, at)| state.lsn.since(at.wal.lsn)),
-            lag_seconds: lag.map_or(0, |(state, at)| state.unix_millis - at).max(0) as f64 / 1000.0,
-            load_progress,
-            loaded_rows: self.loaded_rows,
-            recent_reverts: self
-                .recent_reverts
-                .iter()
-                .map(|to| (to.reorgs, to.block))
-                .collect(),
-            waiting: self.waiting.clone(),
-            error: self
-                .source_error
-                .as_ref()
-                .map(|error| error.message.clone()),
-        }
     }
 }

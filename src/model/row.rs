@@ -166,7 +166,10 @@ impl RowBuilder {
 
     pub fn finish(&mut self) -> Row {
         let row = self.0.split().freeze();
-        if self.0.capacity() < row.len() {
+        if row.len() > Self::ALLOCATION {
+            // The rest of its allocation would keep a large row in memory.
+            self.0 = BytesMut::new();
+        } else if self.0.capacity() < row.len() {
             self.0.reserve(Self::ALLOCATION);
         }
         Row(row)

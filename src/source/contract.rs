@@ -34,11 +34,12 @@ pub trait Source: Send + Sync {
     -> BoxFuture<'static, Result<BlockRangeRead>>;
 
     /// The versions that the tables, in the returned state, show as live at these endings' blocks.
+    /// `None` if there are several endings and their versions would take too much memory.
     async fn still_live(
         &self,
         deployment: &Deployment,
         endings: &[Ending],
-    ) -> Result<(SourceState, Vec<Found>)>;
+    ) -> Result<Option<(SourceState, Vec<Found>)>>;
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -183,6 +184,7 @@ pub enum BlockRangeRead {
 }
 
 /// An entity of a mutable table that seems not to exist at a block.
+#[derive(Clone)]
 pub struct Ending {
     pub table: usize,
     pub id: Vec<u8>,

@@ -160,7 +160,7 @@ impl Source for PostgresSource {
         &self,
         deployment: &Deployment,
         endings: &[Ending],
-    ) -> Result<(SourceState, Vec<Found>)> {
+    ) -> Result<Option<(SourceState, Vec<Found>)>> {
         let shard = self.shard(&deployment.key.shard)?;
         let read = |client: Arc<Client>| async move {
             lookup::still_live(&client, deployment, endings).await

@@ -471,8 +471,11 @@ impl Source for Model {
         &self,
         deployment: &Deployment,
         endings: &[Ending],
-    ) -> Result<(SourceState, Vec<Found>)> {
+    ) -> Result<Option<(SourceState, Vec<Found>)>> {
         let (mut world, which) = (self.call()?, index(&deployment.key));
+        if endings.len() > 1 && world.happens(4) {
+            return Ok(None);
+        }
         let asked = |row: &&Stored| {
             endings.iter().any(|ending| {
                 row.table == ending.table
@@ -497,6 +500,6 @@ impl Source for Model {
         if !found.is_empty() {
             world.count("false survivor");
         }
-        Ok((state, found))
+        Ok(Some((state, found)))
     }
 }

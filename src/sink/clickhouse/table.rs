@@ -123,8 +123,8 @@ impl Table {
                 format!("ifNull(toInt64OrNull(extract({range}, {end})) > {block}, true)")
             }
         };
-        let filter = format!("{older} AND ({stale} OR {})", sweep.rewrite_kept);
-        let select = format!("SELECT {data}, {below}, {stale} FROM {table} FINAL WHERE {filter}");
+        let filter = format!("{older} AND {stale}");
+        let select = format!("SELECT {data}, {below}, 1 FROM {table} FINAL WHERE {filter}");
         (
             format!("SELECT toUInt8(1) FROM {table} WHERE {filter} LIMIT 1"),
             format!("{} {select}", self.insert_into()),

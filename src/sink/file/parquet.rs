@@ -30,6 +30,7 @@ pub fn write(log: &ChangeLog, rows: impl Iterator<Item = Result<Row>>, file: &Fi
         for ((column, chunk), field) in log.columns.iter().zip(&mut chunks).zip(row.fields()) {
             held += chunk.push(Value::decode(column.ty, field)?, column.ty.list)?;
         }
+        drop(row);
         if held >= GROUP_BYTES {
             write_group(&mut writer, &mut chunks).map_err(failed)?;
             held = 0;

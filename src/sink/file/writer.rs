@@ -19,6 +19,8 @@ use super::{csv, parquet};
 use crate::model::{Error, Result, printable};
 use crate::spill::Sorter;
 
+/// No other batch is made while one of this size waits.
+const LARGE_BATCH: usize = 8 << 20;
 const PARALLEL_PUBLICATIONS: usize = 8;
 
 /// Entries of one log.
@@ -48,7 +50,9 @@ impl FileWriter {
     }
 
     pub async fn push(&mut self, log: Arc<ChangeLog>, entries: Vec<Entry>) -> Result<()> {
-        if self.batches.send((log, entries)).await.is_ok() {
+        let bytes: usize = entries.iter().map(|entry| entry.row.encoded().len()).sum();
+        let sent = self.batches.send((log, entries)).await.is_ok();
+        if sent && (bytes < LARGE_BATCH || self.batches.reserve().await.is_ok()) {
             return Ok(());
         }
         outcome(&mut self.task).await?;

@@ -210,7 +210,10 @@ impl Session {
     pub async fn queue(&mut self, request: Request) -> Result<()> {
         self.make_ready(&request).await?;
         self.begin(true).await?;
-        self.push_request(request).await
+        let is_large = request.bytes() > MAX_QUEUED_BYTES;
+        self.push_request(request).await?;
+        // Otherwise the next large row would be built while this one is held.
+        if is_large { self.drain().await } else { Ok(()) }
     }
 
     /// Sends any statement, in a transaction that writes.

@@ -11,11 +11,13 @@ use crate::database::literal;
 use crate::model::{Deployment, Error, Result, Row, Value, Xid};
 use crate::source::{Ending, Found, SourceState};
 
+const MOST_BYTES: usize = 8 << 20;
+
 pub async fn still_live(
     client: &Client,
     deployment: &Deployment,
     endings: &[Ending],
-) -> Result<(SourceState, Vec<Found>)> {
+) -> Result<Option<(SourceState, Vec<Found>)>> {
     let mut asked: BTreeMap<usize, Vec<&Ending>> = BTreeMap::new();
     for ending in endings {
         asked.entry(ending.table).or_default().push(ending);
@@ -38,7 +40,14 @@ pub async fn still_live(
     begin(client, &relations.iter().collect::<Vec<_>>(), "").await?;
     let state = head::require(client, deployment).await?;
     let (tables, mut found) = (Vec::from_iter(asked.into_keys()), Vec::new());
+    let mut bytes = 0;
     let is_whole = copy_and_end(client, &selects, false, |index, mut version| {
+        if endings.len() > 1 {
+            bytes += version.fields.encoded().len();
+        }
+        if bytes > MOST_BYTES {
+            return Ok(());
+        }
         // The last two fields are not the entity's. Each has four bytes of length first.
         let (fields, &[_, _, _, _, a, b, c, d, _, _, _, _, may_be_copy]) = version
             .fields
@@ -59,7 +68,7 @@ pub async fn still_live(
             "the source cancelled a read of its tables",
         ));
     }
-    Ok((state, found))
+    Ok((bytes <= MOST_BYTES).then_some((state, found)))
 }
 
 fn values(relation: &Relation<'_>, Ending { id, block, .. }: &Ending) -> Result<String> {

@@ -121,9 +121,9 @@ fn large_values_take_bounded_memory() {
             Err(_) => receiver.call_count() >= COUNT,
         };
         run.until("it has delivered the block", has_delivered);
-        let peak = run.peak_memory() / 1_000_000;
-        eprintln!("{keys}: {peak} MB");
-        assert!(peak <= 150, "{keys}: {peak} MB");
+        let peak = run.peak_data();
+        println!("{keys}: {} MB", peak / 1_000_000);
+        assert!(peak < super::memory::DATA_LIMIT, "{keys}: {peak} bytes");
     }
     assert_eq!(receiver.call_count(), COUNT);
 }

@@ -4,6 +4,8 @@ use crate::positions::{BOTH, ends_exact, unrelated_writes};
 use crate::support::*;
 
 const LIMIT: usize = 150_000_000;
+/// What a release build's code leaves of that.
+pub const DATA_LIMIT: usize = 135_000_000;
 const NOTES: &[&str] = &["note"];
 
 fn notes() -> World {
@@ -43,16 +45,14 @@ fn check(w: &World, run: &mut Running, path: &str) {
         w.source.rows(&source) == w.sink.rows(&sink),
         "{path} is wrong"
     );
-    let peak = run.peak_memory();
+    let peak = run.peak_data();
     println!("{path}: {} MB", peak / 1_000_000);
-    assert!(peak < LIMIT, "{path} took {} MB", peak / 1_000_000);
+    assert!(peak < DATA_LIMIT, "{path} took {} MB", peak / 1_000_000);
 }
 
 #[test]
 fn large_values_take_bounded_memory_on_every_path() {
-    let size = std::env::var("SIZE").unwrap_or("20 10000000".into());
-    let (count, bytes) = size.split_once(' ').unwrap();
-    let (count, bytes) = (count.parse().unwrap(), bytes.parse().unwrap());
+    let (count, bytes) = (20, 10_000_000);
     let w = notes();
     let tap = w.tap(&mirror(NOTES, &[]));
     w.subgraph.bulk("note", 5000);
@@ -85,14 +85,8 @@ fn large_values_take_bounded_memory_on_every_path() {
     w.sink
         .run("update note set body = 'wrong' where id = 'large-1'");
     let (mut verify, mut peak) = (tap.spawn(&["verify", "pipeline.yaml"]), 0);
-    let status = format!("/proc/{}/status", verify.process.pid());
     eventually("verify ends", || {
-        let text = std::fs::read_to_string(&status).unwrap_or_default();
-        let kilobytes = text
-            .split("VmHWM:")
-            .nth(1)
-            .and_then(|rest| rest.split_whitespace().next());
-        peak = kilobytes.map_or(peak, |kilobytes| kilobytes.parse::<usize>().unwrap() << 10);
+        peak = verify.try_peak_memory().unwrap_or(peak);
         !verify.is_alive()
     });
     verify.wait().fails(1, &[]).prints(&["large-1"]);

@@ -191,10 +191,17 @@ impl Running {
 
     /// The same, or `None` once it has ended.
     pub fn try_peak_memory(&self) -> Option<usize> {
+        self.memory("VmHWM:")
+    }
+
+    /// The peak without the program's code, of which a debug build has three times as much.
+    pub fn peak_data(&self) -> usize {
+        self.peak_memory() - self.memory("RssFile:").unwrap()
+    }
+
+    fn memory(&self, key: &str) -> Option<usize> {
         let status = fs::read_to_string(format!("/proc/{}/status", self.process.pid())).ok()?;
-        let line = status
-            .lines()
-            .find_map(|line| line.strip_prefix("VmHWM:"))?;
+        let line = status.lines().find_map(|line| line.strip_prefix(key))?;
         Some(line.trim_end_matches("kB").trim().parse::<usize>().unwrap() * 1024)
     }
 

@@ -261,13 +261,12 @@ impl<S: UpsertStore> Sink for UpsertSink<S> {
         feed: &Arc<Feed>,
         load: &Load,
         keep: Keep,
-        dropped: &[String],
+        _dropped: &[String],
     ) -> Result<()> {
         let sweep = Sweep {
             feed: &feed.id,
             version: Version::of_load(load.epoch).just_below(),
             keep,
-            rewrite_kept: !dropped.is_empty(),
         };
         self.sweep(feed, sweep).await
     }
@@ -277,7 +276,6 @@ impl<S: UpsertStore> Sink for UpsertSink<S> {
             feed: gone,
             version: Version::of_load(load.epoch).just_below(),
             keep: Keep::Nothing,
-            rewrite_kept: false,
         };
         self.sweep(feed, sweep).await
     }

@@ -110,8 +110,6 @@ pub struct Sweep<'a> {
     pub feed: &'a FeedId,
     pub version: Version,
     pub keep: Keep,
-    /// Writes the rows to `keep` again, at `version` and with only the table's present columns.
-    pub rewrite_kept: bool,
 }
 
 pub enum Scan {

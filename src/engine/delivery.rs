@@ -1,0 +1,192 @@
+//! Delivers blocks and reverts, from the log or from the tables.
+
+use super::replica::Replica;
+
+use super::feeds::Provenance;
+use super::older_versions::OlderVersions;
+use super::reconcile::Invalid;
+use super::writer::Uncommitted;
+use crate::interpret::{
+    DeploymentTransaction, EntityDeltas, HeadMove, ReloadReason, Transaction, VersionEvent,
+};
+use crate::model::{ChainVersion, Lsn, Result};
+use crate::sink::Flush;
+use crate::spill::Sorted;
+
+/// Delivers one read of the tables, if the stream needs one. Returns whether it did anything.
+pub async fn catch_up(replica: &mut Replica, index: usize) -> Result<bool> {
+    let stream = &mut replica.streams.running[index];
+    if !stream.needs_tables() {
+        return Ok(false);
+    }
+    let blocks = stream
+        .read_blocks(&*replica.source, replica.writer.capabilities())
+        .await?;
+    if let Some(blocks) = &blocks {
+        let from = Provenance {
+            reverted_to: None,
+            chain_version: blocks.state.chain_version().unwrap_or_default(),
+            xid: blocks.state.xid,
+            unix_millis: blocks.state.unix_millis,
+            net: &blocks.net,
+        };
+        deliver(replica, index, &blocks.events, from).await?;
+    }
+    let stream = &mut replica.streams.running[index];
+    replica.writer.changed(stream.urgency());
+    let needs_check = stream.state.is_paused() && stream.source_error.is_none();
+    let skipped = stream.state.follower_mut().map_or(0, |follower| {
+        blocks.inspect(|blocks| follower.blocks_delivered(blocks.through));
+        follower.end_catch_up()
+    });
+    if needs_check {
+        replica.check_soon();
+    }
+    if skipped > replica.settings.catch_up_bytes {
+        // Once this is durable, the slot can skip the backlog instead of decoding it.
+        replica.commit(Flush::Durable).await?;
+    }
+    Ok(true)
+}
+
+pub async fn read_wal(
+    replica: &mut Replica,
+    shard: &str,
+    transaction: Option<&Transaction>,
+    reached: Lsn,
+) -> Result<()> {
+    let mut invalid = Vec::new();
+    for index in 0..replica.streams.running.len() {
+        let stream = &replica.streams.running[index];
+        let follows = stream.follows_wal_of(shard);
+        let position = stream.state.position().filter(|_| follows);
+        let Some(from) = position
+            .map(|position| position.wal.lsn)
+            .filter(|from| *from < reached)
+        else {
+            continue;
+        };
+        let id = stream.deployment().id;
+        if let Some(transaction) = transaction.filter(|transaction| transaction.commit >= from)
+            && let Some(own) = transaction
+                .deployments
+                .iter()
+                .find(|own| own.deployment == id)
+            && let Some(reason) = apply(replica, index, own, transaction).await?
+        {
+            invalid.push((index, Invalid::Position(reason)));
+        } else if let Some(follower) = replica.streams.running[index].state.follower_mut() {
+            follower.rely_on_wal(false);
+            follower.position.wal.lsn = reached;
+            replica.writer.changed(Uncommitted::Lsn);
+        }
+    }
+    if !invalid.is_empty() {
+        replica.reconcile(&invalid).await?;
+    } else if replica.writer.wants_commit() {
+        replica.commit(Flush::Quick).await?;
+    }
+    Ok(())
+}
+
+/// Returns why the stream cannot follow the transaction, if so.
+async fn apply(
+    replica: &mut Replica,
+    index: usize,
+    own: &DeploymentTransaction,
+    transaction: &Transaction,
+) -> Result<Option<ReloadReason>> {
+    let stream = &mut replica.streams.running[index];
+    let (loading, atomic) = (!stream.serves(), replica.writer.capabilities().atomic);
+    let (Some(follower), Some(server)) = (stream.state.follower_mut(), &stream.observed) else {
+        return Ok(None);
+    };
+    let (withheld, delivered) = (follower.withholds(), follower.position.delivered());
+    let (head, reorgs, reverted_to) = match own.head_move(&follower.position) {
+        HeadMove::Nothing => return Ok(None),
+        HeadMove::Lost(reason) => return Ok(Some(reason)),
+        HeadMove::Revert { to, .. } if !follower.can_revert_to(to.block, loading, atomic) => {
+            return Ok(Some(ReloadReason::Unexplained(
+                "a reorg went deeper than `confirmations`, or below a load",
+            )));
+        }
+        HeadMove::Forward(head) => (head, delivered.reorgs, None),
+        HeadMove::Revert { to, reorgs } => (to.clone(), reorgs, Some(to.block)),
+    };
+    // Its log continues the position, which vouches for the server.
+    follower.position.server.postmaster_start = server.postmaster_start;
+    follower.rely_on_wal(true);
+    if reverted_to.map_or(!withheld, |to| to < delivered.block) {
+        let from = Provenance {
+            reverted_to,
+            chain_version: ChainVersion {
+                reorgs,
+                block: head.block,
+            },
+            xid: transaction.xid,
+            unix_millis: transaction.unix_millis,
+            net: &[],
+        };
+        deliver(replica, index, &own.events, from).await?;
+        replica.reverts += u64::from(reverted_to.is_some());
+    }
+    let stream = &mut replica.streams.running[index];
+    replica.writer.changed(stream.urgency());
+    stream.move_head(
+        head,
+        reverted_to.map(|_| reorgs),
+        withheld,
+        transaction.unix_millis,
+    );
+    Ok(None)
+}
+
+/// Sends the changes that the events hold for this stream. If the sink wants commits on the way,
+/// they fall between blocks, or in a revert record how many of its entities are done.
+async fn deliver(
+    replica: &mut Replica,
+    index: usize,
+    events: &Sorted<VersionEvent>,
+    from: Provenance<'_>,
+) -> Result<()> {
+    let stream = &replica.streams.running[index];
+    let start = stream.state.position().cloned().unwrap_or_default();
+    let (numbering, reverts) = (
+        (stream.state.stage(), start.events.revert_count),
+        from.reverted_to.is_some(),
+    );
+    let mut older = OlderVersions::new(replica.source.clone(), &stream.feeds, &start, events, from);
+    let mut deltas = EntityDeltas::new(events.iter(), start.blocks.delivered);
+    let (mut block, mut done) = (start.blocks.delivered, 0);
+    while let Some(delta) = deltas.next_delta()? {
+        if replica.writer.wants_commit() && (reverts || delta.block > block) {
+            match replica.streams.running[index].state.position_mut() {
+                Some(position) if reverts => {
+                    position.events.partial = start.events.partial.max(done)
+                }
+                Some(position) => position.blocks.delivered = block,
+                None => {}
+            }
+            replica.commit(Flush::Quick).await?;
+        }
+        // Counting other streams' tables too keeps the count right when this one's feeds change.
+        (block, done) = (delta.block, done + 1);
+        if !reverts || done > start.events.partial {
+            let latest = older.latest(&delta, done).await?;
+            let feeds = &replica.streams.running[index].feeds;
+            feeds.push_delta(
+                (&delta, latest.as_ref()),
+                from,
+                numbering,
+                &mut replica.writer.batches,
+            )?;
+        }
+        if replica.writer.batches.is_full() {
+            replica.writer.write_batches().await?;
+        }
+    }
+    replica.streams.running[index]
+        .uncertain_tables
+        .append(&mut older.uncertain);
+    Ok(())
+}

@@ -1,0 +1,238 @@
+//! Takes a stream through its load, asking the loss gate before it begins and before it replaces
+//! anything. `load` says why that is exact.
+
+use super::replica::Replica;
+use std::sync::Arc;
+
+use super::load::start_position;
+use super::loss::ProposedLoad;
+use super::reconcile::Invalid;
+use super::state::StreamState;
+use super::writer::Uncommitted;
+use crate::model::Result;
+use crate::sink::{Feed, Flush, Load};
+use crate::source::SourceState;
+
+/// Returns the feeds of an old version whose rows the load now overwrites.
+pub async fn start_load(
+    replica: &mut Replica,
+    index: usize,
+    state: &SourceState,
+) -> Result<Vec<(usize, Invalid)>> {
+    let (stream, staged) = (
+        &replica.streams.running[index],
+        replica.writer.capabilities().stages,
+    );
+    let (pending, binding) = (replica.streams.is_pending(stream), stream.binding());
+    let required = replica.streams.block_to_reach(stream).filter(|_| !staged);
+    let overwritten = replica.streams.predecessor(stream).filter(|_| !staged);
+    if !replica.streams.running[index].may_start(state, required)? {
+        return Ok(Vec::new());
+    }
+    replica.commit_writes().await?;
+    let stream = &mut replica.streams.running[index];
+    let mut start = None;
+    if stream.fits(&mut *replica.writer.sink, pending).await? {
+        start = stream.take_snapshot_point(&*replica.source).await?;
+    }
+    let Some((point, coverage)) = start else {
+        return Ok(Vec::new());
+    };
+    if !stream.may_start(&point.state, required)? {
+        return Ok(Vec::new());
+    }
+    for (mapping, record) in stream.feeds.iter_mut() {
+        record.incarnation = replica.writer.prepare(&mapping.feed).await?;
+        // Rows that went with their target are no longer there to be kept, or to be lost.
+        let rows = &record.incarnation.rows;
+        replica
+            .streams
+            .retired
+            .retain(|old| old.feed.id != record.id || old.feed.incarnation.rows == *rows);
+    }
+
+    let inherited = stream.state.position().cloned();
+    let (position, began) = replica
+        .pass_gate(|gate| {
+            let (position, continues) =
+                start_position(gate, &binding, inherited.as_ref(), &point, &coverage);
+            let load =
+                ProposedLoad::new(&binding, &position, &point.state, point.state.pruned_to());
+            // A pending version replaces nothing yet, and is asked again when it does.
+            let losses = if pending {
+                Vec::new()
+            } else {
+                gate.before_load(&load, continues)
+            };
+            let began = binding
+                .mappings
+                .iter()
+                .map(|mapping| gate.checkpoint.held(&mapping.feed.id)?.feed.after);
+            (losses, (position, Vec::from_iter(began)))
+        })
+        .await?;
+
+    // The clock keeps epochs rising even when the checkpoint is lost or restored.
+    replica.streams.epoch =
+        (replica.streams.epoch + 1).max((point.state.unix_millis / 1000) as u32);
+    let (stream, block) = (
+        &mut replica.streams.running[index],
+        position.blocks.delivered,
+    );
+    for ((mapping, record), began) in stream.feeds.iter_mut().zip(began) {
+        record.epoch = replica.streams.epoch;
+        record.after = mapping
+            .start_at_latest
+            .then(|| began.map_or(block, |began| began.min(block)));
+    }
+    stream
+        .begin_copy(position, &*replica.source, &mut *replica.writer.sink)
+        .await?;
+    // The epoch is part of every event id, so it must outlive a crash.
+    replica.writer.changed(Uncommitted::Load);
+    replica.commit(Flush::Final).await?;
+
+    let old = overwritten.map(|old| (old, &replica.streams.running[old]));
+    let old = old.filter(|(_, old)| *old.deployment() != binding.deployment.key);
+    let feeds = old
+        .iter()
+        .flat_map(|(index, old)| old.feeds.iter().map(|member| (*index, &member.record.id)));
+    Ok(feeds
+        .map(|(index, id)| (index, Invalid::Feed(id.clone())))
+        .collect())
+}
+
+pub async fn copy_chunk(replica: &mut Replica) -> Result<bool> {
+    let Some(index) = replica
+        .streams
+        .running
+        .iter()
+        .position(|stream| stream.state.is_copying())
+    else {
+        return Ok(false);
+    };
+    if let Some(last) = replica.streams.running[index]
+        .copy_chunk(&mut replica.writer)
+        .await?
+    {
+        replica.commit_writes().await?;
+        replica.streams.running[index]
+            .end_copy(&last, &mut replica.writer)
+            .await?;
+        // Without transactions, a crash could else repeat a part of the copy after the replay's changes.
+        replica
+            .commit(if replica.writer.capabilities().atomic {
+                Flush::Quick
+            } else {
+                Flush::Final
+            })
+            .await?;
+        replica.check_soon();
+    } else if replica.writer.wants_commit() {
+        replica.commit(Flush::Quick).await?;
+    }
+    Ok(true)
+}
+
+/// Lets a load replace the sink's rows, if it is ready. Returns whether it did.
+pub async fn finish_load(replica: &mut Replica, index: usize) -> Result<bool> {
+    if !replica.streams.is_ready(index) {
+        return Ok(false);
+    }
+    replica.commit_writes().await?;
+    let stream = &replica.streams.running[index];
+    let (
+        StreamState::Replaying {
+            follower, pruned, ..
+        },
+        Some(state),
+    ) = (&stream.state, &stream.observed)
+    else {
+        return Ok(false);
+    };
+    let (binding, load) = (stream.binding(), stream.load());
+    let proposed = ProposedLoad::new(&binding, &follower.position, state, *pruned);
+    let replacements = replica
+        .pass_gate(|gate| {
+            let replacements = binding
+                .mappings
+                .iter()
+                .map(|mapping| gate.replacement(&proposed, mapping));
+            (
+                gate.before_replacement(&proposed),
+                Vec::from_iter(replacements),
+            )
+        })
+        .await?;
+    for (mapping, replacement) in binding.mappings.iter().zip(&replacements) {
+        evict(replica, &mapping.feed, &load).await?;
+        let (keep, dropped) = (replacement.keep, &replacement.dropped_fields);
+        replica
+            .writer
+            .sink
+            .finish_load(&mapping.feed, &load, keep, dropped)
+            .await?;
+    }
+    for ((_, record), replacement) in replica.streams.running[index]
+        .feeds
+        .iter_mut()
+        .zip(replacements)
+    {
+        record.history_from = replacement.history_from;
+        if let Some(block) = record.history_from.filter(|_| replacement.history_is_cut) {
+            let (subgraph, target) = (&binding.key.subgraph, &record.target);
+            tracing::warn!(
+                "{subgraph}: the source has pruned older versions, so the history in {target} begins at block {block}"
+            );
+        }
+    }
+    let joined = replica.streams.promote(index);
+    replica.reconcile(&[]).await?;
+    replica.writer.changed(Uncommitted::Blocks);
+    // Joining changes event ids, so it must outlive a crash.
+    replica
+        .commit(if joined { Flush::Final } else { Flush::Quick })
+        .await?;
+    Ok(true)
+}
+
+/// Removes the rows of feeds that have left this feed's target. The gate has been asked.
+async fn evict(replica: &mut Replica, feed: &Arc<Feed>, load: &Load) -> Result<()> {
+    while let Some(gone) = replica.streams.take_former_feed(&feed.target) {
+        tracing::info!("removing the rows of a former feed from {}", feed.target);
+        // A feed that was itself still loading may be younger than the one that evicts it.
+        let epoch = load.epoch.max(gone.feed.epoch + 1);
+        replica.streams.epoch = replica.streams.epoch.max(epoch);
+        replica
+            .writer
+            .sink
+            .evict(feed, &gone.feed.id, &Load { epoch, ..*load })
+            .await?;
+        replica.writer.changed(Uncommitted::Blocks);
+    }
+    Ok(())
+}
+
+pub async fn evict_former_feeds(replica: &mut Replica) -> Result<()> {
+    while let Some((index, target)) = replica.streams.next_eviction() {
+        let stream = &replica.streams.running[index];
+        let (binding, block) = (stream.binding(), stream.load().block);
+        replica
+            .pass_gate(|gate| (gate.before_eviction(&binding), ()))
+            .await?;
+        replica.streams.epoch += 1;
+        replica.commit(Flush::Quick).await?;
+        let load = Load {
+            epoch: replica.streams.epoch,
+            block,
+        };
+        for mapping in binding
+            .mappings
+            .iter()
+            .filter(|mapping| mapping.feed.target == target)
+        {
+            evict(replica, &mapping.feed, &load).await?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,127 @@
+//! A destination's streams with their source and their sink, and the steps that involve all three.
+
+use std::sync::Arc;
+
+use super::consent::Loss;
+use super::event::Settings;
+use super::loss::Gate;
+use super::reconcile::Invalid;
+use super::streams::{StreamSet, former_states};
+use super::writer::{SinkWriter, Uncommitted};
+use crate::checkpoint::Checkpoint;
+use crate::model::Result;
+use crate::sink::Flush;
+use crate::source::Source;
+
+pub struct Replica {
+    pub source: Arc<dyn Source>,
+    pub writer: SinkWriter,
+    pub streams: StreamSet,
+    pub settings: Settings,
+    pub due: Due,
+    /// All that the gate found when it refused, accepted or not.
+    pub losses: Vec<Loss>,
+    pub reverts: u64,
+}
+
+/// What the engine's next piece of work begins with.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Due {
+    Nothing,
+    /// A check of the source.
+    Check,
+    /// That, and then a durable commit and a probe of the sink.
+    Tick,
+}
+
+impl Replica {
+    pub fn check_soon(&mut self) {
+        self.due = self.due.max(Due::Check);
+    }
+
+    async fn flush(&mut self) -> Result<()> {
+        self.writer.write_batches().await?;
+        for stream in &mut self.streams.running {
+            stream.verify_wal(&*self.source).await?;
+        }
+        Ok(())
+    }
+
+    pub async fn commit(&mut self, flush: Flush) -> Result<()> {
+        self.flush().await?;
+        self.writer.commit(self.streams.checkpoint(), flush).await?;
+        for stream in self
+            .streams
+            .running
+            .iter_mut()
+            .filter(|stream| stream.serves())
+        {
+            stream.committed_block = stream
+                .state
+                .position()
+                .map(|position| position.blocks.delivered);
+        }
+        Ok(())
+    }
+
+    /// Some of a sink's steps must not find writes uncommitted. Neither may tapping: it would mend
+    /// the publication and so hide a gap in the log that they came from, and a new slot waits for
+    /// all open transactions, which are ours too if the sink is on that server.
+    pub async fn commit_writes(&mut self) -> Result<()> {
+        match self.writer.uncommitted > Uncommitted::Lsn {
+            true => self.commit(Flush::Quick).await,
+            false => self.flush().await,
+        }
+    }
+
+    pub async fn reconcile(&mut self, invalid: &[(usize, Invalid)]) -> Result<()> {
+        self.flush().await?;
+        self.reconcile_with(&self.streams.checkpoint(), invalid)
+            .await
+    }
+
+    pub async fn reconcile_with(
+        &mut self,
+        stored: &Checkpoint,
+        invalid: &[(usize, Invalid)],
+    ) -> Result<()> {
+        for feed in self
+            .streams
+            .reconcile(stored, invalid, self.writer.capabilities())
+        {
+            self.writer.sink.abandon_load(&feed).await?;
+        }
+        let now = self.streams.checkpoint();
+        if (&now.streams, &now.retired) != (&stored.streams, &stored.retired) {
+            self.writer.changed(Uncommitted::Blocks);
+        }
+        self.check_soon();
+        Ok(())
+    }
+
+    /// Asks the gate, and fails unless the user has accepted all that it finds.
+    pub async fn pass_gate<T>(
+        &mut self,
+        ask: impl FnOnce(&Gate<'_>) -> (Vec<Loss>, T),
+    ) -> Result<T> {
+        let (checkpoint, plan) = (self.streams.checkpoint(), &self.streams.plan);
+        let leaving = checkpoint.retired.iter().filter(|old| {
+            old.feed.history_from.is_some()
+                && plan.has_target(&old.feed.target)
+                && !plan.has_feed(&old.feed.id)
+        });
+        let former =
+            former_states(&*self.source, leaving.map(|old| &old.deployment).collect()).await?;
+        let (losses, answer) = ask(&Gate {
+            checkpoint: &checkpoint,
+            plan,
+            capabilities: self.writer.capabilities(),
+            former: &former,
+        });
+        self.settings
+            .consent
+            .check(&losses)
+            .inspect_err(|_| self.losses = losses)
+            .map(|()| answer)
+    }
+}
