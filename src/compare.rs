@@ -41,10 +41,10 @@ impl Record for Entry {
         size_of::<Self>() + self.0.encoded().len()
     }
 
-    fn sort_key(&self) -> Option<Self> {
+    fn sort_key(&self) -> Self {
         let mut key = RowBuilder::default();
         self.0.fields().take(2).for_each(|field| key.push(field));
-        Some(Self(key.finish()))
+        Self(key.finish())
     }
 
     fn encode(&self, out: &mut Vec<u8>) {

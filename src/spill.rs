@@ -26,10 +26,8 @@ const IS_KEY: u64 = 1 << 63;
 pub trait Record: Ord + Clone {
     /// Roughly the memory that the record keeps alive.
     fn size(&self) -> usize;
-    /// A small record that has the same place in the order. Only records that can be large need one.
-    fn sort_key(&self) -> Option<Self> {
-        None
-    }
+    /// A small record that has the same place in the order.
+    fn sort_key(&self) -> Self;
     fn encode(&self, out: &mut Vec<u8>);
     fn decode(bytes: Bytes) -> Option<Self>;
 }
@@ -100,9 +98,7 @@ impl<T: Record> Sorter<T> {
         let mut writer = BufWriter::with_capacity(256 << 10, &**file);
         let mut encoded = Vec::new();
         for record in records.drain(..) {
-            let key = (record.size() > LARGE_RECORD)
-                .then(|| record.sort_key())
-                .flatten();
+            let key = (record.size() > LARGE_RECORD).then(|| record.sort_key());
             for (part, flag) in key.iter().map(|key| (key, IS_KEY)).chain([(&record, 0)]) {
                 encoded.clear();
                 part.encode(&mut encoded);
@@ -257,8 +253,8 @@ mod tests {
         fn size(&self) -> usize {
             self.len() + 24
         }
-        fn sort_key(&self) -> Option<Self> {
-            Some(self[..16].into())
+        fn sort_key(&self) -> Self {
+            self[..16].into()
         }
         fn encode(&self, out: &mut Vec<u8>) {
             out.extend(self);

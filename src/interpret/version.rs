@@ -132,10 +132,10 @@ impl Record for VersionEvent {
         2 * size_of::<Self>() + self.version.fields.encoded().len()
     }
 
-    fn sort_key(&self) -> Option<Self> {
+    fn sort_key(&self) -> Self {
         let mut key = self.clone();
         key.version.fields = self.version.id_only();
-        Some(key)
+        key
     }
 
     fn encode(&self, out: &mut Vec<u8>) {

@@ -158,6 +158,14 @@ impl Record for Entry {
         size_of::<Self>() + self.partition.len() + self.row.encoded().len()
     }
 
+    fn sort_key(&self) -> Self {
+        let row = Row::from_encoded(Bytes::new());
+        Self {
+            row,
+            ..self.clone()
+        }
+    }
+
     fn encode(&self, out: &mut Vec<u8>) {
         out.extend_from_slice(&self.log.to_be_bytes());
         out.extend_from_slice(&self.sequence.to_be_bytes());

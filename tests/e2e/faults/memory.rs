@@ -138,3 +138,54 @@ fn a_backlog_of_small_blocks_needs_no_temporary_folder() {
     std::fs::create_dir(&folder).unwrap();
     ends_exact(&w, &mut run);
 }
+
+/// Through a load, a backlog and a reload. `tap` has the sink.
+fn assert_bounded(w: &World, tap: &Tap, count: usize, bytes: usize) {
+    w.subgraph.block(&[]);
+    for path in ["a load", "a backlog", "a reload"] {
+        save(w, count, bytes, true);
+        if path == "a reload" {
+            let yaml = std::fs::read_to_string(tap.file()).unwrap();
+            tap.edit(&yaml.replace("name: note,", "name: note, filter: \"id <> ''\","));
+        }
+        let (mut run, mut peak) = (tap.spawn(&["run", "--once", "pipeline.yaml"]), 0);
+        eventually("it ends", || {
+            peak = run.try_peak_data().unwrap_or_default().max(peak);
+            !run.is_alive()
+        });
+        assert_eq!(
+            run.wait().succeeds().stderr.contains("loading"),
+            path != "a backlog"
+        );
+        assert!(
+            (1..DATA_LIMIT).contains(&peak),
+            "{path} took {} MB",
+            peak / 1_000_000
+        );
+    }
+}
+
+#[cfg(feature = "clickhouse")]
+#[test]
+fn large_values_take_bounded_memory_into_clickhouse() {
+    let (w, clickhouse) = (notes(), ClickHouse::new());
+    let tap = w.tap(&pipeline_to(
+        "type: clickhouse, table: note, secret_name: C",
+        NOTES,
+        &[],
+    ));
+    assert_bounded(&w, &tap.secret("C", &clickhouse.url()), 16, 10_000_000);
+}
+
+#[cfg(feature = "kafka")]
+#[test]
+fn large_values_take_bounded_memory_into_kafka() {
+    let (w, kafka) = (notes(), Kafka::shared());
+    let topic = kafka.topic("large");
+    let sink = format!("type: kafka, topic: {topic}, secret_name: K");
+    let tap = w.tap(&format!(
+        "name: {topic}\n{}",
+        pipeline_to(&sink, NOTES, &[])
+    ));
+    assert_bounded(&w, &tap.secret("K", &kafka.secret()), 180, 900_000);
+}

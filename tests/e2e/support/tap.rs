@@ -196,7 +196,14 @@ impl Running {
 
     /// The peak without the program's code, of which a debug build has three times as much.
     pub fn peak_data(&self) -> usize {
-        self.peak_memory() - self.memory("RssFile:").unwrap()
+        self.try_peak_data().expect("graphtap has ended")
+    }
+
+    pub fn try_peak_data(&self) -> Option<usize> {
+        Some(
+            self.try_peak_memory()?
+                .saturating_sub(self.memory("RssFile:")?),
+        )
     }
 
     fn memory(&self, key: &str) -> Option<usize> {
