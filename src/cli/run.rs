@@ -57,6 +57,7 @@ impl Run {
             once: self.once,
             adopt: self.adopt,
             max_retained_wal: self.max_retained_wal.as_u64(),
+            releases_wal: true,
             unbounded_wal: self.unbounded_wal,
             chunk_rows: self.chunk_rows,
             accept_loss: self.accept_loss,

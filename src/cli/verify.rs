@@ -32,6 +32,7 @@ impl Verify {
     pub(super) async fn execute(self, access: &Access) -> Result<()> {
         let options = Options {
             once: true,
+            releases_wal: false,
             chunk_rows: self.chunk_rows,
             ..Options::default()
         };

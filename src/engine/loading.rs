@@ -1,12 +1,13 @@
 //! Takes a stream through its load, asking the loss gate before it begins and before it replaces
 //! anything. `load` says why that is exact.
 
-use super::replica::Replica;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::load::start_position;
 use super::loss::ProposedLoad;
 use super::reconcile::Invalid;
+use super::replica::Replica;
 use super::state::StreamState;
 use super::writer::Uncommitted;
 use crate::model::Result;
@@ -213,25 +214,31 @@ async fn evict(replica: &mut Replica, feed: &Arc<Feed>, load: &Load) -> Result<(
     Ok(())
 }
 
+/// They go in one commit, since a foreign key may tie their tables together.
 pub async fn evict_former_feeds(replica: &mut Replica) -> Result<()> {
-    while let Some((index, target)) = replica.streams.next_eviction() {
-        let stream = &replica.streams.running[index];
-        let (binding, block) = (stream.binding(), stream.load().block);
+    let evictions = replica.streams.evictions();
+    for index in BTreeSet::from_iter(evictions.values()) {
+        let binding = replica.streams.running[*index].binding();
         replica
             .pass_gate(|gate| (gate.before_eviction(&binding), ()))
             .await?;
+    }
+    if !evictions.is_empty() {
         replica.streams.epoch += 1;
         replica.commit(Flush::Quick).await?;
-        let load = Load {
-            epoch: replica.streams.epoch,
-            block,
-        };
-        for mapping in binding
-            .mappings
-            .iter()
-            .filter(|mapping| mapping.feed.target == target)
-        {
-            evict(replica, &mapping.feed, &load).await?;
+    }
+    let epoch = replica.streams.epoch;
+    for (target, index) in evictions {
+        let stream = &replica.streams.running[index];
+        let (feeds, load) = (
+            stream.feeds.sink_feeds(),
+            Load {
+                epoch,
+                ..stream.load()
+            },
+        );
+        if let Some(feed) = feeds.iter().find(|feed| feed.target == target) {
+            evict(replica, feed, &load).await?;
         }
     }
     Ok(())

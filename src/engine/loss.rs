@@ -7,7 +7,7 @@
 //! | The same, where the rows have no block range | Pruned versions | They cannot be told from those that a reorg or an edit has taken |
 //! | A load starts past the sink's block | Events | The sink keeps events, and pruning has passed its block |
 //! | A load brings a new version | A field's values | The version lacks a field that the sink holds |
-//! | A former feed's rows are removed | Its history | Neither its deployment nor the one that takes its place has it all |
+//! | A former feed's rows are removed | Its history, or all of them | Neither its deployment nor the one that takes its place has it all; or both are missing |
 //! | WAL is released | Versions or events | The subgraph prunes, so that the log may be their only copy |
 
 use std::collections::{BTreeMap, HashMap};
@@ -97,8 +97,8 @@ impl Gate<'_> {
         self.gather(load.binding, |mapping| {
             let held = self
                 .held_events(load.binding, mapping)
-                .filter(|old| old.1 && !continues);
-            let skipped = held.map(|old| old.0).zip(load.pruned);
+                .filter(|_| !continues);
+            let skipped = held.zip(load.pruned);
             let skipped = skipped.filter(|(held, pruned)| held < pruned);
             let gap = skipped.map(|(held, pruned)| Cause::EventGap { held, pruned });
             Vec::from_iter(gap.into_iter().chain(self.replaced(load, mapping)))
@@ -120,7 +120,7 @@ impl Gate<'_> {
             .mappings
             .iter()
             .filter_map(|m| self.held_events(binding, m));
-        held.map(|(block, _)| block).min()
+        held.min()
     }
 
     pub fn replacement(&self, load: &ProposedLoad<'_>, mapping: &FeedMapping) -> Replacement {
@@ -169,15 +169,15 @@ impl Gate<'_> {
             .collect()
     }
 
-    /// The block up to which the sink has the feed's events, and whether from this very deployment.
+    /// The block up to which the sink has the feed's events.
     /// A history's rows say all that its events would, and immutable entities only ever appear.
-    fn held_events(&self, binding: &Binding, mapping: &FeedMapping) -> Option<(Block, bool)> {
+    fn held_events(&self, binding: &Binding, mapping: &FeedMapping) -> Option<Block> {
         let changes = self.capabilities.keeps_events && !mapping.feed.history && !mapping.immutable;
         let (old, new) = (
             self.checkpoint.held(&mapping.feed.id)?,
             &binding.deployment.key,
         );
-        let held = (old.exact_at?.block, old.deployment == *new);
+        let held = old.exact_at?.block;
         (changes && old.deployment.network == new.network).then_some(held)
     }
 
@@ -188,13 +188,19 @@ impl Gate<'_> {
     }
 
     fn history_gap(&self, load: &ProposedLoad<'_>, mapping: &FeedMapping) -> Option<Cause> {
-        let (old, pruned) = (self.held_history(mapping)?, load.pruned?);
-        let (held, reach) = match old.exact_at? {
-            // Another deployment's vids mean other rows, so none of its history can stay.
-            _ if old.deployment != load.binding.deployment.key => (old.feed.history_from?, 0),
-            at if at.reorgs == load.at.reorgs => (at.block, 0),
+        let old = self
+            .checkpoint
+            .held(&mapping.feed.id)
+            .filter(|_| !mapping.immutable)?;
+        let (from, pruned) = (old.feed.history_from?, load.pruned?);
+        let stays = old.deployment == load.binding.deployment.key && mapping.feed.history;
+        let (held, reach) = match old.exact_at.filter(|_| stays) {
+            // Another deployment's vids mean other rows, as do those after a truncate, so none of
+            // the old history can stay. Nor can it in a feed that is no longer a history.
+            None => (from, 0),
+            Some(at) if at.reorgs == load.at.reorgs => (at.block, 0),
             // The sink's last blocks may be from a fork that is gone.
-            at => (at.block, load.reorg_reach),
+            Some(at) => (at.block, load.reorg_reach),
         };
         let first = held - reach + 1;
         (pruned >= first).then_some(Cause::HistoryGap {
@@ -231,13 +237,15 @@ impl Gate<'_> {
 
     fn evicted(&self, mapping: &FeedMapping, load: Option<&ProposedLoad<'_>>) -> Vec<Cause> {
         let former = former_feeds(self.checkpoint, self.plan, &mapping.feed.target);
-        let lost = former.filter(|_| !mapping.immutable).filter_map(|old| {
-            let from = old.feed.history_from?;
+        let lost = former.filter_map(|old| {
             let successor =
                 load.filter(|load| load.binding.deployment.key.network == old.deployment.network);
+            let from = old.feed.history_from.filter(|_| !mapping.immutable);
+            let beyond = |pruned: Option<Block>| pruned.filter(|_| from.is_some() && pruned > from);
             let pruned = match (successor, self.former.get(&old.deployment)) {
-                (Some(load), _) => Some(load.pruned.filter(|pruned| *pruned > from)?),
-                (None, Some(state)) => Some(state.pruned_to().filter(|pruned| *pruned > from)?),
+                (Some(load), _) => Some(beyond(load.pruned)?),
+                (None, Some(state)) => Some(beyond(state.pruned_to())?),
+                (None, None) if old.exact_at.is_none() && from.is_none() => return None,
                 (None, None) => None,
             };
             let subgraph = old.key.subgraph.clone();
@@ -289,7 +297,7 @@ impl Cause {
                 format!(
                     "the history in {named} would have a gap: deployment {new} has pruned blocks {first} to {pruned}"
                 ),
-                "send the history to a new table or topic".into(),
+                "undo any edit that caused this, or use a new table or topic".into(),
             ),
             Self::EventGap { held, pruned } => (
                 format!("events {held}"),
@@ -321,7 +329,7 @@ impl Cause {
                         "the edit would remove history from {named} that the source has pruned, up to block {block}"
                     ),
                     None => format!(
-                        "the edit would remove history from {named} whose subgraph, {subgraph}, the source no longer has"
+                        "the edit would remove rows from {named} whose subgraph, {subgraph}, the source no longer has"
                     ),
                 },
                 "undo the edit, or use a new table or topic".into(),

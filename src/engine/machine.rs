@@ -321,7 +321,8 @@ impl Engine {
                 StreamState::Waiting { .. } | StreamState::Rejected => false,
                 StreamState::Copying(_) => true,
                 StreamState::Replaying { follower, .. } => {
-                    !stream.state.is_exact() || follower.is_catching_up()
+                    let waits = stream.waiting.is_some() || self.replica.streams.is_pending(stream);
+                    !waits || !stream.state.is_exact() || follower.is_catching_up()
                 }
                 StreamState::Streaming(follower) => follower.is_catching_up(),
             })

@@ -127,7 +127,19 @@ impl Reconciled {
                     });
                     mappings.push(mapping.clone());
                 }
-                None => self.retire(record, feed),
+                None => {
+                    // Release 0.1 recorded no fields.
+                    let mut planned = binding.iter().flat_map(|binding| &binding.mappings);
+                    let same = planned.find(|mapping| mapping.is_loaded_as(feed));
+                    let fields = same.map_or(&feed.fields, |mapping| &mapping.fields).clone();
+                    self.retire(
+                        record,
+                        &FeedRecord {
+                            fields,
+                            ..feed.clone()
+                        },
+                    );
+                }
             }
         }
         if let Some(binding) = binding.filter(|_| !feeds.is_empty()) {

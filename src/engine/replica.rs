@@ -105,11 +105,10 @@ impl Replica {
         ask: impl FnOnce(&Gate<'_>) -> (Vec<Loss>, T),
     ) -> Result<T> {
         let (checkpoint, plan) = (self.streams.checkpoint(), &self.streams.plan);
-        let leaving = checkpoint.retired.iter().filter(|old| {
-            old.feed.history_from.is_some()
-                && plan.has_target(&old.feed.target)
-                && !plan.has_feed(&old.feed.id)
-        });
+        let leaving = checkpoint
+            .retired
+            .iter()
+            .filter(|old| plan.has_target(&old.feed.target) && !plan.has_feed(&old.feed.id));
         let former =
             former_states(&*self.source, leaving.map(|old| &old.deployment).collect()).await?;
         let (losses, answer) = ask(&Gate {

@@ -1,9 +1,9 @@
 //! How much of the log the slot must keep for a pipeline's destinations.
 //!
 //! The slot follows the slowest destination. One that holds more than the limit and is not catching
-//! up becomes overdue, and its log is released once the loss gate has allowed that. A destination
-//! that has stopped with an error is never overdue: like a stopped pipeline, it is bounded by
-//! Postgres's `max_slot_wal_keep_size`, and all that it needs is there when it is started again.
+//! up becomes overdue, and its log is released once the loss gate has allowed that. One that has
+//! stopped with an error counts as silent. Where all have, the process ends long before that, so a
+//! failed start releases nothing.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -36,9 +36,18 @@ struct Holder {
 
 #[derive(Clone, Copy)]
 enum Health {
-    Working { since: Instant, loading: bool },
-    Failing { since: Instant },
-    Stopped,
+    Working {
+        since: Instant,
+        loading: bool,
+    },
+    Failing {
+        since: Instant,
+    },
+    Stopped {
+        since: Instant,
+    },
+    /// It has delivered all that `--once` asks for.
+    Done,
 }
 
 impl WalRetention {
@@ -82,8 +91,12 @@ impl WalRetention {
         }
     }
 
-    pub fn stopped(&mut self, destination: usize) {
-        self.holders[destination].health = Health::Stopped;
+    pub fn stopped(&mut self, destination: usize, now: Instant) {
+        self.holders[destination].health = Health::Stopped { since: now };
+    }
+
+    pub fn done(&mut self, destination: usize) {
+        self.holders[destination].health = Health::Done;
     }
 
     /// Whether the destination's log would be released, if the gate allowed it.
@@ -118,7 +131,8 @@ impl WalRetention {
                 } => (now - since > LOADING, false),
                 Health::Working { since, .. } => (now - since > SILENT, fallen_back),
                 Health::Failing { since } => (now - since > FAILING, false),
-                Health::Stopped => (false, false),
+                Health::Stopped { since } => (now - since > SILENT, false),
+                Health::Done => (false, false),
             };
             // Once the slot has passed a blocked destination, keeping more for it is of no use.
             let released = holder.overdue.get(shard) == Some(&true);
@@ -164,15 +178,17 @@ mod tests {
     }
 
     #[test]
-    fn nothing_is_released_unasked_or_for_a_stopped_sink() {
+    fn nothing_is_released_unasked_or_soon_after_a_stop() {
         let r = &mut retention();
         r.0.failed(0, r.1);
         for _ in 0..2 {
             assert_eq!(r.0.floor("shard", Lsn(5), Lsn(5000), r.1 + SILENT), Lsn(10));
         }
         assert!(r.0.awaits_release(0));
-        r.0.stopped(0);
+        r.0.done(0);
         assert_eq!(floor(r, 9000, 5000), 10);
+        r.0.stopped(0, r.1);
+        assert_eq!([floor(r, 200, 5000), floor(r, 400, 5000)], [10, 5000]);
     }
 
     #[test]

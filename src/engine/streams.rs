@@ -189,16 +189,17 @@ impl StreamSet {
         Some(self.retired.remove(index))
     }
 
-    /// A serving stream with a target that has former feeds' rows, and no load that will replace them.
-    pub fn next_eviction(&self) -> Option<(usize, String)> {
+    /// Each target that has former feeds' rows and no load that will replace them, with a stream that
+    /// serves it.
+    pub fn evictions(&self) -> BTreeMap<String, usize> {
         let writes = |stream: &SubgraphStream, target| {
             stream.feeds.iter().any(|m| m.record.target == target)
         };
-        let mut former = self
+        let former = self
             .retired
             .iter()
             .filter(|old| !self.plan.has_feed(&old.feed.id));
-        former.find_map(|old| {
+        let evictions = former.filter_map(|old| {
             let target = old.feed.target.as_str();
             let streams = self.running.iter().enumerate();
             let mut writers =
@@ -208,8 +209,9 @@ impl StreamSet {
                 .find(|(_, stream)| !stream.state.is_paused())?;
             writers
                 .all(|(_, stream)| stream.serves())
-                .then(|| (live.0, target.into()))
-        })
+                .then(|| (target.into(), live.0))
+        });
+        evictions.collect()
     }
 
     /// Whether every stream has delivered all that it can of the source as it was when first asked.

@@ -110,11 +110,14 @@ pub async fn foresee(
                 .iter()
                 .map(|(binding, _)| &*binding.deployment.key.network),
         );
-        for network in peer_networks(pipeline, target).await? {
-            if !networks.contains(&*network) {
-                counts.remove(&Some(network));
-            }
-        }
+        let mut adopting = peer_networks(pipeline, target).await?;
+        counts.retain(|chain, _| {
+            chain
+                .as_ref()
+                .is_none_or(|chain| networks.contains(&**chain) || !adopting.contains(chain))
+        });
+        adopting.extend(networks.iter().map(|network| network.to_string()));
+        pipeline.context.set_adopting(target, adopting);
         let adoptions = counts.into_iter().map(|(chain, rows)| Adoption {
             target: target.into(),
             chain,

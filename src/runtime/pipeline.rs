@@ -10,7 +10,7 @@ use crate::engine::SourceStates;
 use crate::model::{Deployment, Error, Result};
 use crate::pipeline::{Plan, SubgraphRef};
 use crate::plan::{BoundPlan, Deployments};
-use crate::sink::{Context, Destination};
+use crate::sink::{Context, Destination, SinkPlan};
 use crate::source::catalog::{Catalog, Resolved, Shards};
 use crate::source::{PostgresSource, Source, SourceOptions, Store, registrations};
 
@@ -26,6 +26,8 @@ pub struct Options {
     /// The ids of the losses that may happen. None of them means those that the last run stopped at.
     pub accept_loss: Option<Vec<String>>,
     pub max_retained_wal: u64,
+    /// False for a repair, which does not know the limit that the pipeline runs under.
+    pub releases_wal: bool,
     pub unbounded_wal: bool,
     pub chunk_rows: Option<i64>,
     pub catch_up_bytes: u64,
@@ -39,6 +41,7 @@ impl Default for Options {
             peers: Vec::new(),
             accept_loss: None,
             max_retained_wal: 10 << 30,
+            releases_wal: true,
             unbounded_wal: false,
             chunk_rows: None,
             catch_up_bytes: 8 << 20,
@@ -68,12 +71,7 @@ impl Pipeline {
         };
         let source = Arc::new(PostgresSource::new(&plan.name, &shards, source_options));
         let store = Store(source.primary().clone());
-        let context = Context {
-            pipeline: plan.name.clone(),
-            secrets,
-            adopt: options.adopt,
-            store: Arc::new(store.clone()),
-        };
+        let context = Context::new(&plan.name, secrets, options.adopt, Arc::new(store.clone()));
         Ok(Self {
             plan,
             options,
@@ -88,9 +86,13 @@ impl Pipeline {
 
     /// The subgraphs that some sink reads.
     pub fn subgraphs(&self) -> BTreeSet<&SubgraphRef> {
-        let sinks = self.plan.sinks.iter();
-        let read =
-            sinks.filter_map(|sink| crate::transform::sources_of(&self.plan, &sink.from).ok());
+        self.subgraphs_of(&self.plan.sinks)
+    }
+
+    pub fn subgraphs_of(&self, sinks: &[SinkPlan]) -> BTreeSet<&SubgraphRef> {
+        let read = sinks
+            .iter()
+            .filter_map(|sink| crate::transform::sources_of(&self.plan, &sink.from).ok());
         let sources = read
             .flatten()
             .filter_map(|index| self.plan.sources.get(index));

@@ -53,19 +53,21 @@ impl Preflight {
             identity: Identity::new(digest([format!("{:?}", pipeline.plan)], 16)),
             name_is_taken: false,
         };
+        let mut unresolved = BTreeMap::new();
         for subgraph in pipeline.subgraphs() {
             match pipeline.catalog.resolve(subgraph).await {
                 Ok(found) => drop(preflight.resolution.insert(subgraph.label().into(), found)),
                 Err(error) if error.is_transient() => return Err(error),
-                Err(error) => preflight.problems.push(error),
+                Err(error) => drop(unresolved.insert(subgraph, error)),
             }
         }
-        let checks = pipeline
-            .destinations
-            .iter()
-            .map(|destination| preflight.check_destination(pipeline, destination));
+        let checks = pipeline.destinations.iter().map(|destination| {
+            let read = pipeline.subgraphs_of(&destination.sinks).into_iter();
+            let problems = read.filter_map(|subgraph| unresolved.get(subgraph).cloned());
+            preflight.check_destination(pipeline, destination, problems.collect())
+        });
         preflight.destinations = join_all(checks).await;
-        if preflight.problems.is_empty() {
+        if !preflight.resolution.is_empty() {
             preflight.check_identity(pipeline).await?;
         }
         preflight.check_shards(pipeline).await;
@@ -88,10 +90,13 @@ impl Preflight {
         &self,
         pipeline: &Pipeline,
         destination: &Destination,
+        unresolved: Vec<Error>,
     ) -> DestinationCheck {
-        let mut check = DestinationCheck::default();
-        let resolved = self.problems.is_empty();
-        if resolved {
+        let mut check = DestinationCheck {
+            problems: unresolved,
+            ..DestinationCheck::default()
+        };
+        if check.problems.is_empty() {
             match pipeline
                 .bind(destination, &self.resolution, &Checkpoint::default())
                 .await
@@ -102,19 +107,21 @@ impl Preflight {
         }
         let feeds = Vec::from_iter(check.plan.feeds().cloned());
         let look = async {
-            let mut sink = destination.connect(&pipeline.context).await?;
-            let problems = sink.check(&feeds).await;
-            check.problems.extend(problems);
-            let stored = sink.checkpoint().await?.unwrap_or_default();
-            if !feeds.is_empty() && !pipeline.options.adopt {
-                // What the sink finds wrong with another source's rows would only mislead.
-                check_owner(&stored, &self.source, &check.plan)
-                    .inspect_err(|_| check.problems.clear())?;
+            let connect = async {
+                let mut sink = destination.connect(&pipeline.context).await?;
+                Ok((sink.checkpoint().await, sink))
+            };
+            let connected = tokio::time::timeout(SINK_TIMEOUT, connect).await;
+            let (stored, mut sink) =
+                connected.unwrap_or_else(|_| Err(Error::transient("it does not answer")))?;
+            let stored = stored.map(Option::unwrap_or_default);
+            if let (Ok(stored), false) = (&stored, feeds.is_empty() || pipeline.options.adopt) {
+                check_owner(stored, &self.source, &check.plan)?;
             }
-            Ok(stored)
+            check.problems.extend(sink.check(&feeds).await);
+            stored
         };
-        let looked = tokio::time::timeout(SINK_TIMEOUT, look).await;
-        match looked.unwrap_or_else(|_| Err(Error::transient("it does not answer"))) {
+        match look.await {
             Ok(stored) => {
                 check
                     .problems
@@ -214,7 +221,11 @@ impl Preflight {
     }
 }
 
-async fn inexact_feeds(pipeline: &Pipeline, plan: &BoundPlan, stored: &Checkpoint) -> Vec<Error> {
+pub(super) async fn inexact_feeds(
+    pipeline: &Pipeline,
+    plan: &BoundPlan,
+    stored: &Checkpoint,
+) -> Vec<Error> {
     let bindings = plan.streams.iter().map(|stream| &stream.current);
     let mut problems = exactness::check_shared_keys(bindings.clone(), stored);
     for binding in bindings {

@@ -9,7 +9,6 @@ use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
 use super::demand::Demand;
-use super::monitor::Report;
 use super::pipeline::Pipeline;
 use super::preflight::Preflight;
 use super::subscriptions::WalReaders;
@@ -48,8 +47,12 @@ pub async fn run(pipeline: Arc<Pipeline>, stop: CancellationToken) -> Result<()>
         .notes
         .iter()
         .for_each(|note| tracing::info!("{note}"));
+    let mut consent = None;
     let outcome = loop {
-        let started = match stop.run_until_cancelled(start(&pipeline)).await {
+        let started = match stop
+            .run_until_cancelled(start(&pipeline, &mut consent))
+            .await
+        {
             Some(Ok(started)) => started,
             Some(Err(error)) => break Err(error),
             None => break Ok(()),
@@ -66,10 +69,10 @@ pub async fn run(pipeline: Arc<Pipeline>, stop: CancellationToken) -> Result<()>
 }
 
 /// Waits until the source answers, the checks pass and the lock is free.
-async fn start(pipeline: &Pipeline) -> Result<Started> {
+async fn start(pipeline: &Pipeline, consent: &mut Option<Consent>) -> Result<Started> {
     let mut backoff = Backoff::default();
     loop {
-        match try_start(pipeline).await {
+        match try_start(pipeline, consent).await {
             Err(error) if error.is_transient() => {
                 pipeline
                     .monitor
@@ -81,10 +84,20 @@ async fn start(pipeline: &Pipeline) -> Result<Started> {
     }
 }
 
-async fn try_start(pipeline: &Pipeline) -> Result<Started> {
+/// `consent` is settled once, so that a standby never accepts a loss that comes while it waits.
+async fn try_start(pipeline: &Pipeline, consent: &mut Option<Consent>) -> Result<Started> {
     let mut preflight = check(pipeline).await?;
     let advice = preflight.shards.values().flat_map(|shard| &shard.advice);
     advice.for_each(|advice| tracing::warn!("{advice}"));
+
+    let consent = match (&*consent, &pipeline.options.accept_loss) {
+        (Some(settled), _) => settled.clone(),
+        (None, None) => Consent::default(),
+        (None, Some(ids)) if !ids.is_empty() => Consent(ids.iter().cloned().collect()),
+        (None, Some(_)) => consent
+            .insert(announced_losses(pipeline, &preflight).await?)
+            .clone(),
+    };
 
     let primary = pipeline.source.primary();
     primary.install().await?;
@@ -109,21 +122,14 @@ async fn try_start(pipeline: &Pipeline) -> Result<Started> {
         tracing::info!("taking over");
         preflight = check(pipeline).await?;
     }
-    pipeline.store.record_identity(&preflight.identity).await?;
-    preflight.source = pipeline.store.mark_source().await?;
-
     let last = pipeline.last_report().await?;
-    let consent = match &pipeline.options.accept_loss {
-        None => Consent::default(),
-        Some(ids) if !ids.is_empty() => Consent(ids.iter().cloned().collect()),
-        Some(_) => announced_losses(pipeline, &preflight, &last).await?,
-    };
-    if pipeline.options.adopt {
-        let forecasts = preflight.forecasts(pipeline).await?;
-        let losses = Vec::from_iter(forecasts.into_iter().flat_map(|all| all.adoption_losses));
-        consent.check(&losses)?;
-    }
     pipeline.monitor.update(|report| report.start_after(last));
+    if refuse_losses(pipeline, &mut preflight, &consent).await? {
+        pipeline.store.check_identity(&preflight.identity).await?;
+    } else {
+        pipeline.store.record_identity(&preflight.identity).await?;
+    }
+    preflight.source = pipeline.store.mark_source().await?;
     let desired = Desired {
         resolution: preflight.resolution.clone(),
         repairs: pipeline.store.repairs().await?,
@@ -134,6 +140,49 @@ async fn try_start(pipeline: &Pipeline) -> Result<Started> {
         desired,
         consent,
     })
+}
+
+/// Stops the destinations that an edit or `--adopt` would cost something, before their engines open.
+/// An engine would first give up their places in the log, and then undoing the edit would be too
+/// late. Returns whether it stopped any.
+async fn refuse_losses(
+    pipeline: &Pipeline,
+    preflight: &mut Preflight,
+    consent: &Consent,
+) -> Result<bool> {
+    if pipeline.options.adopt {
+        // Nothing counts a sink's rows later, so it must answer now.
+        let unasked = preflight
+            .destinations
+            .iter()
+            .flat_map(|check| &check.problems);
+        Error::all(
+            unasked
+                .filter(|problem| problem.is_transient())
+                .cloned()
+                .collect(),
+        )?;
+    } else if !pipeline.store.runs_other_plan(&preflight.identity).await? {
+        return Ok(false);
+    }
+    let mut any = false;
+    for forecast in preflight.forecasts(pipeline).await? {
+        let losses = forecast.losses();
+        let refusals = consent.refusals(&losses);
+        let index = pipeline
+            .destinations
+            .iter()
+            .position(|known| known.name == forecast.name);
+        if let Some(index) = index.filter(|_| !refusals.is_empty()) {
+            preflight.destinations[index].problems.extend(refusals);
+            let ids = losses.into_iter().map(|loss| loss.id).collect();
+            pipeline
+                .monitor
+                .destination(index, |report| report.losses = ids);
+            any = true;
+        }
+    }
+    Ok(any)
 }
 
 /// A first start needs every destination to be right, so that a refusal changes nothing. Later, one
@@ -174,11 +223,8 @@ async fn check(pipeline: &Pipeline) -> Result<Preflight> {
 
 /// What a bare `--accept-loss` accepts: the losses that the last run stopped at or, if it stopped
 /// at none, those that `validate` names now. One that comes later is never among them.
-async fn announced_losses(
-    pipeline: &Pipeline,
-    preflight: &Preflight,
-    last: &Report,
-) -> Result<Consent> {
+async fn announced_losses(pipeline: &Pipeline, preflight: &Preflight) -> Result<Consent> {
+    let last = pipeline.last_report().await?;
     let stopped_at = last
         .destinations
         .iter()
@@ -204,7 +250,11 @@ async fn serve(pipeline: &Arc<Pipeline>, started: Started, stop: CancellationTok
     } = started;
     let demand = Arc::new(Demand::new(
         pipeline.destinations.len(),
-        pipeline.options.max_retained_wal,
+        if pipeline.options.releases_wal {
+            pipeline.options.max_retained_wal
+        } else {
+            u64::MAX
+        },
     ));
     let (desired, _) = watch::channel(desired);
     let (mut readers, mut workers, mut handles) =

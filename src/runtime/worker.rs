@@ -11,6 +11,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::demand::Demand;
 use super::pipeline::{Pipeline, Resolution};
+use super::preflight::inexact_feeds;
 use super::subscriptions::{Subscriptions, WalReaders};
 use super::upkeep::Desired;
 use crate::checkpoint::Checkpoint;
@@ -91,7 +92,10 @@ impl Worker {
             let error = match refusal.take() {
                 Some(refusal) => refusal,
                 None => match self.connect_and_serve().await {
-                    Ok(()) => return Ok(()),
+                    Ok(()) => {
+                        self.demand.retention().done(self.index);
+                        return Ok(());
+                    }
                     Err(error) => error,
                 },
             };
@@ -106,7 +110,7 @@ impl Worker {
                 report.retries += u64::from(retried);
             });
             if !retried {
-                self.demand.retention().stopped(self.index);
+                self.demand.retention().stopped(self.index, Instant::now());
                 return Err(error);
             }
             self.demand.retention().failed(self.index, Instant::now());
@@ -147,13 +151,13 @@ impl Worker {
         } = &*self.pipeline;
         let mut sink = self.destination().connect(context).await?;
         // The preflight has done this, unless the sink was away. A claim would fence the owner.
-        if self.settings.recovering && !options.adopt {
+        if self.settings.recovering {
             let stored = sink.checkpoint().await?.unwrap_or_default();
-            check_owner(
-                &stored,
-                &self.settings.source,
-                &self.bind(&resolution, &stored).await?,
-            )?;
+            let plan = self.bind(&resolution, &stored).await?;
+            if !options.adopt {
+                check_owner(&stored, &self.settings.source, &plan)?;
+            }
+            Error::all(inexact_feeds(&self.pipeline, &plan, &stored).await)?;
         }
         store.check_lock().map_err(Error::in_source)?;
         let claimed = sink.claim().await?.unwrap_or_default();

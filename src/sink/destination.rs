@@ -1,12 +1,10 @@
 //! Groups a pipeline's sinks by where they write, and connects to each such place.
 
-use std::sync::Arc;
-
 use futures_util::future::BoxFuture;
 
+use super::context::Context;
 use super::contract::{Capabilities, Sink};
 use super::options::{AnyOptions, OptionsFormat, Preset, SecretKey, SinkOptions};
-use crate::checkpoint::CheckpointStore;
 use crate::config::{Secret, Secrets};
 use crate::model::{Error, Result};
 
@@ -44,16 +42,6 @@ pub struct SinkPlan {
     pub kind: &'static SinkType,
     pub secret_name: Option<String>,
     pub options: AnyOptions,
-}
-
-/// What a sink may need besides its own options.
-#[derive(Clone)]
-pub struct Context {
-    pub pipeline: String,
-    pub secrets: Secrets,
-    /// `run --adopt`: take over rows that no graphtap pipeline wrote.
-    pub adopt: bool,
-    pub store: Arc<dyn CheckpointStore>,
 }
 
 /// The sinks that share one connection, one transaction and one checkpoint.

@@ -2,6 +2,7 @@
 
 #[cfg(feature = "clickhouse")]
 mod clickhouse;
+mod context;
 mod contract;
 mod destination;
 pub mod encoding;
@@ -20,8 +21,9 @@ pub mod protocol;
 mod webhook;
 
 pub use crate::checkpoint::CheckpointStore;
+pub use context::Context;
 pub use contract::{Capabilities, Flush, Keep, Load, Sink, Stage};
-pub use destination::{Context, Destination, SinkPlan, SinkType};
+pub use destination::{Destination, SinkPlan, SinkType};
 pub use feed::Feed;
 pub use options::{
     AnyOptions, ENTITY_PLACEHOLDER, OptionsFormat, Preset, SecretKey, SinkOptions, TargetQuestion,

@@ -227,6 +227,7 @@ impl Verifier {
                 if self.run_unless_running().await? {
                     break;
                 }
+                self.check_not_stopped(&requested).await?;
                 sleep(PAUSE).await;
             }
             let feeds = requested.into_iter().map(|(_, feed, _)| feed).collect();
@@ -255,6 +256,19 @@ impl Verifier {
             ended = run => ended.map(|()| true),
             () = overtaken => Ok(false),
         }
+    }
+
+    /// The running pipeline would never reload a sink that an error has stopped.
+    async fn check_not_stopped(&self, requested: &[(String, FeedId, u32)]) -> Result<()> {
+        let report = self.pipeline.last_report().await?;
+        let mut stopped = report.destinations.into_iter().filter(|sink| sink.stopped);
+        let Some(sink) =
+            stopped.find(|sink| requested.iter().any(|(name, ..)| sink.sinks.contains(name)))
+        else {
+            return Ok(());
+        };
+        let error = Error::definite(sink.error.unwrap_or_default());
+        Err(error.remedy("mend that, and start `graphtap run` again; it then makes the repair"))
     }
 
     async fn are_reloaded(&self, requested: &[(String, FeedId, u32)]) -> Result<bool> {

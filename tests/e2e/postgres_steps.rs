@@ -82,12 +82,7 @@ impl Writer {
             secret: Some(Secret::new(db.url())),
             ordinal: 0,
         };
-        let context = Context {
-            pipeline: pipeline.into(),
-            secrets: Secrets::default(),
-            adopt: false,
-            store: Arc::new(NoStore),
-        };
+        let context = Context::new(pipeline, Secrets::default(), false, Arc::new(NoStore));
         let runtime = tokio::runtime::Runtime::new().unwrap();
         let mut sink = runtime.block_on(destination.connect(&context))?;
         Ok(Self {

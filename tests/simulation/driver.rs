@@ -312,7 +312,8 @@ impl Run {
                 self.engine = None;
                 if choice == 12 {
                     self.restart();
-                    model.world().slot.retention.stopped(0);
+                    let now = model.world().slot.now;
+                    model.world().slot.retention.stopped(0, now);
                     model.world().count("failed start");
                 }
                 for _ in 0..4 {

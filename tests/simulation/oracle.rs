@@ -46,6 +46,7 @@ impl Oracle {
     pub fn accept(&mut self, loss: &Loss, checkpoint: &Checkpoint) -> &'static str {
         let kinds = [
             ("history", HISTORY),
+            ("would remove rows", HISTORY),
             ("has no field", FIELD),
             ("the events in", EVENTS),
         ];

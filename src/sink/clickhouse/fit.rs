@@ -4,11 +4,12 @@ use serde::Deserialize;
 
 use super::definition::{DURABLE, Definition, mark};
 use super::options::ClickHouseOptions;
-use super::server::{Server, TIMEOUT};
+use super::server::{SCAN_TIMEOUT, Server, TIMEOUT};
 use super::sql::{ident, list, literal};
+use super::table::belongs_to;
 use super::table::{NULL_LISTS, Slot, Table};
 use super::types::{ColumnType, default_name};
-use crate::model::{Error, Result, printable};
+use crate::model::{Error, GID_COLUMN, Result, printable};
 use crate::sink::Feed;
 use crate::sink::protocol::upsert::Placement;
 
@@ -156,7 +157,9 @@ impl<'a> Wanted<'a> {
             literal(&table.name)
         );
         let existing: Vec<Existing> = self.server.fetch(TIMEOUT, &sql).await?;
-        self.check_keys(&table, &existing)?;
+        let has_gid = existing.iter().any(|column| column.name == GID_COLUMN);
+        let has_others = has_gid && !table.sorts_by(GID_COLUMN) && self.has_other_writers().await?;
+        self.check_keys(&table, &existing, has_others)?;
 
         let qualified = self.server.qualify(&table.name);
         let (mut slots, mut placement, mut header, mut additions) =
@@ -223,6 +226,21 @@ impl<'a> Wanted<'a> {
         Err(Error::definite("the table lacks columns").remedy(printable(&alter)))
     }
 
+    /// Once the feed has rows there, the table is not searched for those of other programs.
+    async fn has_other_writers(&self) -> Result<bool> {
+        let any = async |condition: &str| {
+            let table = self.server.qualify(&self.options.table);
+            let sql = format!("SELECT toUInt8(1) FROM {table} WHERE {condition} LIMIT 1");
+            self.server
+                .fetch::<u8>(SCAN_TIMEOUT, &sql)
+                .await
+                .map(|rows| !rows.is_empty())
+        };
+        let foreign = format!("NOT match({GID_COLUMN}, '^[0-9a-f]{{10}}-[0-9a-f]{{32}}$')");
+        Ok(self.feed.keys_overlap
+            || !any(&belongs_to(&self.feed.id)).await? && any(&foreign).await?)
+    }
+
     /// Returns the name of the column that marks deletes.
     fn check_engine(&self, table: &Definition) -> Result<&'static str> {
         let version = self.options.version_column();
@@ -237,7 +255,7 @@ impl<'a> Wanted<'a> {
     }
 
     /// The sort key must tell rows apart, and a tombstone must land where its row is.
-    fn check_keys(&self, table: &Definition, columns: &[Existing]) -> Result<()> {
+    fn check_keys(&self, table: &Definition, columns: &[Existing], has_others: bool) -> Result<()> {
         let (shape, order) = (&self.feed.shape, self.names(&self.order));
         let unwritten = |column: &&Existing| shape.position(&column.name).is_none();
         if let Some(column) = columns
@@ -260,7 +278,9 @@ impl<'a> Wanted<'a> {
                 "`{}` is not in the stream's key or `primary_key_override`",
                 stray.name
             ),
-            None if sorts_by(&[shape.gid()]) || sorts_by(&self.feed.key()) => return Ok(()),
+            None if sorts_by(&[shape.gid()]) => return Ok(()),
+            None if has_others => "that would merge its rows with those of other writers".into(),
+            None if sorts_by(&self.feed.key()) => return Ok(()),
             None => "that would merge different rows".into(),
         };
         let problem = format!(

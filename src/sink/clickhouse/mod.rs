@@ -38,6 +38,13 @@ pub static TYPE: SinkType = SinkType {
     connect: |destination, context| {
         Box::pin(async {
             let server = Server::connect(Login::parse(destination.required_secret()?)?).await?;
+            let id = server
+                .fetch::<String>(TIMEOUT, "SELECT toString(serverUUID())")
+                .await?;
+            context.reserve(
+                format!("{} {}", id.concat(), server.database),
+                &destination.name,
+            )?;
             Ok(Box::new(UpsertSink::new(destination, context, ClickHouse(server))) as _)
         })
     },

@@ -177,7 +177,7 @@ impl Table {
     }
 }
 
-fn belongs_to(feed: &FeedId) -> String {
+pub fn belongs_to(feed: &FeedId) -> String {
     format!("startsWith({GID_COLUMN}, {})", literal(&format!("{feed}-")))
 }
 

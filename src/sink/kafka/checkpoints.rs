@@ -33,7 +33,7 @@ const OLD_DESTINATIONS: usize = 64;
 pub fn topic(settings: &Settings) -> Topic {
     let sinks = || settings.sinks.iter().map(Topic::of);
     Topic {
-        name: topic_name(&default_transactional_id(&settings.pipeline, 0)),
+        name: topic_name(&default_transactional_id(&settings.context.pipeline, 0)),
         content: Content::Checkpoints,
         partitions: Some(1),
         replicas: sinks().filter_map(|topic| topic.replicas).max(),
@@ -81,13 +81,13 @@ impl Search {
             .extend(settings.sinks.iter().map(|sink| sink.topic.clone()));
         let (own, first) = (
             &settings.transactional_id,
-            default_transactional_id(&settings.pipeline, 0),
+            default_transactional_id(&settings.context.pipeline, 0),
         );
         let mut old = BTreeMap::from([(first.clone(), search.read(cluster, &first, wait)?)]);
         if !search.wanted.is_empty() {
             let names = cluster.topic_names()?;
-            let ids =
-                (1..OLD_DESTINATIONS).map(|n| default_transactional_id(&settings.pipeline, n));
+            let ids = (1..OLD_DESTINATIONS)
+                .map(|n| default_transactional_id(&settings.context.pipeline, n));
             for id in BTreeSet::from_iter(ids.chain([own.clone()])) {
                 if id != first && names.contains(&topic_name(&id)) {
                     old.insert(id.clone(), search.read(cluster, &id, wait)?);
@@ -188,7 +188,7 @@ impl Search {
         producer: &mut Producer,
         (checkpoint, first_loads): (&Checkpoint, &FirstLoads),
     ) -> Result<()> {
-        let topic = topic_name(&default_transactional_id(&settings.pipeline, 0));
+        let topic = topic_name(&default_transactional_id(&settings.context.pipeline, 0));
         for old in self.old_topics.drain(..) {
             producer.send(&old, 0, OLD_KEY, None, headers([]))?;
         }

@@ -1,7 +1,7 @@
 //! One destination's topics, as the event stream protocol needs them.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Arc, Mutex};
+use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use rdkafka::consumer::Consumer;
 use tokio::runtime::Handle;
@@ -9,7 +9,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::checkpoints::{self, Search};
 use super::cluster::Cluster;
-use super::errors::{TIMEOUT, classify, lock};
+use super::errors::{TIMEOUT, classify};
 use super::format::JsonFormat;
 use super::prepared::{PreparedTopics, Revision};
 use super::producer::Producer;
@@ -27,6 +27,7 @@ pub struct KafkaLog {
     /// First, so that it aborts its transaction before anything else is closed.
     producer: Option<Producer>,
     cluster: Arc<Cluster>,
+    cluster_id: String,
     checkpoints: Search,
     topics: PreparedTopics,
 }
@@ -39,14 +40,22 @@ impl KafkaLog {
             .map_err(classify)?;
         let topic = checkpoints::topic(&settings).name;
         let cluster = Cluster::connect(&settings, &topic, &closed, &runtime)?;
-        refuse_two_ways_to_a_topic(&cluster)?;
+        let id = cluster.consumer.client().fetch_cluster_id(TIMEOUT);
         let cluster = Arc::new(cluster);
         Ok(Self {
             producer: None,
+            cluster_id: id.unwrap_or_else(|| settings.brokers()),
             checkpoints: Search::default(),
             topics: PreparedTopics::new(&cluster),
             cluster,
         })
+    }
+
+    fn reserve(&self, topic: &str) -> Result<()> {
+        let Settings { context, name, .. } = &self.cluster.settings;
+        context
+            .reserve(format!("{} {topic}", self.cluster_id), name)
+            .map_err(at_topic(topic))
     }
 
     fn check_topic(&self, topic: &Topic) -> Result<()> {
@@ -63,6 +72,12 @@ impl RecordLog for KafkaLog {
     fn check(&self, feeds: &[Arc<Feed>]) -> Vec<Error> {
         let check = |topic: &Topic| self.check_topic(topic).map_err(at_topic(&topic.name)).err();
         if let Some(error) = check(&checkpoints::topic(&self.cluster.settings)) {
+            return vec![error];
+        }
+        if let Some(error) = feeds
+            .iter()
+            .find_map(|feed| self.reserve(&feed.target).err())
+        {
             return vec![error];
         }
         let topics = feeds
@@ -161,30 +176,6 @@ impl RecordLog for KafkaLog {
     fn probe(&mut self) -> Result<()> {
         self.topics.probe(claimed(&mut self.producer)?.batch_size)
     }
-}
-
-/// Two destinations of a pipeline would take each other's checkpoint. Only the brokers can say that
-/// two secrets lead to one cluster, and each destination connects by itself, hence the static.
-fn refuse_two_ways_to_a_topic(cluster: &Cluster) -> Result<()> {
-    static WRITERS: Mutex<BTreeMap<[String; 3], String>> = Mutex::new(BTreeMap::new());
-    let (settings, id) = (
-        &cluster.settings,
-        cluster.consumer.client().fetch_cluster_id(TIMEOUT),
-    );
-    let (id, mut writers) = (id.unwrap_or_else(|| settings.brokers()), lock(&WRITERS));
-    for topic in settings.sinks.iter().map(|sink| &sink.topic) {
-        let key = [id.clone(), settings.pipeline.clone(), topic.clone()];
-        let first = writers.entry(key).or_insert_with(|| settings.name.clone());
-        if *first != settings.name {
-            let cause = format!(
-                "sink `{first}` writes to it too, with another secret or other `properties`"
-            );
-            let error = Error::definite(cause)
-                .remedy("give the sinks of one topic the same secret and `properties`");
-            return Err(at_topic(topic)(error));
-        }
-    }
-    Ok(())
 }
 
 fn claimed(producer: &mut Option<Producer>) -> Result<&mut Producer> {

@@ -127,6 +127,8 @@ impl PreparedTopics {
         // The tag of release 0.1 is about to be replaced, so this scan happens once.
         if tag.partitions.is_none() && has_ambiguous_keys(cluster, feed)? {
             change = Some("it has keys that could stand for several rows");
+        } else if tag.partitions.is_none() && has_moved_keys(cluster, feed, state.partitions)? {
+            change = Some("it has gained partitions, which moves keys");
         }
         change.inspect(|change| tracing::warn!("topic `{topic}`: reloading it, because {change}"));
         Ok(tag.updated(&cluster.settings, state, change.is_some()))
@@ -183,6 +185,21 @@ fn inspect(cluster: &Cluster, topic: &Topic, batch_size: usize) -> Result<TopicS
         return Err(Error::transient("its `max.message.bytes` has been lowered"));
     }
     Ok(state)
+}
+
+fn has_moved_keys(cluster: &Cluster, feed: &Feed, partitions: i32) -> Result<bool> {
+    let (format, mut moved) = (JsonFormat::new(feed, false, partitions)?, false);
+    if partitions > 1 {
+        records::scan(cluster, &feed.target, &mut |record| {
+            moved = record.feed().is_some() && record.partition != format.partition(record.key);
+            Ok(if moved {
+                ControlFlow::Break(())
+            } else {
+                ControlFlow::Continue(())
+            })
+        })?;
+    }
+    Ok(moved)
 }
 
 /// Whether release 0.1 left a row under a key that [`key_text`](crate::model::Row::key_text) now

@@ -35,7 +35,7 @@ const CONSUMER: &[(&str, &str)] = &[
     ("group.id", "graphtap.topics"),
     ("session.timeout.ms", "10000"),
     ("fetch.max.bytes", "1048576"),
-    ("max.partition.fetch.bytes", "524288"),
+    ("max.partition.fetch.bytes", "262144"),
     ("queued.max.messages.kbytes", "2048"),
     ("queued.min.messages", "10000"),
     ("fetch.queue.backoff.ms", "2"),
@@ -81,7 +81,7 @@ type Properties = BTreeMap<String, String>;
 #[derive(Clone)]
 pub struct Settings {
     given: Properties,
-    pub pipeline: String,
+    pub context: Context,
     /// The destination's first sink.
     pub name: String,
     pub sinks: Vec<KafkaOptions>,
@@ -102,7 +102,7 @@ impl Settings {
         Ok(Self {
             transactional_id: given.remove("transactional.id").unwrap_or_else(default_id),
             given,
-            pipeline: context.pipeline.clone(),
+            context: context.clone(),
             name: destination.name.clone(),
             sinks: sinks.collect::<Result<_>>()?,
         })

@@ -35,7 +35,7 @@ pub struct Tag {
 
 impl Tag {
     pub fn new(settings: &Settings, state: &TopicState) -> Self {
-        let owner = digest([&settings.pipeline], 12);
+        let owner = digest([&settings.context.pipeline], 12);
         Self {
             token: digest([&owner, &format!("{:?}", SystemTime::now())], 16),
             owner: Some(owner),
@@ -46,7 +46,7 @@ impl Tag {
 
     pub fn is_only_ours(&self, settings: &Settings) -> bool {
         // Release 0.1 named the pipeline by its `transactional.id`, if the file set one.
-        let names = [&settings.pipeline, &settings.transactional_id];
+        let names = [&settings.context.pipeline, &settings.transactional_id];
         names
             .iter()
             .any(|name| self.owner == Some(digest([name], 12)))

@@ -127,7 +127,11 @@ impl Guard {
             .iter()
             .filter(|name| self.tables.contains_key(**name))
         {
-            session.run(format!("lock table {table}")).await?;
+            // Readers would queue behind a wait for the lock, as for a long report or a dump.
+            let lock = format!(
+                "set local lock_timeout = '1s'; lock table {table}; set local lock_timeout = 0"
+            );
+            session.run(lock).await?;
         }
         tables.iter().for_each(|table| self.note_write(table));
         session.queue(self.check(false)).await

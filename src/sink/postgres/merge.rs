@@ -6,6 +6,8 @@
 //! statement. It checks a unique index row by row, so there the deletes come first, and a row whose
 //! value another one takes is removed and put back, with the user's own columns.
 
+use std::collections::BTreeSet;
+
 use super::catalog::{Target, contended_indexes, is_constrained};
 use super::displaced::Displaced;
 use super::hazards::overruled;
@@ -13,7 +15,7 @@ use super::request::{Request, requirement};
 use super::rows::{RowSql, among, assignments_to, differ, join, kept, staging_table};
 use super::session::Session;
 use crate::database::{ident, literal};
-use crate::model::{CHAIN_COLUMN, Error, GID_COLUMN, Result};
+use crate::model::{CHAIN_COLUMN, Error, FeedId, GID_COLUMN, Result};
 use crate::sink::Keep;
 use crate::sink::protocol::table::{RowSet, place};
 
@@ -140,7 +142,29 @@ impl Merge {
         Ok(merge)
     }
 
-    pub fn of_load(target: &Target, keep: Keep, dropped: &[String]) -> Result<Self> {
+    pub fn of_eviction(target: &Target, gone: &FeedId) -> Self {
+        let delete = format!(
+            "delete from {} t where {}",
+            target.table.name,
+            among(RowSet::WrittenBy(gone))
+        );
+        Self {
+            place: place(&target.feed),
+            before: Vec::new(),
+            steps: vec![(ident(&format!("{gone}_gone")), delete, "1".into())],
+            joint: is_constrained(target),
+            check: None,
+            after: Vec::new(),
+        }
+    }
+
+    /// `adopting` has the networks whose foreign rows are some feed's to adopt.
+    pub fn of_load(
+        target: &Target,
+        keep: Keep,
+        dropped: &[String],
+        adopting: &BTreeSet<String>,
+    ) -> Result<Self> {
         let (sql, staging) = (RowSql::for_table(target)?, staging_table(&target.feed.id));
         let (table, source) = (&sql.table, format!("{staging} s"));
         let (own, kept) = (among(target.own_rows()), kept(&target.feed, keep));
@@ -161,7 +185,7 @@ impl Merge {
                 before.push(claim_matches(target, &sql, &source));
             }
             // History that the source has pruned matches nothing, and becomes this feed's as it is.
-            unclaimed = left_to_adopt(target);
+            unclaimed = left_to_adopt(target, adopting);
             before.push(format!(
                 "update {table} t set {GID_COLUMN} = {} || replace(gen_random_uuid()::text, '-', '')
                  where {vanished} and {unclaimed} and {kept} and {}",
@@ -224,11 +248,15 @@ fn on_chain(target: &Target, network: &str) -> String {
 }
 
 /// Holds where `t` is foreign, and no other feed may yet claim it.
-fn left_to_adopt(target: &Target) -> String {
+fn left_to_adopt(target: &Target, adopting: &BTreeSet<String>) -> String {
     let others = target.table.registrations.iter();
     let waiting = others.filter(|other| other.adopting && other.feed != target.feed.id);
+    let own = &target.feed.deployment.network;
+    let networks = waiting
+        .map(|other| &other.network)
+        .chain(adopting.iter().filter(|other| *other != own));
     let theirs =
-        waiting.map(|other| format!(" and ({}) is not true", on_chain(target, &other.network)));
+        networks.map(|network| format!(" and ({}) is not true", on_chain(target, network)));
     format!("({}{})", among(RowSet::Foreign), join(theirs, ""))
 }
 

@@ -28,15 +28,13 @@ mod types;
 mod views;
 mod writer;
 
-use std::sync::{Mutex, PoisonError};
-
 use self::request::Request;
 use self::session::Session;
 use self::store::PostgresStore;
 use super::protocol::table::{CAPABILITIES, TableSink};
 use super::{Context, Destination, OptionsFormat, SecretKey, Sink, SinkType};
 use crate::database::Database;
-use crate::model::{Error, Result, printable};
+use crate::model::Result;
 
 pub static TYPE: SinkType = SinkType {
     name: "postgres",
@@ -50,26 +48,8 @@ pub static TYPE: SinkType = SinkType {
 async fn connect(destination: &Destination, context: &Context) -> Result<Box<dyn Sink>> {
     let mut session = Session::open(&Database::parse(destination.required_secret()?)?).await?;
     let identity = "select to_json(concat(pg_postmaster_start_time(), current_database()))::text";
-    let database = session.json([Request::once(identity, [])]).await?;
-    refuse_second_secret(database, destination, &context.pipeline)?;
-    let store = PostgresStore::new(session, &context.pipeline);
+    let database: String = session.json([Request::once(identity, [])]).await?;
+    context.reserve(database, &destination.name)?;
+    let store = PostgresStore::new(session, context);
     Ok(Box::new(TableSink::new(store, context)))
-}
-
-/// A database has one checkpoint per pipeline, so two destinations in it would fence each other out
-/// for ever. Only the server can tell that two secrets lead to it.
-fn refuse_second_secret(database: String, destination: &Destination, pipeline: &str) -> Result<()> {
-    static REACHED: Mutex<Vec<((String, String), String)>> = Mutex::new(Vec::new());
-    let mut reached = REACHED.lock().unwrap_or_else(PoisonError::into_inner);
-    let key = (database, pipeline.to_owned());
-    match reached.iter().find(|(known, _)| *known == key) {
-        None => reached.push((key, destination.name.clone())),
-        Some((_, first)) if *first == destination.name => {}
-        Some((_, first)) => {
-            let first = printable(first);
-            let cause = format!("the sink `{first}` reaches the same database by another secret");
-            return Err(Error::definite(cause).remedy("give both sinks the same secret"));
-        }
-    }
-    Ok(())
 }

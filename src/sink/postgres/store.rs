@@ -24,11 +24,11 @@ use crate::sink::protocol::table::{
     Alteration, Bookkeeping, Commit, Fence, LoadPath, Overrides, Progress, ReadBack, Registration,
     RowSet, SqlType, Tables, place,
 };
-use crate::sink::{Feed, Keep};
+use crate::sink::{Context, Feed, Keep};
 
 pub struct PostgresStore {
     session: Session,
-    pipeline: String,
+    context: Context,
     claimed: bool,
     guard: Guard,
     /// The types that `schema_override` names, by name and by the type that is cast to it.
@@ -40,10 +40,10 @@ pub struct PostgresStore {
 }
 
 impl PostgresStore {
-    pub fn new(session: Session, pipeline: &str) -> Self {
+    pub fn new(session: Session, context: &Context) -> Self {
         Self {
             session,
-            pipeline: pipeline.into(),
+            context: context.clone(),
             claimed: false,
             guard: Guard::default(),
             resolved: HashMap::new(),
@@ -78,6 +78,17 @@ impl PostgresStore {
     }
 }
 
+/// The pipeline's last transaction that saw the table as it was.
+fn watched_until(target: &Target) -> Result<String> {
+    Ok(match &target.registered()?.unwatched_since {
+        Some(xid) => format!("{}::xid", literal(xid)),
+        None => format!(
+            "(select xmin from graphtap.checkpoints where pipeline = {})",
+            literal(&target.pipeline)
+        ),
+    })
+}
+
 fn table_name(feed: &Feed) -> Result<String> {
     options(feed).map(|options| quoted_name(&options.schema, &options.table))
 }
@@ -85,11 +96,11 @@ fn table_name(feed: &Feed) -> Result<String> {
 #[async_trait]
 impl Bookkeeping for PostgresStore {
     async fn checkpoint(&mut self) -> Result<Option<String>> {
-        bookkeeping::checkpoint(self.session.at(PLACE), &self.pipeline).await
+        bookkeeping::checkpoint(self.session.at(PLACE), &self.context.pipeline).await
     }
 
     async fn claim(&mut self) -> Result<Fence> {
-        let fence = bookkeeping::claim(self.session.at(PLACE), &self.pipeline).await?;
+        let fence = bookkeeping::claim(self.session.at(PLACE), &self.context.pipeline).await?;
         let (tables, problems) = self.examine_database().await?;
         Error::all(problems)?;
         tables.iter().try_for_each(|table| self.watch(table))?;
@@ -100,7 +111,7 @@ impl Bookkeeping for PostgresStore {
     async fn commit(&mut self, commit: Commit<'_>) -> Result<()> {
         let session = self.session.at("the commit");
         session.queue(self.guard.check(false)).await?;
-        bookkeeping::save(session, &self.pipeline, &commit).await?;
+        bookkeeping::save(session, &self.context.pipeline, &commit).await?;
         session.commit(commit.durable).await?;
         self.guard.end_transaction(true);
         Ok(())
@@ -115,7 +126,7 @@ impl Bookkeeping for PostgresStore {
 
     async fn probe(&mut self, fence: Fence) -> Result<Vec<Progress>> {
         let check = self.guard.check(true);
-        bookkeeping::probe(self.session.at(PLACE), &self.pipeline, fence, check).await
+        bookkeeping::probe(self.session.at(PLACE), &self.context.pipeline, fence, check).await
     }
 
     async fn registration(&mut self, feed: &FeedId) -> Result<Option<Registration>> {
@@ -132,7 +143,7 @@ impl Bookkeeping for PostgresStore {
     }
 
     async fn interrupt_others(&mut self, table: &str) -> Result<()> {
-        bookkeeping::interrupt_others(self.session.at(PLACE), &self.pipeline, table).await
+        bookkeeping::interrupt_others(self.session.at(PLACE), &self.context.pipeline, table).await
     }
 }
 
@@ -213,17 +224,27 @@ impl Tables for PostgresStore {
     /// rewritten, or put back after a truncate, are all newer than the new file and than the last
     /// commit that saw the old one.
     async fn moved_intact(&mut self, target: &Target, part: u64) -> Result<bool> {
-        let watched_until = match &target.registered()?.unwatched_since {
-            Some(xid) => format!("{}::xid", literal(xid)),
-            None => format!(
-                "(select xmin from graphtap.checkpoints where pipeline = {})",
-                literal(&target.pipeline)
-            ),
-        };
+        let watched_until = watched_until(target)?;
         let sql = format!(
             "select from {} where tableoid = {part} and age(xmin) >= age({watched_until})
              and age(xmin) > (select age(xmin) from pg_class where oid = {part})",
             target.table.name
+        );
+        self.at(&target.feed).exists(&sql).await
+    }
+
+    /// A truncate leaves no sign but a new row in `pg_class`, as a grant does too.
+    async fn altered_unwatched(&mut self, target: &Target) -> Result<bool> {
+        let (table, oid, since) = (&target.table.name, target.table.id, watched_until(target)?);
+        let columns = join(
+            target.stored().map(|(.., column)| column.id.to_string()),
+            ",",
+        );
+        let sql = format!(
+            "select from pg_attribute
+              where attrelid = {oid} and attnum = any ('{{{columns}}}') and age(xmin) < age({since})
+             union all select from pg_class
+              where oid = {oid} and age(xmin) < age({since}) and not exists (table {table})"
         );
         self.at(&target.feed).exists(&sql).await
     }
@@ -343,10 +364,19 @@ impl Tables for PostgresStore {
         self.session.at(printable(table)).run(sql).await
     }
 
-    async fn hand_over(&mut self, target: &Target, gone: &FeedId) -> Result<()> {
-        let sql = RowSql::for_table(target)?;
-        let statement = Displaced::new(target, &sql)?.hand_over(&among(RowSet::WrittenBy(gone)));
-        self.at(&target.feed).run(statement).await
+    async fn evict(&mut self, target: &Target, gone: &FeedId) -> Result<()> {
+        let (table, rows) = (&target.table.name, RowSet::WrittenBy(gone));
+        if target.key_has_gid() {
+            self.guard.note_write(table);
+            self.merges.push(Merge::of_eviction(target, gone));
+            return Ok(());
+        }
+        if target.key().is_some() {
+            let sql = RowSql::for_table(target)?;
+            let hand_over = Displaced::new(target, &sql)?.hand_over(&among(rows));
+            self.at(&target.feed).run(hand_over).await?;
+        }
+        self.delete(table, rows).await
     }
 
     async fn clear(&mut self, target: &Target, keep: Keep) -> Result<()> {
@@ -364,7 +394,9 @@ impl Tables for PostgresStore {
         self.guard.lock(session, &[&staging]).await?;
         self.guard.set(&staging, None);
         self.guard.note_write(&target.table.name);
-        self.merges.push(Merge::of_load(target, keep, dropped)?);
+        let adopting = self.context.adopting(&target.feed.target);
+        self.merges
+            .push(Merge::of_load(target, keep, dropped, &adopting)?);
         Ok(())
     }
 

@@ -89,7 +89,6 @@ impl Identity {
             || self.resumes
             || !self.subgraphs.is_disjoint(&stored.subgraphs)
             || !self.deployments.is_disjoint(&stored.deployments)
-            || !self.unasked.is_disjoint(&stored.targets)
         {
             return Ok(());
         }
@@ -98,7 +97,9 @@ impl Identity {
         if !stored.targets.is_empty() {
             other = format!("{other} into {}", some(&stored.targets));
         }
-        if stored.targets.is_empty() && !self.unasked.is_empty() {
+        if stored.targets.is_empty() && !self.unasked.is_empty()
+            || !self.unasked.is_disjoint(&stored.targets)
+        {
             return Err(Error::transient(format!(
                 "the source already has {other}; only a sink that is away can tell whether this file is an edit of it"
             )));

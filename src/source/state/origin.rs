@@ -20,7 +20,7 @@ const DEPLOYMENTS: &str = "
 
 /// Stores the pipeline's random token, unless it has one.
 pub async fn mark(db: &Connections, pipeline: &str) -> Result<()> {
-    let sql = "insert into graphtap.positions values ($1, 'source id', gen_random_uuid()) on conflict do nothing";
+    let sql = "insert into graphtap.positions values ($1, 'source id', to_json(gen_random_uuid())::text) on conflict do nothing";
     db.query(sql, &[&pipeline]).await.map(drop)
 }
 

@@ -298,3 +298,69 @@ fn a_webhook_gets_the_deletes_and_the_versions_of_a_gap() {
         [r#""i" "brief""#, r#""d" "brief""#, r#""d" "doomed""#]
     );
 }
+
+#[test]
+fn a_refused_edit_can_be_undone() {
+    let w = World::new();
+    save(&w.subgraph, 3);
+    let yaml = mirror(&[], ACCOUNT);
+    let tap = w.tap(&yaml);
+    tap.once().succeeds();
+    save(&w.subgraph, 10);
+    w.subgraph.prune_by_delete(10);
+    for edit in [
+        yaml.replace("from account,", "from account where id <> '',"),
+        yaml.replace("primary_key: vid", "primary_key: id"),
+    ] {
+        tap.edit(&edit);
+        tap.validate().fails(1, &["would have a gap"]);
+        (0..2).for_each(|_| _ = tap.once().fails(1, &["would have a gap"]));
+    }
+    tap.edit(&yaml);
+    assert!(!tap.once().succeeds().stderr.contains("loading"));
+    w.assert_mirrored(&[], ACCOUNT);
+}
+
+#[test]
+fn a_removed_subgraph_stops_only_its_sinks_and_its_rows_go_only_with_consent() {
+    let w = World::new();
+    let other = Imitation::deploy_with(&w.source, "other", Layout::v1().on("elsewhere"));
+    w.subgraph.bulk("transfer", 3);
+    other.bulk("transfer", 4);
+    let second = w.postgres.database("second");
+    let yaml = |subgraphs: &str| {
+        let own =
+            "sources:\n  own: {type: subgraph_entity, name: transfer, subgraphs: [{name: demo}]}";
+        mirror_of(&format!("subgraphs: [{subgraphs}]"), &["transfer"], &[]).replace("sources:", own)
+            + "  apart: {type: postgres, from: own, schema: public, table: transfer, secret_name: SECOND}"
+    };
+    let tap = w
+        .tap(&yaml("{name: demo}, {name: other}"))
+        .secret("SECOND", &second.url());
+    tap.once().succeeds();
+    other.remove();
+    w.subgraph.bulk("transfer", 2);
+    tap.once().fails(1, &["other"]);
+    assert_eq!(second.count("transfer"), 5);
+
+    tap.edit(&yaml("{name: demo}"));
+    tap.once().fails(1, &["would remove rows", "no longer has"]);
+    assert_eq!(w.sink.count("transfer"), 7);
+    tap.on_file(&["run", "--once", "--accept-loss"]).succeeds();
+    w.assert_mirrored(&["transfer"], &[]);
+}
+
+#[test]
+fn a_table_with_an_unregistered_pipelines_rows_is_refused() {
+    let w = World::new();
+    Imitation::deploy(&w.source, "other").bulk("account", 2);
+    w.subgraph.bulk("account", 5);
+    w.tap(&mirror(ACCOUNT, &[])).once().succeeds();
+    w.sink.run("alter table account rename to copy");
+    let yaml = mirror_of("subgraphs: [{name: other}]", ACCOUNT, &[])
+        .replace("table: account", "table: copy");
+    w.tap(&format!("name: second\n{yaml}"))
+        .once()
+        .fails(1, &["another pipeline's rows"]);
+    assert_eq!(w.sink.count("copy"), 5);
+}

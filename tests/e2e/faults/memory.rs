@@ -3,8 +3,7 @@
 use crate::positions::{BOTH, ends_exact, unrelated_writes};
 use crate::support::*;
 
-const LIMIT: usize = 150_000_000;
-/// What a release build's code leaves of that.
+/// What a release build's code leaves of 150 MB.
 pub const DATA_LIMIT: usize = 135_000_000;
 const NOTES: &[&str] = &["note"];
 
@@ -86,13 +85,13 @@ fn large_values_take_bounded_memory_on_every_path() {
         .run("update note set body = 'wrong' where id = 'large-1'");
     let (mut verify, mut peak) = (tap.spawn(&["verify", "pipeline.yaml"]), 0);
     eventually("verify ends", || {
-        peak = verify.try_peak_memory().unwrap_or(peak);
+        peak = verify.try_peak_data().unwrap_or(peak);
         !verify.is_alive()
     });
     verify.wait().fails(1, &[]).prints(&["large-1"]);
     println!("verify: {} MB", peak / 1_000_000);
     assert!(
-        (1..LIMIT).contains(&peak),
+        (1..DATA_LIMIT).contains(&peak),
         "verify took {} MB",
         peak / 1_000_000
     );

@@ -67,3 +67,49 @@ fn adopting_counts_rows_by_chain_and_refuses_a_chain_that_matches_nothing() {
     tap.once().succeeds();
     assert_eq!(w.sink.count("account where note = 'mine'"), 2);
 }
+
+#[test]
+fn adopting_waits_for_a_sink_that_is_away_and_spares_the_chain_of_a_later_feed() {
+    let w = World::new();
+    let other = Imitation::deploy_with(&w.source, "other", Layout::v1().on("othernet"));
+    w.subgraph.block(&[set("account", "a")]);
+    w.sink.run(
+        "create table account (vid bigint, block_range text, id text, name text, balance numeric, tier text,
+                               _gs_chain text, _gs_gid text primary key, note text);
+         insert into account (id, _gs_chain, _gs_gid, note)
+         select 'a', chain, chain, 'mine' from unnest('{ethereum,othernet}'::text[]) chain",
+    );
+    let proxy = Proxy::to(w.postgres.port);
+    let tap = w
+        .tap(&mirror(&["account"], &[]))
+        .secret("SINK", &w.sink.url_via(&proxy))
+        .arg("--adopt");
+    let yaml = mirror_of("subgraphs: [{name: other}]", &["account"], &[]);
+    std::fs::write(tap.dir().join("later.yaml"), yaml).unwrap();
+    proxy.refuse();
+    let mut run = tap.run();
+    run.until_logged("retrying");
+    proxy.resume();
+    run.wait().fails(1, &["`ethereum`"]);
+
+    w.sink
+        .run("update account set _gs_chain = 'devnet' where _gs_chain = 'ethereum'");
+    let mut run = tap.spawn(&["run", "pipeline.yaml", "later.yaml", "--accept-loss"]);
+    run.catch_up(&w.sink, &w.subgraph);
+    other.block(&[set("account", "a")]);
+    run.catch_up(&w.sink, &other);
+    assert_eq!(w.sink.count("account where note = 'mine'"), 2);
+}
+
+#[test]
+fn a_repair_names_a_sink_that_an_error_has_stopped() {
+    let w = World::new();
+    w.subgraph.bulk("account", 3);
+    let tap = w.tap(&(mirror(&["account"], &[]) + "  other: {type: blackhole, from: account}"));
+    let mut run = tap.run();
+    run.catch_up(&w.sink, &w.subgraph);
+    w.sink.run("update account set balance = -1; alter table account add constraint no_b check (id <> 'b')");
+    w.subgraph.block(&[set("account", "b")]);
+    run.until_logged("a sink has stopped");
+    tap.on_file(&["verify", "--repair"]).fails(1, &["no_b"]);
+}

@@ -41,6 +41,19 @@ fn an_interrupted_load_goes_on() {
 }
 
 #[test]
+fn what_the_released_binary_let_go_wrong_is_mended() {
+    let mut servers = Serving::deploy().servers;
+    servers.restore();
+    let World { subgraph, sink, .. } = &servers.world;
+    sink.run("truncate history; alter table account alter balance type float8");
+    servers.tap.validate().fails(1, &["TYPE numeric"]);
+    sink.run("alter table account alter balance type numeric using balance + 1");
+    servers.tap.once().succeeds();
+    subgraph.assert_latest("account", sink, "account");
+    subgraph.assert_history("account", sink, "history");
+}
+
+#[test]
 fn a_pipeline_is_deleted_without_running_again() {
     let servers = Serving::deploy().servers;
     servers.restore_source();

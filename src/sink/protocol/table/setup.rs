@@ -7,7 +7,7 @@ use super::description::Dialect;
 use super::misfits;
 use super::registration::{Registration, new_incarnation, revised};
 use super::store::{Alteration, Store};
-use super::target::{Target, place};
+use super::target::{RowSet, Target, place};
 use crate::checkpoint::Incarnation;
 use crate::model::{Error, Result, printable};
 use crate::sink::{Context, Feed};
@@ -52,6 +52,23 @@ pub async fn problems<S: Store>(store: &mut S, target: &Target<S::Details>) -> R
 async fn adopts<S: Store>(store: &mut S, target: &Target<S::Details>, may: bool) -> Result<bool> {
     let unsettled = target.registration().is_none_or(|own| own.adopting);
     let adopts = unsettled && store.has_rows(target, target.foreign_rows()).await?;
+    // A load into a table of its own would remove every other pipeline's rows.
+    let inherits = !may
+        && target.table.registrations.is_empty()
+        && target.table.has_gid()
+        && target.exclusive();
+    if inherits
+        && !store
+            .has_rows(target, RowSet::WrittenBy(&target.feed.id))
+            .await?
+        && store.has_rows(target, RowSet::Mirrored).await?
+    {
+        let cause = "it holds another pipeline's rows, which the load would remove";
+        let remedy = "give the sink another table; or, to replace them, run once with --adopt";
+        return Err(Error::definite(cause)
+            .remedy(remedy)
+            .at(place(&target.feed)));
+    }
     if adopts && !may {
         return Err(Error::definite("it holds rows that no graphtap pipeline wrote")
             .remedy(
@@ -109,7 +126,12 @@ async fn incarnation<S: Store>(store: &mut S, target: &Target<S::Details>) -> Re
     let intact = match target.baseline() {
         _ if own.empty => true,
         // Version 0.1 let a narrower type round the values, and kept no rows that had lost their key.
-        None => !own.loaded || target.mistyped().next().is_none() && !target.overlaps(),
+        None if own.loaded && own.baseline.is_none() => {
+            target.mistyped().next().is_none()
+                && !target.overlaps()
+                && !store.altered_unwatched(target).await?
+        }
+        None => !own.loaded || target.mistyped().next().is_none(),
         Some(known) => {
             let mut intact = target.stored().all(|(_, _, column)| {
                 (known.columns.get(&column.name)).is_some_and(|(id, _)| *id == column.id)

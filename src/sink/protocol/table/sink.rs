@@ -296,13 +296,10 @@ impl<S: Store> Sink for TableSink<S> {
         let target = self.lock(feed).await?;
         self.db.store.unregister(gone).await?;
         self.feeds.remove(gone);
-        if target.contested() && target.key().is_some() {
-            self.db.store.hand_over(&target, gone).await?;
-        }
         let table = &target.table.name;
         match (target.table.has_gid(), target.exclusive()) {
             (true, true) => self.evictions.push((table.clone(), gone.clone())),
-            (true, false) => self.db.store.delete(table, RowSet::WrittenBy(gone)).await?,
+            (true, false) => self.db.store.evict(&target, gone).await?,
             // Every row is the one feed's, whose load reconciles them.
             (false, _) => {}
         }

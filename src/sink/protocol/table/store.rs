@@ -98,6 +98,9 @@ pub trait Tables: Send {
     /// that it had when it was last watched.
     async fn moved_intact(&mut self, target: &Target<Self::Details>, part: u64) -> Result<bool>;
 
+    /// For a table that has no baseline: whether it was emptied or its columns altered meanwhile.
+    async fn altered_unwatched(&mut self, target: &Target<Self::Details>) -> Result<bool>;
+
     async fn create(&mut self, feed: &Feed, overrides: &Overrides) -> Result<()>;
 
     /// Alters the table, and watches it as it then is.
@@ -124,8 +127,9 @@ pub trait Tables: Send {
 
     async fn delete(&mut self, table: &str, rows: RowSet<'_>) -> Result<()>;
 
-    /// Gives the keys that `gone` holds to the rows that wait for them. See [`Target::overlaps`].
-    async fn hand_over(&mut self, target: &Target<Self::Details>, gone: &FeedId) -> Result<()>;
+    /// Removes the rows of `gone`, by the next `flush`. Their keys go to the rows that wait for them:
+    /// see [`Target::overlaps`].
+    async fn evict(&mut self, target: &Target<Self::Details>, gone: &FeedId) -> Result<()>;
 
     /// Deletes the feed's rows that are not to be kept.
     async fn clear(&mut self, target: &Target<Self::Details>, keep: Keep) -> Result<()>;

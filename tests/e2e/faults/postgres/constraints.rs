@@ -142,3 +142,28 @@ fn constraints_that_hold_at_every_block_hold_in_the_sink() {
         assert_eq!(own(), before);
     }
 }
+
+#[test]
+fn a_subgraph_can_leave_tables_that_a_foreign_key_ties_together() {
+    let w = World::new();
+    let other = Imitation::deploy_with(&w.source, "other", Layout::v1().on("othernet"));
+    for subgraph in [&w.subgraph, &other] {
+        subgraph.block(&[set("account", "a")]);
+    }
+    let yaml = |subgraphs: &str| {
+        mirror_of(
+            &format!("subgraphs: [{subgraphs}]"),
+            &["account"],
+            &["account"],
+        )
+    };
+    let tap = w.tap(&yaml("{name: demo}, {name: other}"));
+    tap.once().succeeds();
+    w.sink.run(
+        "create unique index on account (id, _gs_chain);
+         alter table account_history add foreign key (id, _gs_chain) references account (id, _gs_chain)",
+    );
+    tap.edit(&yaml("{name: demo}"));
+    tap.once().succeeds();
+    w.assert_mirrored(&["account"], &["account"]);
+}

@@ -1,6 +1,6 @@
 //! Decides which changes go to the log at once, and which are staged to be compared with it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -19,6 +19,8 @@ const STAGING_MEMORY: usize = 4 << 20;
 pub struct Publisher {
     pub log: Box<dyn RecordLog>,
     adopt: bool,
+    /// The feeds that have been loaded, whose reloads adopt nothing.
+    loaded: BTreeSet<FeedId>,
     incarnations: BTreeMap<FeedId, Incarnation>,
     encoders: BTreeMap<FeedId, Rc<Encoder>>,
     buffers: Buffers,
@@ -34,6 +36,7 @@ impl Publisher {
         Self {
             log,
             adopt,
+            loaded: BTreeSet::new(),
             incarnations: BTreeMap::new(),
             encoders: BTreeMap::new(),
             buffers: Buffers::default(),
@@ -55,7 +58,20 @@ impl Publisher {
     pub fn claim(&mut self) -> Result<Option<Checkpoint>> {
         let (checkpoint, first_loads) = self.log.claim()?.unzip();
         self.first_loads = first_loads.unwrap_or_default();
+        let serving = checkpoint
+            .iter()
+            .flat_map(|stored| &stored.streams)
+            .filter(|stream| stream.serves());
+        self.loaded.extend(
+            serving
+                .flat_map(|stream| &stream.feeds)
+                .map(|feed| feed.id.clone()),
+        );
         Ok(checkpoint)
+    }
+
+    fn adopts(&self, feed: &Feed) -> bool {
+        self.adopt && !self.loaded.contains(&feed.id)
     }
 
     pub fn prepare(&mut self, feed: &Feed) -> Result<Incarnation> {
@@ -96,7 +112,7 @@ impl Publisher {
             return Ok(self.first_loads.get(&feed.id) == Some(&load.epoch));
         }
         self.end_load(&feed.id);
-        match Reload::begin(&*self.log, &feed.id, &feed.target, self.adopt)? {
+        match Reload::begin(&*self.log, &feed.id, &feed.target, self.adopts(feed))? {
             Some(reload) => _ = self.reloads.insert(feed.id.clone(), reload),
             None => _ = self.first_loads.insert(feed.id.clone(), load.epoch),
         }
@@ -124,16 +140,17 @@ impl Publisher {
     }
 
     pub fn end_copy(&mut self, feed: &Arc<Feed>, load: &Load) -> Result<()> {
-        let encoder = self.encoder(feed)?;
+        let (encoder, adopts) = (self.encoder(feed)?, self.adopts(feed));
         let reload = self.reloads.get_mut(&feed.id);
         reload.map_or(Ok(()), |reload| {
-            reload.end_copy(&mut *self.log, &encoder, load, self.adopt)
+            reload.end_copy(&mut *self.log, &encoder, load, adopts)
         })
     }
 
     pub fn finish_load(&mut self, feed: &Arc<Feed>, load: &Load, keep: Keep) -> Result<()> {
         // A load must not count as done in a target that changed under it.
         self.log.prepare(feed)?;
+        self.loaded.insert(feed.id.clone());
         let reload = self.end_load(&feed.id);
         reload.map_or(Ok(()), |reload| self.finish(reload, feed, load, keep))
     }
