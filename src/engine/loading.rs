@@ -6,7 +6,6 @@ use std::sync::Arc;
 
 use super::load::start_position;
 use super::loss::ProposedLoad;
-use super::reconcile::Invalid;
 use super::replica::Replica;
 use super::state::StreamState;
 use super::writer::Uncommitted;
@@ -14,21 +13,17 @@ use crate::model::Result;
 use crate::sink::{Feed, Flush, Load};
 use crate::source::SourceState;
 
-/// Returns the feeds of an old version whose rows the load now overwrites.
-pub async fn start_load(
-    replica: &mut Replica,
-    index: usize,
-    state: &SourceState,
-) -> Result<Vec<(usize, Invalid)>> {
+/// Returns whether it has begun to overwrite the rows of a stream that serves.
+pub async fn start_load(replica: &mut Replica, index: usize, state: &SourceState) -> Result<bool> {
     let (stream, staged) = (
         &replica.streams.running[index],
         replica.writer.capabilities().stages,
     );
     let (pending, binding) = (replica.streams.is_pending(stream), stream.binding());
     let required = replica.streams.block_to_reach(stream).filter(|_| !staged);
-    let overwritten = replica.streams.predecessor(stream).filter(|_| !staged);
+    let overwrites = !staged && replica.streams.predecessor(stream).is_some();
     if !replica.streams.running[index].may_start(state, required)? {
-        return Ok(Vec::new());
+        return Ok(false);
     }
     replica.commit_writes().await?;
     let stream = &mut replica.streams.running[index];
@@ -37,10 +32,10 @@ pub async fn start_load(
         start = stream.take_snapshot_point(&*replica.source).await?;
     }
     let Some((point, coverage)) = start else {
-        return Ok(Vec::new());
+        return Ok(false);
     };
     if !stream.may_start(&point.state, required)? {
-        return Ok(Vec::new());
+        return Ok(false);
     }
     for (mapping, record) in stream.feeds.iter_mut() {
         record.incarnation = replica.writer.prepare(&mapping.feed).await?;
@@ -92,15 +87,7 @@ pub async fn start_load(
     // The epoch is part of every event id, so it must outlive a crash.
     replica.writer.changed(Uncommitted::Load);
     replica.commit(Flush::Final).await?;
-
-    let old = overwritten.map(|old| (old, &replica.streams.running[old]));
-    let old = old.filter(|(_, old)| *old.deployment() != binding.deployment.key);
-    let feeds = old
-        .iter()
-        .flat_map(|(index, old)| old.feeds.iter().map(|member| (*index, &member.record.id)));
-    Ok(feeds
-        .map(|(index, id)| (index, Invalid::Feed(id.clone())))
-        .collect())
+    Ok(overwrites)
 }
 
 pub async fn copy_chunk(replica: &mut Replica) -> Result<bool> {

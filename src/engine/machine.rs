@@ -246,7 +246,7 @@ impl Engine {
 
     /// Starts the loads that can start, resumes paused streams, and retires those that cannot go on.
     async fn check_source(&mut self) -> Result<()> {
-        let mut invalid = Vec::new();
+        let (mut invalid, mut overwrites) = (Vec::new(), false);
         for index in 0..self.replica.streams.running.len() {
             let stream = &mut self.replica.streams.running[index];
             stream.source_error = None;
@@ -265,7 +265,7 @@ impl Engine {
                     ));
                 }
                 (StreamState::Waiting { .. }, Some(state)) => {
-                    invalid.extend(loading::start_load(&mut self.replica, index, &state).await?)
+                    overwrites |= loading::start_load(&mut self.replica, index, &state).await?
                 }
                 (_, None) => invalid.push((index, Invalid::Position(ReloadReason::Removed))),
                 (_, Some(state)) => {
@@ -288,7 +288,7 @@ impl Engine {
                 }
             }
         }
-        if !invalid.is_empty() {
+        if overwrites || !invalid.is_empty() {
             self.replica.reconcile(&invalid).await?;
         }
         loading::evict_former_feeds(&mut self.replica).await

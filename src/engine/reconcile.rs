@@ -1,7 +1,7 @@
 //! Makes the checkpoint's streams match the plan: keeps what still fits, retires the rest, and adds
 //! a stream that loads whatever a subgraph then lacks.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use crate::checkpoint::{Checkpoint, FeedRecord, Phase, RetiredFeed, StreamRecord};
 use crate::interpret::ReloadReason;
@@ -43,7 +43,26 @@ pub fn reconcile(
         streams[*index].invalidate(cause);
     }
 
-    for stream in streams.iter().filter(|stream| stream.record.serves()) {
+    // Where loads are not staged, a new version's load overwrites the old one's rows as it goes.
+    let begun = checkpoint
+        .streams
+        .iter()
+        .filter(|load| !load.serves() && load.phase != Phase::Wait);
+    let overwriting = BTreeMap::from_iter(
+        begun
+            .filter(|_| !capabilities.stages)
+            .map(|load| (&load.key, &load.deployment)),
+    );
+    for stream in streams.iter_mut().filter(|stream| stream.record.serves()) {
+        let StreamRecord {
+            key,
+            deployment,
+            feeds,
+            ..
+        } = stream.record;
+        if overwriting.get(key).is_some_and(|new| *new != deployment) {
+            stream.wrong_feeds.extend(feeds.iter().map(|feed| &feed.id));
+        }
         result.keep_serving(stream, plan);
     }
     let wanted = plan.streams.iter();

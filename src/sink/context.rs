@@ -47,7 +47,7 @@ impl Context {
             return Ok(());
         }
         let cause = format!(
-            "sink `{}` writes there too, by another secret or other `properties`",
+            "sink `{}` reaches the same database or topic, by another secret or other `properties`",
             printable(first)
         );
         Err(Error::definite(cause).remedy("give both sinks the same secret and `properties`"))

@@ -135,7 +135,7 @@ impl Servers {
         self.with_start_time(&fixture(self.scenario, name))
     }
 
-    fn restore_dump(&self, db: &Db, name: &str) {
+    pub fn restore_dump(&self, db: &Db, name: &str) {
         // Without triggers, a deployment's row outlives the replacing of its head's.
         db.run(&format!(
             "set local session_replication_role = replica; set local check_function_bodies = off; {}",

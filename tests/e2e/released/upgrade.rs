@@ -42,9 +42,18 @@ fn an_interrupted_load_goes_on() {
 
 #[test]
 fn what_the_released_binary_let_go_wrong_is_mended() {
-    let mut servers = Serving::deploy().servers;
-    servers.restore();
+    let servers = Serving::deploy().servers;
+    servers.restore_source();
     let World { subgraph, sink, .. } = &servers.world;
+    servers.restore_dump(sink, "postgres.sql");
+    let yaml = std::fs::read_to_string(servers.tap.file()).unwrap();
+    let (rest, sinks) = yaml.split_once("sinks:").unwrap();
+    let sinks = sinks.lines().filter(|line| line.contains("type: postgres"));
+    servers.tap.edit(&format!(
+        "{rest}sinks:\n{}",
+        Vec::from_iter(sinks).join("\n")
+    ));
+
     sink.run("truncate history; alter table account alter balance type float8");
     servers.tap.validate().fails(1, &["TYPE numeric"]);
     sink.run("alter table account alter balance type numeric using balance + 1");

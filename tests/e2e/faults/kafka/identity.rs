@@ -55,7 +55,7 @@ fn two_destinations_may_not_write_one_topic() {
         .edit(&format!("{yaml}{}\n", again.replace("KAFKA", "SAME")));
     let tap = a.tap.clone().secret("SAME", &Kafka::shared().bootstrap());
     for output in [tap.validate(), tap.once()] {
-        output.fails(1, &["writes to it too", "the same secret"]);
+        output.fails(1, &["same database or topic", "the same secret"]);
     }
 }
 
