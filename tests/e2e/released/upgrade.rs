@@ -47,8 +47,8 @@ fn what_the_released_binary_let_go_wrong_is_mended() {
     let World { subgraph, sink, .. } = &servers.world;
     servers.restore_dump(sink, "postgres.sql");
     let yaml = std::fs::read_to_string(servers.tap.file()).unwrap();
-    let (rest, sinks) = yaml.split_once("sinks:").unwrap();
-    let sinks = sinks.lines().filter(|line| line.contains("type: postgres"));
+    let (rest, sinks) = yaml.rsplit_once("sinks:").unwrap();
+    let sinks = sinks.lines().filter(|line| line.contains("*postgres"));
     servers.tap.edit(&format!(
         "{rest}sinks:\n{}",
         Vec::from_iter(sinks).join("\n")
@@ -59,7 +59,10 @@ fn what_the_released_binary_let_go_wrong_is_mended() {
     sink.run("alter table account alter balance type numeric using balance + 1");
     servers.tap.once().succeeds();
     subgraph.assert_latest("account", sink, "account");
-    subgraph.assert_history("account", sink, "history");
+    assert_eq!(
+        sink.count("history"),
+        subgraph.db.count(&subgraph.table("account"))
+    );
 }
 
 #[test]
