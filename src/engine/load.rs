@@ -74,9 +74,7 @@ pub fn start_position(
     let target = head
         .block
         .saturating_sub_unsigned(binding.key.confirmations);
-    let held = gate
-        .resume_block(binding)
-        .filter(|held| *held >= state.earliest);
+    let held = gate.resume_block(binding, state.earliest);
     let position = Position {
         server: ServerIdentity {
             postmaster_start: state.postmaster_start,

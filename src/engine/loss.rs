@@ -114,13 +114,14 @@ impl Gate<'_> {
         self.gather(binding, |mapping| self.evicted(mapping, None))
     }
 
-    /// The block that a load must begin at, for a sink that keeps events to miss none.
-    pub fn resume_block(&self, binding: &Binding) -> Option<Block> {
+    /// The block that a load must begin at, for a sink that keeps events to miss none. A feed that
+    /// pruning has passed misses some wherever it begins, and must not cost the others theirs.
+    pub fn resume_block(&self, binding: &Binding, earliest: Block) -> Option<Block> {
         let held = binding
             .mappings
             .iter()
             .filter_map(|m| self.held_events(binding, m));
-        held.min()
+        held.filter(|held| *held >= earliest).min()
     }
 
     pub fn replacement(&self, load: &ProposedLoad<'_>, mapping: &FeedMapping) -> Replacement {

@@ -92,13 +92,13 @@ impl SourceState {
     }
 
     /// Withheld blocks are read from the tables, which must keep them that long.
-    pub fn allows(&self, lane: &StreamKey) -> Result<()> {
-        if i64::from(lane.confirmations) < i64::from(self.history_blocks) {
+    pub fn allows(&self, stream: &StreamKey) -> Result<()> {
+        if i64::from(stream.confirmations) < i64::from(self.history_blocks) {
             return Ok(());
         }
         Err(Error::definite(format!(
             "{}: `confirmations: {}` is beyond the {} blocks of history that graph-node keeps",
-            lane.subgraph, lane.confirmations, self.history_blocks
+            stream.subgraph, stream.confirmations, self.history_blocks
         ))
         .remedy("lower `confirmations`, or raise the subgraph's `prune` hint"))
     }
