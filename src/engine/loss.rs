@@ -72,7 +72,8 @@ pub struct Replacement {
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum Cause {
     HistoryGap {
-        held: Block,
+        /// The block up to which the old history stays, if any of it does.
+        held: Option<Block>,
         first: Block,
         pruned: Block,
     },
@@ -198,12 +199,12 @@ impl Gate<'_> {
         let (held, reach) = match old.exact_at.filter(|_| stays) {
             // Another deployment's vids mean other rows, as do those after a truncate, so none of
             // the old history can stay. Nor can it in a feed that is no longer a history.
-            None => (from, 0),
-            Some(at) if at.reorgs == load.at.reorgs => (at.block, 0),
+            None => (None, 0),
+            Some(at) if at.reorgs == load.at.reorgs => (Some(at.block), 0),
             // The sink's last blocks may be from a fork that is gone.
-            Some(at) => (at.block, load.reorg_reach),
+            Some(at) => (Some(at.block), load.reorg_reach),
         };
-        let first = held - reach + 1;
+        let first = held.unwrap_or(from) - reach + 1;
         (pruned >= first).then_some(Cause::HistoryGap {
             held,
             first,
@@ -294,7 +295,9 @@ impl Cause {
                 first,
                 pruned,
             } => (
-                format!("history {held}"),
+                held.map_or(format!("history from {first}"), |held| {
+                    format!("history {held}")
+                }),
                 format!(
                     "the history in {named} would have a gap: deployment {new} has pruned blocks {first} to {pruned}"
                 ),
