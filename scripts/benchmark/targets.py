@@ -126,7 +126,9 @@ class Topic(Target):
         self.topic, self.envelope = f"{self.name}.sgd1.pool", envelope
         self.settings: dict[str, Any] = {"bootstrap.servers": lab.kafka.address, "log_level": 0}
         admin = AdminClient(self.settings)
-        admin.create_topics([NewTopic(self.topic, num_partitions=1)])[self.topic].result()
+        # As graphtap would make it. Nothing is compacted before it has been checked.
+        config = {"cleanup.policy": "compact", "min.compaction.lag.ms": "86400000"}
+        admin.create_topics([NewTopic(self.topic, num_partitions=1, config=config)])[self.topic].result()
         self.first_offset = OFFSET_BEGINNING
 
     def sink(self, deployment: int) -> dict[str, object]:
