@@ -4,6 +4,7 @@ mod call;
 mod cast;
 mod convert;
 mod encoding;
+mod json;
 mod list;
 mod logic;
 mod numeric;
@@ -31,6 +32,8 @@ fn all() -> impl Iterator<Item = (&'static str, &'static Function)> {
         encoding::TABLE,
         list::TABLE,
         time::TABLE,
+        json::read::TABLE,
+        json::write::TABLE,
     ];
     let functions = tables.into_iter().flatten();
     functions.flat_map(|function| function.names.split(", ").map(move |name| (name, function)))

@@ -13,7 +13,7 @@ use crate::transform::functions;
 use crate::transform::limits::DEPTH;
 use crate::transform::syntax::{SyntaxNode, Term};
 
-const AGGREGATES: [&str; 14] = [
+const AGGREGATES: [&str; 16] = [
     "COUNT",
     "SUM",
     "AVG",
@@ -24,6 +24,8 @@ const AGGREGATES: [&str; 14] = [
     "LISTAGG",
     "COLLECT",
     "ARRAY_AGG",
+    "JSON_ARRAYAGG",
+    "JSON_OBJECTAGG",
     "STDDEV_POP",
     "STDDEV_SAMP",
     "VAR_POP",
@@ -84,6 +86,17 @@ impl ExpressionReader<'_> {
             Expr::IsNotFalse(arg) => is(true, "IS FALSE", arg),
             Expr::IsDistinctFrom(a, b) => of("IS DISTINCT FROM", &[a, b]),
             Expr::IsNotDistinctFrom(a, b) => Ok(negate(true, of("IS DISTINCT FROM", &[a, b])?)),
+            Expr::IsJson {
+                expr,
+                kind,
+                unique_keys: None,
+                negated,
+            } => {
+                let text = self.node(expr, depth)?;
+                let kind = kind.as_ref().map_or("VALUE".into(), ToString::to_string);
+                let kind = leaf(Term::Text(kind), text.at);
+                Ok(negate(*negated, call("IS JSON", vec![text, kind])))
+            }
             Expr::In {
                 expr,
                 target: InTarget::List(items),

@@ -1,6 +1,7 @@
 //! Text into `syntax` trees, by way of sqlparser. What graphtap does not run is refused here.
 
 mod expression;
+mod json;
 mod node;
 mod query;
 mod tokens;

@@ -3,12 +3,13 @@
 use std::cell::Cell;
 use std::fmt::Display;
 
-use sqlparser::ast::{ObjectName, ObjectNamePart, Spanned};
+use sqlparser::ast::{Expr, ObjectName, ObjectNamePart, Spanned};
 use sqlparser::dialect::Dialect;
 use sqlparser::keywords::Keyword;
 use sqlparser::parser::{Parser, ParserError};
 use sqlparser::tokenizer::{Location, Token, TokenWithSpan, Tokenizer};
 
+use super::json;
 use crate::model::{Error, Result};
 use crate::transform::limits::{DEPTH, NESTING, TOKENS};
 use crate::transform::sql::Sql;
@@ -32,6 +33,10 @@ impl Dialect for Flink {
     fn is_reserved_for_identifier(&self, word: Keyword) -> bool {
         use Keyword::{CASE, CAST, NOT, TRIM, TRY_CAST};
         matches!(word, NOT | CASE | CAST | TRY_CAST | TRIM)
+    }
+
+    fn parse_prefix(&self, parser: &mut Parser) -> Option<Result<Expr, ParserError>> {
+        json::call(parser)
     }
 
     fn require_interval_qualifier(&self) -> bool {

@@ -1,8 +1,9 @@
-//! SQL transforms and filters. `changes` and `goldsky` run the binary; the others call the library.
+//! SQL transforms and filters. Some tests run the binary, and the others call the library.
 
 mod changes;
 mod errors;
 mod goldsky;
+mod json;
 mod keys;
 mod oracle;
 mod values;
