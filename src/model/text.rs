@@ -1,5 +1,7 @@
 //! Small helpers for names and messages.
 
+use std::collections::BTreeSet;
+
 use sha2::{Digest, Sha256};
 
 /// A stable name for a list of strings: `length` hex digits, at most 64. It is stored in sinks and
@@ -15,32 +17,35 @@ pub fn digest<S: AsRef<[u8]>>(parts: impl IntoIterator<Item = S>, length: usize)
     text
 }
 
-/// A remedy that offers the known names closest to an unknown one.
+/// A remedy that offers the known names that are like an unknown one, or else all of a few.
 pub fn nearest<S: AsRef<str>>(unknown: &str, known: impl IntoIterator<Item = S>) -> String {
+    const FEW: usize = 12;
     // Comparing takes time in proportion to both lengths, and no real name is longer.
-    let start = |name: &str| Vec::from_iter(name.chars().take(100).flat_map(char::to_lowercase));
+    let start = |name: &str| String::from_iter(name.chars().take(100).flat_map(char::to_lowercase));
+    let known = BTreeSet::from_iter(known.into_iter().map(|name| printable(name.as_ref())));
     let unknown = start(unknown);
-    let mut best: Vec<(f64, S)> = Vec::new();
-    for name in known {
-        if best
-            .iter()
-            .all(|(_, other)| other.as_ref() != name.as_ref())
-        {
-            best.push((
-                strsim::generic_jaro_winkler(&unknown, &start(name.as_ref())),
-                name,
-            ));
-            best.sort_by(|a, b| b.0.total_cmp(&a.0).then(a.1.as_ref().cmp(b.1.as_ref())));
-            best.truncate(3);
-        }
+    let alike = known.iter().filter(|name| is_like(&unknown, &start(name)));
+    let scored = alike.map(|name| (strsim::jaro_winkler(&unknown, &start(name)), name));
+    let mut best = Vec::from_iter(scored);
+    best.sort_by(|a, b| b.0.total_cmp(&a.0));
+    let best = Vec::from_iter(best.iter().take(3).map(|(_, name)| name.as_str()));
+    match (&best[..], known.len()) {
+        (_, 0) => "there are none to choose from".into(),
+        ([], ..=FEW) => format!(
+            "no name is like it; there are `{}`",
+            Vec::from_iter(known).join("`, `")
+        ),
+        ([], _) => "no name is like it".into(),
+        _ => format!("the nearest names are `{}`", best.join("`, `")),
     }
-    let quoted = |(_, name): &(f64, S)| format!("`{}`", printable(name.as_ref()));
-    let names = Vec::from_iter(best.iter().map(quoted));
-    if names.is_empty() {
-        "there are none to choose from".into()
-    } else {
-        format!("the nearest names are {}", names.join(", "))
-    }
+}
+
+/// Whether one is a part of the other, or differs from it in at most one letter of three.
+fn is_like(a: &str, b: &str) -> bool {
+    let (short, long) = if a.len() < b.len() { (a, b) } else { (b, a) };
+    let slips = (long.len() / 3).max(1);
+    short.len() >= 3 && long.contains(short)
+        || long.len() - short.len() <= slips && strsim::osa_distance(a, b) <= slips
 }
 
 /// Text from a user or the chain, with control characters escaped so that it cannot drive a terminal.

@@ -3,6 +3,7 @@
 //! `format` has the keys, `parse` checks them and makes the `plan`, and `report` shows what is wrong.
 //! A sink's own keys come from its entry in [`crate::sink::TYPES`].
 
+mod excerpt;
 mod format;
 mod parse;
 mod plan;

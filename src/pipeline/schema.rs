@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
+use std::sync::LazyLock;
 
 use schemars::generate::SchemaSettings;
 use schemars::transform::RecursiveTransform;
@@ -87,18 +88,28 @@ pub fn json_schema() -> String {
     format!("{schema:#}\n")
 }
 
-/// Whether this is one of our keys, and one that never holds a secret. A sink marks a key that may
-/// with `writeOnly`.
-pub fn is_public_key(key: &str) -> bool {
-    fn declarations<'a>(schema: &'a Value, key: &str, found: &mut Vec<&'a Value>) {
-        found.extend(schema["properties"].get(key));
+/// Each of our keys, and whether it may hold a secret. A sink marks one that may with `writeOnly`.
+static KEYS: LazyLock<BTreeMap<String, bool>> = LazyLock::new(|| {
+    fn add(schema: &Value, keys: &mut BTreeMap<String, bool>) {
+        for (key, about) in schema["properties"].as_object().into_iter().flatten() {
+            *keys.entry(key.clone()).or_default() |=
+                key.ends_with("secret_name") || about["writeOnly"] == true;
+        }
         let parts = schema.as_object().into_iter().flat_map(|map| map.values());
         for part in parts.chain(schema.as_array().into_iter().flatten()) {
-            declarations(part, key, found);
+            add(part, keys);
         }
     }
-    let (schema, mut found) = (schema(), Vec::new());
-    declarations(schema.as_value(), key, &mut found);
-    let private = key.ends_with("secret_name") || found.iter().any(|key| key["writeOnly"] == true);
-    key == "reference_name" || !found.is_empty() && !private
+    let mut keys = BTreeMap::from([("reference_name".into(), false)]);
+    add(schema().as_value(), &mut keys);
+    keys
+});
+
+pub fn is_known_key(key: &str) -> bool {
+    KEYS.contains_key(key)
+}
+
+/// Whether this is one of our keys, and one that never holds a secret.
+pub fn is_public_key(key: &str) -> bool {
+    KEYS.get(key) == Some(&false)
 }

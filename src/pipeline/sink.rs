@@ -1,7 +1,7 @@
 //! Reads one sink of a pipeline file: the keys that all sinks have, then those of its type.
 
-use crate::config::{Node, Problem};
-use crate::sink::{FEATURES, SecretKey, SinkPlan, SinkType, TYPES};
+use crate::config::{Content, Node, Problem};
+use crate::sink::{ENTITY_PLACEHOLDER, FEATURES, SecretKey, SinkPlan, SinkType, TYPES};
 
 /// Leaves the name to the caller.
 pub fn read(node: &Node) -> Result<SinkPlan, Problem> {
@@ -11,6 +11,7 @@ pub fn read(node: &Node) -> Result<SinkPlan, Problem> {
         _ => &["from", "secret_name"],
     };
     let options = (kind.options.read)(node, common_keys)?;
+    check_placeholders(node, options.boxed().target_key().map(|(key, _)| key))?;
     let from = node.required("from")?.decode()?;
     let secret_name = match kind.secret {
         SecretKey::Required(_) => Some(node.required("secret_name")?.decode()?),
@@ -24,6 +25,30 @@ pub fn read(node: &Node) -> Result<SinkPlan, Problem> {
         secret_name,
         options,
     })
+}
+
+/// A placeholder that is not filled in would become part of a name.
+fn check_placeholders(node: &Node, target_key: Option<&str>) -> Result<(), Problem> {
+    for key in target_key.into_iter().chain(["schema", "url"]) {
+        let Some(Content::Text(text)) = node.get(key).map(|value| &value.content) else {
+            continue;
+        };
+        let names = text.split('{').skip(1);
+        let unknown = names
+            .filter_map(|rest| Some(rest.split_once('}')?.0))
+            .filter(|name| name.chars().all(|c| c.is_alphabetic() || "_- ".contains(c)))
+            .map(|name| format!("{{{name}}}"))
+            .find(|found| Some(key) != target_key || found != ENTITY_PLACEHOLDER);
+        if let Some(unknown) = unknown {
+            let remedy = match target_key {
+                Some(key) => format!("the only one is `{ENTITY_PLACEHOLDER}`, in `{key}`"),
+                None => "this type of sink has none, so write the value out".into(),
+            };
+            let message = format!("`{key}` has the placeholder `{unknown:.60}`, which is unknown");
+            return node.refuse(key, &message, &remedy);
+        }
+    }
+    Ok(())
 }
 
 fn sink_type(node: &Node) -> Result<&'static SinkType, Problem> {

@@ -143,7 +143,7 @@ p.yaml:10:11: unknown stream `pool`
 p.yaml:13:5: unknown key `topik`
    13 |     topik: …
       |     ^
-  help: the nearest names are `topic`, `topic_partitions`, `topic_replication_factor`"
+  help: the nearest names are `topic`"
     );
 }
 
@@ -261,6 +261,7 @@ fn no_error_shows_a_secret() {
         "type: webhook\nurl: http://h\nheaders:\n  Auth: \"hunter2",
         "type: webhook\nurl: http://h\nheaders: {Auth hunter2}",
         "type: webhook\nurl: http://h\nheaders: {Auth: hunter2, Auth: hunter2}",
+        "type: webhook\nurl: http://h\nheaders: {name: hunter2, hunter2: [hunter2]}",
         "type: webhook\nurl: http://h\nAuthorization: hunter2",
         "type: webhook\nurl: http://h\nsecret_name: postgres://me:hunter2@h",
         "type: webhook\nbatch_size: x # hunter2",

@@ -11,6 +11,7 @@ mod faults;
 #[cfg(feature = "file")]
 mod file;
 mod harness;
+mod help;
 #[cfg(feature = "kafka")]
 mod kafka;
 mod lifecycle;

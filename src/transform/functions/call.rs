@@ -45,10 +45,12 @@ impl Call<'_> {
             arg.at,
             format!("{} needs {wanted} here, but this is {}", self.name, arg.ty),
         );
+        // A number that is cast to text is no time to these, so they would give NULL.
+        let reads_time = matches!(self.name, "TO_TIMESTAMP" | "TO_DATE" | "UNIX_TIMESTAMP");
         error.remedy(match (arg.ty.kind, arg.ty.list) {
             (_, true) => "take one item with [n], or use an array function",
             (Kind::Bytes, _) => "spell bytes as text with CONCAT('0x', LOWER(HEX(bytes))), or write a constant as x'1a2b'",
-            (kind, _) if kind.is_number() && wanted.contains("TIMESTAMP") => "turn seconds into a time with TO_TIMESTAMP_LTZ(seconds, 0)",
+            (kind, _) if kind.is_number() && (reads_time || wanted.contains("TIMESTAMP")) => "turn seconds into a time with TO_TIMESTAMP_LTZ(seconds, 0)",
             _ => "convert it with CAST",
         })
     }

@@ -45,8 +45,10 @@ fn find(name: &str) -> Result<&'static Function> {
         let words = all()
             .map(|(name, _)| name)
             .filter(|name| !name.contains(' '));
-        Error::invalid(format!("there is no function {}", printable(name)))
-            .remedy(nearest(name, words))
+        Error::invalid(format!("there is no function {}", printable(name))).remedy(format!(
+            "{}; docs/sql.md lists the functions",
+            nearest(name, words)
+        ))
     })
 }
 
