@@ -6,7 +6,7 @@
 //! | A load replaces a history | Versions | The source has pruned some that the sink lacks, or the new version has pruned some that the sink has |
 //! | The same, where the rows have no block range | Pruned versions | They cannot be told from those that a reorg or an edit has taken |
 //! | A load starts past the sink's block | Events | The sink keeps events, and pruning has passed its block |
-//! | A load brings a new version | A field's values | The version lacks a field that the sink holds |
+//! | A load brings a new version | A field's values | The version lacks a field that the sink holds, and the source does not say `dropped_fields: clear` |
 //! | A former feed's rows are removed | Its history, or all of them | Neither its deployment nor the one that takes its place has it all; or both are missing |
 //! | WAL is released | Versions or events | The subgraph prunes, so that the log may be their only copy |
 
@@ -159,6 +159,7 @@ impl Gate<'_> {
 
     fn replaced(&self, load: &ProposedLoad<'_>, mapping: &FeedMapping) -> Vec<Cause> {
         let fields = self.dropped_fields(load.binding, mapping).into_iter();
+        let fields = fields.filter(|_| !mapping.clears_dropped_fields);
         let fields = fields.map(|(name, old)| Cause::Field {
             name: format!("{}.{name}", mapping.feed.entity),
             old,
@@ -323,7 +324,7 @@ impl Cause {
                 format!("field {name}"),
                 format!("the new version {new} has no field `{name}`, whose values {named} holds"),
                 format!(
-                    "pin deployment {old} in the pipeline, or select the remaining fields in a transform"
+                    "pin deployment {old} in the pipeline, select the remaining fields in a transform, or give the source `dropped_fields: clear`"
                 ),
             ),
             Self::FormerHistory { subgraph, pruned } => (

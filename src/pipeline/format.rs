@@ -41,8 +41,10 @@ pub enum Source {
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct EntitySource {
-    /// The entity, as its table or as in GraphQL; "*" is every entity.
-    pub name: Option<String>,
+    /// The entity, as its table or as in GraphQL; a list of them; or "*", which is every entity.
+    pub name: Option<EntityNames>,
+    /// The entities that "*" leaves out.
+    pub exclude: Option<Vec<String>>,
     /// The old dialect's way to name the entity.
     pub entity: Option<Entity>,
     /// Subgraphs to follow by name.
@@ -58,9 +60,27 @@ pub struct EntitySource {
     pub start_at: Option<String>,
     /// Stay this many blocks behind the head. The default is 0.
     pub confirmations: Option<u32>,
+    /// What a new version that lacks a field does. The default is `stop`.
+    pub dropped_fields: Option<DroppedFields>,
     /// No effect: changes are always in order.
     #[serde(rename = "in_order")]
     _in_order: Option<bool>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(untagged, expecting = "expected an entity's name, or a list of them")]
+pub enum EntityNames {
+    One(String),
+    List(Vec<String>),
+}
+
+#[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum DroppedFields {
+    /// A sink that holds the field stops, until the loss is accepted.
+    Stop,
+    /// The column becomes NULL.
+    Clear,
 }
 
 #[derive(Deserialize, JsonSchema)]

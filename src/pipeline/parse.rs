@@ -4,8 +4,10 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::io::Read;
 use std::path::Path;
 
-use super::format::{HOSTING_KEYS, Source, Transform, TransformKind};
-use super::plan::{Plan, SourcePlan, SubgraphRef, TransformPlan};
+use super::format::{
+    DroppedFields, EntityNames, EntitySource, HOSTING_KEYS, Source, Transform, TransformKind,
+};
+use super::plan::{Entities, Plan, SourcePlan, SubgraphRef, TransformPlan};
 use super::report::{MAX_PROBLEMS, report};
 use super::sink;
 use crate::config::yaml::{self, MAX_BYTES};
@@ -211,23 +213,19 @@ impl Reader {
     fn source(&mut self, Item { name, node }: &Item) -> Result<Vec<SourcePlan>, Problem> {
         let mut names = Vec::from_iter(name.as_deref().map(|n| self.declare(n)).transpose()?);
         let Source::SubgraphEntity(source) = node.decode()?;
-        let entity = match (source.name, source.entity) {
-            (Some(name), None) => node.filled("name", name)?,
-            (None, Some(entity)) => node.filled("entity", entity.name)?,
-            _ => {
-                return Err(Problem::new("a source must name its entity once")
-                    .remedy("give either `name` or `entity: {name}`"));
-            }
+        let entities = entities(&source, node)?;
+        let spaced = match (&source.namespace, &entities) {
+            (None, _) => None,
+            (Some(space), Entities::One(entity)) => Some(format!("{space}.{entity}")),
+            (Some(space), _) => Some(format!("{space}.*")),
         };
-        let spaced = source.namespace.map(|space| format!("{space}.{entity}"));
         if let Some(spaced) = spaced.filter(|spaced| !names.contains(spaced)) {
             names.push(self.declare(&spaced)?);
         }
         if names.is_empty() {
             return Err(unnamed());
         }
-        let entity = Some(entity).filter(|entity| entity != "*");
-        if entity.is_none() {
+        if !matches!(entities, Entities::One(_)) {
             self.wildcards.extend(names.clone());
         }
 
@@ -271,7 +269,7 @@ impl Reader {
         }
         let plans = names.into_iter().map(|name| SourcePlan {
             name,
-            entity: entity.clone(),
+            entities: entities.clone(),
             subgraphs: subgraphs.clone(),
             filter: source
                 .filter
@@ -279,6 +277,7 @@ impl Reader {
                 .filter(|filter| !filter.trim().is_empty()),
             start_at_latest,
             confirmations,
+            clears_dropped_fields: source.dropped_fields == Some(DroppedFields::Clear),
         });
         Ok(plans.collect())
     }
@@ -336,7 +335,7 @@ impl Reader {
                 if !target.contains(ENTITY_PLACEHOLDER) && self.wildcards.contains(&sink.from) =>
             {
                 Err(Problem::new(format!(
-                    "`{}` is every entity, so `{key}` must contain `{ENTITY_PLACEHOLDER}`",
+                    "`{}` is several entities, so `{key}` must contain `{ENTITY_PLACEHOLDER}`",
                     sink.from
                 ))
                 .remedy(format!(
@@ -346,6 +345,32 @@ impl Reader {
             }
             _ => Ok(()),
         }
+    }
+}
+
+fn entities(source: &EntitySource, node: &Node) -> Result<Entities, Problem> {
+    let entities = match (&source.name, &source.entity) {
+        (Some(EntityNames::One(name)), None) => Entities::One(node.filled("name", name.clone())?),
+        (Some(EntityNames::List(names)), None) => {
+            node.filled("name", names.concat())?;
+            Entities::Listed(names.clone())
+        }
+        (None, Some(entity)) => Entities::One(node.filled("entity", entity.name.clone())?),
+        _ => {
+            return Err(Problem::new("a source must name its entity once")
+                .remedy("give either `name` or `entity: {name}`"));
+        }
+    };
+    match (entities, source.exclude.clone()) {
+        (Entities::One(name), excluded) if name == "*" => {
+            Ok(Entities::AllBut(excluded.unwrap_or_default()))
+        }
+        (entities, None) => Ok(entities),
+        (_, Some(_)) => node.refuse(
+            "exclude",
+            "`exclude` goes with `name: \"*\"`",
+            "list only the entities that you want, or write that",
+        ),
     }
 }
 

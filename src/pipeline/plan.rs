@@ -17,12 +17,22 @@ pub struct Plan {
 pub struct SourcePlan {
     /// The stream's name.
     pub name: String,
-    /// `None` is every entity (`*`).
-    pub entity: Option<String>,
+    pub entities: Entities,
     pub subgraphs: Vec<SubgraphRef>,
     pub filter: Option<String>,
     pub start_at_latest: bool,
     pub confirmations: u32,
+    /// Whether a new version may lack a field that a sink holds.
+    pub clears_dropped_fields: bool,
+}
+
+/// Each is named as its table or as in GraphQL.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Entities {
+    One(String),
+    Listed(Vec<String>),
+    /// `*`, less those in `exclude`.
+    AllBut(Vec<String>),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]

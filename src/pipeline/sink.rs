@@ -36,7 +36,9 @@ fn check_placeholders(node: &Node, target_key: Option<&str>) -> Result<(), Probl
         let names = text.split('{').skip(1);
         let unknown = names
             .filter_map(|rest| Some(rest.split_once('}')?.0))
-            .filter(|name| name.chars().all(|c| c.is_alphabetic() || "_- ".contains(c)))
+            .filter(|name| {
+                !name.is_empty() && name.chars().all(|c| c.is_alphabetic() || "_- ".contains(c))
+            })
             .map(|name| format!("{{{name}}}"))
             .find(|found| Some(key) != target_key || found != ENTITY_PLACEHOLDER);
         if let Some(unknown) = unknown {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::feed_mapping::FeedMapping;
-use super::inputs::{Deployments, SourceTable, input_columns, source_tables};
+use super::inputs::{Deployments, SourceTable, input_columns, source_tables, wildcard_tables};
 use crate::checkpoint::Spell;
 use crate::model::{Column, Deployment, Error, FeedId, Result, StreamKey, digest};
 use crate::pipeline::Plan;
@@ -25,19 +25,10 @@ pub fn bind(plan: &Plan, sinks: &[SinkPlan], deployments: &Deployments) -> Resul
     let (mut compiler, mut mappings) = (Compiler::new(plan), Vec::new());
     for sink in sinks {
         let sources = compiler.sources_of(&sink.from)?;
-        let wild = sources
-            .iter()
-            .filter_map(|index| plan.sources.get(*index))
-            .filter(|s| s.entity.is_none());
-        let entities: BTreeSet<&str> = wild
-            .flat_map(|source| {
-                source
-                    .subgraphs
-                    .iter()
-                    .filter_map(|s| deployments.get(s.label()))
-            })
-            .flat_map(|deployment| deployment.tables.iter().map(|table| table.name.as_str()))
-            .collect();
+        let mut entities = BTreeSet::new();
+        for source in sources.iter().filter_map(|index| plan.sources.get(*index)) {
+            entities.extend(wildcard_tables(source, deployments)?);
+        }
         if entities.is_empty() {
             mappings.extend(sink_mappings(plan, &mut compiler, sink, deployments, None)?);
         }
@@ -178,6 +169,7 @@ fn sink_mappings(
                 vid_column: stream.vid_column,
                 volatile: stream.volatile.clone(),
                 start_at_latest: source.start_at_latest,
+                clears_dropped_fields: source.clears_dropped_fields,
                 takes_every_field: stream.takes_every_field,
                 fields: names
                     .filter(|name| stream.shape.position(name).is_some())

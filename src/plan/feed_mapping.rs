@@ -32,6 +32,7 @@ pub struct FeedMapping {
     /// The columns that cannot be computed again.
     pub volatile: Vec<usize>,
     pub start_at_latest: bool,
+    pub clears_dropped_fields: bool,
     /// Whether the SQL has a `*`, so that the feed's columns change with the entity's fields.
     pub takes_every_field: bool,
     /// The entity's fields that reach the sink under their own names.

@@ -1,12 +1,12 @@
 //! The entity tables that a source reads, and the columns that SQL sees of them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use crate::model::{
     CHAIN_COLUMN, Column, Deployment, Error, GID_COLUMN, Result, Scalar, Table, Type,
 };
-use crate::pipeline::SourcePlan;
+use crate::pipeline::{Entities, SourcePlan};
 use crate::source::catalog::find_table;
 
 /// A deployment for each subgraph, by the label that the plan gives it.
@@ -20,7 +20,43 @@ pub struct SourceTable<'a> {
     pub table: &'a Table,
 }
 
-/// `wildcard` is the entity that `*` stands for.
+/// The tables that a list of entities or `*` stands for. A source of one entity has none.
+pub fn wildcard_tables<'a>(
+    source: &SourcePlan,
+    deployments: &'a Deployments,
+) -> Result<BTreeSet<&'a str>> {
+    let (Entities::Listed(names) | Entities::AllBut(names)) = &source.entities else {
+        return Ok(BTreeSet::new());
+    };
+    let own = source.subgraphs.iter();
+    let own = Vec::from_iter(own.filter_map(|subgraph| deployments.get(subgraph.label())));
+    let place = || format!("source `{}`", source.name);
+    // It is enough that one of the subgraphs has it.
+    for name in names {
+        let found = own.iter().map(|deployment| find_table(deployment, name));
+        let found = found.reduce(Result::or).transpose();
+        found.map_err(|error| error.at(place()))?;
+    }
+    let tables = own.iter().flat_map(|deployment| &deployment.tables);
+    let chosen = tables.filter(|table| is_chosen(&source.entities, table));
+    let chosen = BTreeSet::from_iter(chosen.map(|table| table.name.as_str()));
+    if chosen.is_empty() && !names.is_empty() && !own.is_empty() {
+        let error = Error::definite("`exclude` leaves no entity");
+        return Err(error.remedy("exclude fewer").at(place()));
+    }
+    Ok(chosen)
+}
+
+fn is_chosen(entities: &Entities, table: &Table) -> bool {
+    let is_named = |name: &String| *name == table.name || *name == table.entity;
+    match entities {
+        Entities::One(name) => is_named(name),
+        Entities::Listed(names) => names.iter().any(is_named),
+        Entities::AllBut(names) => !names.iter().any(is_named),
+    }
+}
+
+/// `wildcard` is the entity that a list or `*` stands for.
 pub fn source_tables<'a>(
     source: &'a SourcePlan,
     deployments: &'a Deployments,
@@ -32,14 +68,13 @@ pub fn source_tables<'a>(
         let deployment = deployments.get(subgraph);
         let deployment =
             deployment.ok_or_else(|| Error::definite("it is not resolved").at(place()))?;
-        let index = match &source.entity {
-            Some(entity) => {
+        let index = match &source.entities {
+            Entities::One(entity) => {
                 Some(find_table(deployment, entity).map_err(|error| error.at(place()))?)
             }
-            None => deployment
-                .tables
-                .iter()
-                .position(|table| Some(table.name.as_str()) == wildcard),
+            several => deployment.tables.iter().position(|table| {
+                Some(table.name.as_str()) == wildcard && is_chosen(several, table)
+            }),
         };
         let found = index.and_then(|index| Some((index, deployment.tables.get(index)?)));
         tables.extend(found.map(|(index, table)| SourceTable {

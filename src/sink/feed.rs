@@ -1,4 +1,7 @@
-use super::options::AnyOptions;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::options::{AnyOptions, SinkOptions};
 use crate::model::{Change, DeploymentKey, Error, FeedId, Result, Shape, nearest, printable};
 
 /// The rows that one entity of one deployment contributes to one table, topic, path or endpoint.
@@ -56,4 +59,24 @@ impl Feed {
             self.entity, change.id.block
         ))
     }
+}
+
+/// The names in a `schema_override` that are no column. With `{entity}`, a name need only apply to one
+/// of the sink's feeds.
+pub fn unused_overrides<T: SinkOptions, V>(
+    feeds: &[Arc<Feed>],
+    overrides: fn(&T) -> &BTreeMap<String, V>,
+) -> impl Iterator<Item = Error> {
+    let sinks = BTreeMap::from_iter(feeds.iter().map(|feed| (&feed.sink, &feed.options)));
+    sinks.into_iter().filter_map(move |(sink, options)| {
+        let feeds = feeds.iter().filter(|feed| feed.sink == *sink);
+        let known = Vec::from_iter(feeds.flat_map(|feed| &feed.shape.columns).map(|c| &c.name));
+        let mut names = overrides(options.get().ok()?).keys();
+        let name = names.find(|name| !known.contains(name))?;
+        let cause = format!(
+            "`schema_override` names an unknown column `{}`",
+            printable(name)
+        );
+        Some(Error::definite(cause).remedy(nearest(name, known)))
+    })
 }

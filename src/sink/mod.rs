@@ -1,5 +1,6 @@
 //! Where changes go. [`Sink`] is the contract; batching, retries and positions live outside it.
 
+mod bytes_as;
 #[cfg(feature = "clickhouse")]
 mod clickhouse;
 mod context;
@@ -21,10 +22,11 @@ pub mod protocol;
 mod webhook;
 
 pub use crate::checkpoint::CheckpointStore;
+pub use bytes_as::BytesAs;
 pub use context::Context;
 pub use contract::{Capabilities, Flush, Keep, Load, Sink, Stage};
 pub use destination::{Destination, SinkPlan, SinkType};
-pub use feed::Feed;
+pub use feed::{Feed, unused_overrides};
 pub use options::{
     AnyOptions, ENTITY_PLACEHOLDER, OptionsFormat, Preset, SecretKey, SinkOptions, TargetQuestion,
 };

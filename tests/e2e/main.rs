@@ -37,6 +37,7 @@ mod silence;
 mod soak;
 mod sql;
 mod support;
+mod usable_values;
 mod verify;
 #[cfg(feature = "webhook")]
 mod webhook;

@@ -96,7 +96,10 @@ impl UpsertStore for ClickHouse {
         let mut errors =
             Vec::from_iter(checkpoints.map(|error| error.at(format!("table `{CHECKPOINTS}`"))));
         if all {
-            errors.extend(options::unused_overrides(feeds));
+            errors.extend(super::unused_overrides(
+                feeds,
+                |options: &ClickHouseOptions| &options.schema_override,
+            ));
         }
         errors
     }

@@ -1,14 +1,12 @@
 use std::collections::BTreeMap;
 use std::num::NonZeroU32;
-use std::sync::Arc;
 
 use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::checkpoint::Spell;
 use crate::config::{Columns, Node, Problem};
-use crate::model::{Error, nearest, printable};
-use crate::sink::{Feed, Preset, SinkOptions, TargetQuestion};
+use crate::sink::{Preset, SinkOptions, TargetQuestion};
 
 pub const CHECKPOINTS: &str = "graphtap_checkpoints";
 
@@ -82,24 +80,4 @@ impl SinkOptions for ClickHouseOptions {
     fn fingerprint(&self) -> String {
         format!("{} {}", self.schema_override.spell(), self.order().spell())
     }
-}
-
-/// With `{entity}`, a sink's override need only apply to one of its feeds.
-pub fn unused_overrides(feeds: &[Arc<Feed>]) -> impl Iterator<Item = Error> {
-    let sinks = BTreeMap::from_iter(feeds.iter().map(|feed| (&feed.sink, &feed.options)));
-    sinks.into_iter().filter_map(|(sink, options)| {
-        let feeds = feeds.iter().filter(|feed| feed.sink == *sink);
-        let known = Vec::from_iter(feeds.flat_map(|feed| &feed.shape.columns).map(|c| &c.name));
-        let mut names = options
-            .get::<ClickHouseOptions>()
-            .ok()?
-            .schema_override
-            .keys();
-        let name = names.find(|name| !known.contains(name))?;
-        let cause = format!(
-            "`schema_override` names an unknown column `{}`",
-            printable(name)
-        );
-        Some(Error::definite(cause).remedy(nearest(name, known)))
-    })
 }

@@ -6,10 +6,11 @@ use std::sync::Arc;
 use bytes::{Buf, Bytes};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, PercentEncode, utf8_percent_encode};
 
+use super::number_type::NumberType;
 use super::options::FileOptions;
 use super::root::Root;
 use crate::model::{
-    Cause, Change, Column, Error, Result, Row, RowBuilder, Scalar, Type, Value, digest,
+    Cause, Change, Column, Error, Result, Row, RowBuilder, Scalar, Type, Value, digest, printable,
 };
 use crate::sink::Feed;
 use crate::spill::Record;
@@ -36,6 +37,8 @@ pub struct ChangeLog {
     pub root: Arc<Root>,
     pub options: FileOptions,
     pub columns: Vec<Column>,
+    /// What `schema_override` says of each.
+    pub number_types: Vec<Option<NumberType>>,
     /// Each level of folders: its column, and what comes before `=` in their names.
     partitions: Vec<(usize, String)>,
     null_partition: &'static str,
@@ -72,10 +75,23 @@ impl ChangeLog {
                 escape(&key).to_string(),
             ))
         };
+        let number_type = |column: &Column| {
+            let ty = options.number_types.get(&column.name).copied();
+            match column.ty.scalar {
+                Scalar::Int | Scalar::Int8 | Scalar::BigInt | Scalar::BigDecimal => Ok(ty),
+                _ if ty.is_none() => Ok(None),
+                _ => Err(Error::definite(format!(
+                    "`schema_override` names `{}`, which is no number",
+                    printable(&column.name)
+                ))
+                .remedy("CAST it in a transform")),
+            }
+        };
         Ok(Self {
             feed: feed.clone(),
             root: root.clone(),
             options: options.clone(),
+            number_types: columns.iter().map(number_type).collect::<Result<_>>()?,
             columns,
             partitions: names.iter().map(partition).collect::<Result<_>>()?,
             null_partition: if is_old {
@@ -109,6 +125,14 @@ impl ChangeLog {
             out.push(Some(&number.to_be_bytes()));
         }
         out.finish()
+    }
+
+    /// Says which value of a logged row an error is about.
+    pub fn blame(&self, error: Error, row: &Row, column: &Column) -> Error {
+        let Feed { entity, shape, .. } = &*self.feed;
+        let key = printable(&row.key_text(shape, &shape.key).unwrap_or_default());
+        let column = printable(&column.name);
+        error.at(format_args!("{entity} `{key:.200}`, column `{column}`"))
     }
 
     /// Hive's `key=value/` for each partition column.

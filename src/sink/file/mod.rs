@@ -8,6 +8,7 @@ mod change_log;
 mod csv;
 mod disk;
 mod folder;
+mod number_type;
 mod options;
 mod parquet;
 mod root;
@@ -34,6 +35,7 @@ use super::json::add_member;
 use super::protocol::events::{Checkpoints, EventLog, EventStream, Fence, LoadEnd};
 use super::{
     Capabilities, Context, Destination, Feed, Flush, OptionsFormat, SecretKey, Sink, SinkType,
+    unused_overrides,
 };
 use crate::checkpoint::{self, Checkpoint, Incarnation};
 use crate::model::{Change, Error, Result, RowBuilder, printable};
@@ -59,6 +61,7 @@ const INVENTORIES: &str = "files";
 /// All of a pipeline's file sinks with one secret, so that they share one bound on memory.
 struct FileSink {
     pipeline: String,
+    claimed: bool,
     /// By sink name. Each has a copy of the checkpoint, since any may be edited out of the file.
     roots: BTreeMap<String, Arc<Root>>,
     /// By path, as the checkpoint had them.
@@ -103,6 +106,7 @@ impl FileSink {
         }
         let sink = Self {
             pipeline: context.pipeline.clone(),
+            claimed: false,
             roots,
             inventories: BTreeMap::new(),
             folders: IndexMap::new(),
@@ -187,6 +191,7 @@ impl Checkpoints for FileSink {
     }
 
     async fn claim(&mut self) -> Result<Option<Checkpoint>> {
+        self.claimed = true;
         try_join_all(self.roots.values().map(|root| root.clear_drafts())).await?;
         self.read().await
     }
@@ -215,7 +220,9 @@ impl EventLog for FileSink {
     }
 
     async fn check(&mut self, feeds: &[Arc<Feed>]) -> Vec<Error> {
-        let mut errors = Vec::new();
+        let overrides = unused_overrides(feeds, |options: &FileOptions| &options.number_types);
+        // Once it runs, it is asked about one subgraph's feeds at a time.
+        let mut errors = Vec::from_iter(overrides.filter(|_| !self.claimed));
         for feed in feeds {
             errors.extend(self.check_feed(feed).await.err());
             // The other paths are likely to fail alike, and perhaps as slowly.

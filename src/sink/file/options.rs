@@ -1,3 +1,4 @@
+use std::collections::BTreeMap;
 use std::path::{Component, Path, PathBuf};
 use std::time::Duration;
 
@@ -5,6 +6,7 @@ use bytesize::ByteSize;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::number_type::NumberType;
 use crate::checkpoint::Spell;
 use crate::config::{Columns, Node, Problem};
 use crate::sink::encoding::{Encoding, Envelope, JsonValues};
@@ -33,6 +35,8 @@ pub struct FileOptions {
     pub format: FileFormat,
     /// Each adds a level of `by_COLUMN=value` folders.
     partition_columns: Option<Columns>,
+    /// Parquet types for numbers, by column: `int`, `bigint`, `double` or `decimal(P, S)`.
+    schema_override: Option<BTreeMap<String, String>>,
     /// The size at which a file is published, such as `128MB`.
     #[schemars(extend("type" = ["string", "integer"]))]
     batch_size: Option<String>,
@@ -47,6 +51,9 @@ pub struct FileOptions {
     envelope: Option<Envelope>,
     /// How a CSV file spells values.
     json_values: Option<JsonValues>,
+    /// `schema_override`, parsed.
+    #[serde(skip)]
+    pub number_types: BTreeMap<String, NumberType>,
     /// `batch_size`, parsed.
     #[serde(skip)]
     pub file_size: u64,
@@ -95,6 +102,23 @@ impl SinkOptions for FileOptions {
             }
         }
         self.path = plain_path(&self.path);
+        for (column, name) in self.schema_override.iter().flatten() {
+            let (message, remedy) = match (self.format, NumberType::named(name)) {
+                (FileFormat::Parquet, Some(ty)) => {
+                    self.number_types.insert(column.clone(), ty);
+                    continue;
+                }
+                (FileFormat::Parquet, None) => (
+                    format!("`{column}` cannot be given the type `{name}`"),
+                    format!("use {}", NumberType::NAMES),
+                ),
+                (FileFormat::Csv, _) => (
+                    "a CSV file has no types".into(),
+                    "remove `schema_override`, or write Parquet".into(),
+                ),
+            };
+            return node.refuse("schema_override", &message, &remedy);
+        }
         self.file_size = match self.batch_size.as_deref().map(str::parse::<ByteSize>) {
             None => 128 << 20,
             Some(Ok(size)) if size.0 > 0 => size.0,
@@ -128,7 +152,13 @@ impl SinkOptions for FileOptions {
             FileFormat::Csv => "Csv",
         };
         let encoding = self.encoding().fingerprint();
-        format!("{encoding} {format} {}", self.partition_columns().spell())
+        let types = self.number_types.iter();
+        let types =
+            String::from_iter(types.map(|(column, ty)| format!(" {} {ty}", column.spell())));
+        format!(
+            "{encoding} {format} {}{types}",
+            self.partition_columns().spell()
+        )
     }
 }
 

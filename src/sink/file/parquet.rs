@@ -1,4 +1,5 @@
-//! Parquet files. BigInt and BigDecimal are strings, since no Parquet number holds them all.
+//! Parquet files. BigInt and BigDecimal are strings unless `schema_override` says otherwise, since
+//! no Parquet number holds them all.
 
 use std::fs::File;
 use std::sync::Arc;
@@ -15,6 +16,7 @@ use parquet::schema::types::Type as Field;
 
 use super::change_log::{CAUSE, ChangeLog, OP};
 use super::disk::io_error;
+use super::number_type::NumberType;
 use crate::checkpoint::FORMAT;
 use crate::model::{CHAIN_COLUMN, Column, Error, Result, Row, Scalar, Value};
 
@@ -22,13 +24,14 @@ use crate::model::{CHAIN_COLUMN, Column, Error, Result, Row, Scalar, Value};
 const GROUP_BYTES: usize = 8 << 20;
 
 pub fn write(log: &ChangeLog, rows: impl Iterator<Item = Result<Row>>, file: &File) -> Result<()> {
-    let mut writer = open(&log.columns, file).map_err(failed)?;
-    let mut chunks = Vec::from_iter(log.columns.iter().map(|_| Chunk::default()));
+    let mut writer = open(log, file).map_err(failed)?;
+    let mut chunks = Vec::from_iter(log.number_types.iter().copied().map(Chunk::new));
     let mut held = 0;
     for row in rows {
         let row = row?;
         for ((column, chunk), field) in log.columns.iter().zip(&mut chunks).zip(row.fields()) {
-            held += chunk.push(Value::decode(column.ty, field)?, column.ty.list)?;
+            let added = chunk.push(Value::decode(column.ty, field)?, column.ty.list);
+            held += added.map_err(|error| log.blame(error, &row, column))?;
         }
         drop(row);
         if held >= GROUP_BYTES {
@@ -53,10 +56,12 @@ fn failed(error: ParquetError) -> Error {
 }
 
 fn open<'a>(
-    columns: &[Column],
+    log: &ChangeLog,
     file: &'a File,
 ) -> Result<SerializedFileWriter<&'a File>, ParquetError> {
-    let fields = columns.iter().map(field).collect::<Result<_, _>>()?;
+    let columns = log.columns.iter().zip(&log.number_types);
+    let fields = columns.map(|(column, ty)| field(column, *ty));
+    let fields = fields.collect::<Result<_, _>>()?;
     let schema = Field::group_type_builder("change")
         .with_fields(fields)
         .build()?;
@@ -72,8 +77,8 @@ fn open<'a>(
     SerializedFileWriter::new(file, schema.into(), properties.build().into())
 }
 
-fn field(column: &Column) -> Result<Arc<Field>, ParquetError> {
-    let (physical, logical) = match column.ty.scalar {
+fn natural(scalar: Scalar) -> (Physical, Option<LogicalType>) {
+    match scalar {
         Scalar::Boolean => (Physical::BOOLEAN, None),
         Scalar::Int => (Physical::INT32, None),
         Scalar::Int8 => (Physical::INT64, None),
@@ -85,15 +90,31 @@ fn field(column: &Column) -> Result<Arc<Field>, ParquetError> {
         Scalar::BigInt | Scalar::BigDecimal | Scalar::Text => {
             (Physical::BYTE_ARRAY, Some(LogicalType::String))
         }
-    };
+    }
+}
+
+fn field(column: &Column, number_type: Option<NumberType>) -> Result<Arc<Field>, ParquetError> {
     let name = if column.ty.list {
         "element"
     } else {
         &column.name
     };
-    let leaf = Field::primitive_type_builder(name, physical)
-        .with_logical_type(logical)
-        .build()?;
+    let of = |physical| Field::primitive_type_builder(name, physical);
+    let leaf = match number_type {
+        None => {
+            let (physical, logical) = natural(column.ty.scalar);
+            of(physical).with_logical_type(logical)
+        }
+        Some(NumberType::Int) => of(Physical::INT32),
+        Some(NumberType::BigInt) => of(Physical::INT64),
+        Some(NumberType::Double) => of(Physical::DOUBLE),
+        Some(NumberType::Decimal { precision, scale }) => of(Physical::FIXED_LEN_BYTE_ARRAY)
+            .with_length(NumberType::width(precision) as i32)
+            .with_precision(precision.into())
+            .with_scale(scale.into())
+            .with_logical_type(Some(LogicalType::decimal(scale.into(), precision.into()))),
+    };
+    let leaf = leaf.build()?;
     if !column.ty.list {
         return Ok(leaf.into());
     }
@@ -114,7 +135,7 @@ fn write_group(
     let mut group = writer.next_row_group()?;
     for chunk in chunks {
         if let Some(mut column) = group.next_column()? {
-            std::mem::take(chunk).write(column.untyped())?;
+            std::mem::replace(chunk, Chunk::new(chunk.number_type)).write(column.untyped())?;
             column.close()?;
         }
     }
@@ -124,16 +145,24 @@ fn write_group(
 /// One column of a row group.
 #[derive(Default)]
 struct Chunk {
+    number_type: Option<NumberType>,
     /// How much of each value is there: for a list 0 is NULL, 1 empty, 2 a NULL item, 3 an item.
     definitions: Vec<i16>,
     /// For a list, 0 at its start and then 1.
     repetitions: Vec<i16>,
-    /// The values, or where each ends in `bytes`.
+    /// The values, the bits of doubles, or where each ends in `bytes`.
     numbers: Vec<i64>,
     bytes: Vec<u8>,
 }
 
 impl Chunk {
+    fn new(number_type: Option<NumberType>) -> Self {
+        Self {
+            number_type,
+            ..Self::default()
+        }
+    }
+
     fn size(&self) -> usize {
         2 * (self.definitions.len() + self.repetitions.len())
             + 8 * self.numbers.len()
@@ -147,7 +176,7 @@ impl Chunk {
             Value::List(items) if items.fields().next().is_some() => {
                 for (index, item) in items.items().enumerate() {
                     self.repetitions.push((index > 0).into());
-                    self.push_scalar(item?, 2);
+                    self.push_scalar(item?, 2)?;
                 }
             }
             _ if list => {
@@ -155,32 +184,46 @@ impl Chunk {
                 self.definitions
                     .push(matches!(value, Value::List(_)).into());
             }
-            _ => self.push_scalar(value, 0),
+            _ => self.push_scalar(value, 0)?,
         }
         Ok(self.size() - before)
     }
 
-    fn push_scalar(&mut self, value: Value<'_>, null_level: i16) {
+    fn push_scalar(&mut self, value: Value<'_>, null_level: i16) -> Result<()> {
+        if matches!(value, Value::Null | Value::List(_)) {
+            self.definitions.push(null_level);
+            return Ok(());
+        }
+        self.definitions.push(null_level + 1);
+        if let Some(ty) = self.number_type {
+            let mut plain = String::new();
+            value.write_text(&mut plain)?;
+            self.numbers.push(ty.encode(&plain, &mut self.bytes)?);
+            return Ok(());
+        }
         match value {
-            Value::Null | Value::List(_) => return self.definitions.push(null_level),
             Value::Numeric(number) => number.write_plain(&mut self.bytes),
             Value::Text(text) => self.bytes.extend_from_slice(text.as_bytes()),
             Value::Bytes(bytes) => self.bytes.extend_from_slice(bytes),
             _ => {}
         }
-        self.definitions.push(null_level + 1);
         self.numbers.push(match value {
             Value::Boolean(value) => value.into(),
             Value::Int(value) => value.into(),
             Value::Int8(value) | Value::Timestamp(value) => value,
             _ => self.bytes.len() as i64,
         });
+        Ok(())
     }
 
     fn write(self, column: &mut ColumnWriter<'_>) -> Result<usize, ParquetError> {
         let definitions = Some(&self.definitions[..]);
         let repetitions = Some(&self.repetitions[..]).filter(|levels| !levels.is_empty());
         let numbers = self.numbers.iter().copied();
+        let (bytes, mut start) = (Bytes::from(self.bytes), 0);
+        let slices = numbers.clone().map(|end| {
+            ByteArray::from(bytes.slice(std::mem::replace(&mut start, end as usize)..end as usize))
+        });
         match column {
             ColumnWriter::BoolColumnWriter(column) => column.write_batch(
                 &Vec::from_iter(numbers.map(|n| n != 0)),
@@ -195,15 +238,19 @@ impl Chunk {
             ColumnWriter::Int64ColumnWriter(column) => {
                 column.write_batch(&self.numbers, definitions, repetitions)
             }
+            ColumnWriter::DoubleColumnWriter(column) => column.write_batch(
+                &Vec::from_iter(numbers.map(|bits| f64::from_bits(bits.cast_unsigned()))),
+                definitions,
+                repetitions,
+            ),
             ColumnWriter::ByteArrayColumnWriter(column) => {
-                let (bytes, mut start) = (Bytes::from(self.bytes), 0);
-                let values = numbers.map(|end| {
-                    ByteArray::from(
-                        bytes.slice(std::mem::replace(&mut start, end as usize)..end as usize),
-                    )
-                });
-                column.write_batch(&Vec::from_iter(values), definitions, repetitions)
+                column.write_batch(&Vec::from_iter(slices), definitions, repetitions)
             }
+            ColumnWriter::FixedLenByteArrayColumnWriter(column) => column.write_batch(
+                &Vec::from_iter(slices.map(Into::into)),
+                definitions,
+                repetitions,
+            ),
             _ => Err(ParquetError::General(
                 "a column has an unexpected type".into(),
             )),

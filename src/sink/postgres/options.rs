@@ -6,7 +6,8 @@ use serde::Deserialize;
 
 use crate::checkpoint::Spell;
 use crate::config::{Node, Problem};
-use crate::sink::{Preset, SinkOptions, TargetQuestion};
+use crate::model::{Column, Scalar};
+use crate::sink::{BytesAs, Preset, SinkOptions, TargetQuestion};
 
 pub const PRESET: Preset = Preset {
     name: "postgres",
@@ -24,6 +25,8 @@ pub struct PostgresOptions {
     pub table: String,
     /// The most rows in one statement.
     pub batch_size: Option<NonZeroU32>,
+    /// `hex` makes every Bytes column `0x` text. The default, `raw`, is `bytea`.
+    bytes: Option<BytesAs>,
     /// Postgres types by column, such as `jsonb` for a text column.
     #[serde(default)]
     #[schemars(with = "Option<BTreeMap<String, String>>")]
@@ -36,6 +39,16 @@ pub struct PostgresOptions {
     scan_autocommit: Option<bool>,
     /// No effect.
     rewrite_batched_inserts: Option<bool>,
+}
+
+impl PostgresOptions {
+    /// The type that `schema_override` or `bytes` gives a column.
+    pub fn type_of(&self, column: &Column) -> Option<&str> {
+        let is_hex = self.bytes == Some(BytesAs::Hex) && column.ty.scalar == Scalar::Bytes;
+        let text = if column.ty.list { "text[]" } else { "text" };
+        let named = self.schema_override.get(&column.name).map(String::as_str);
+        named.or(is_hex.then_some(text))
+    }
 }
 
 impl SinkOptions for PostgresOptions {
@@ -53,7 +66,11 @@ impl SinkOptions for PostgresOptions {
 
     fn fingerprint(&self) -> String {
         let (types, column) = (&self.schema_override, &self.conditional_upsert_column);
-        format!("{} {}", types.spell(), column.spell())
+        let hex = match self.bytes {
+            Some(BytesAs::Hex) => " hex",
+            _ => "",
+        };
+        format!("{} {}{hex}", types.spell(), column.spell())
     }
 
     fn alters_in_place(&self) -> bool {

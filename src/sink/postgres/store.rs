@@ -163,10 +163,10 @@ impl Tables for PostgresStore {
     async fn overrides(&mut self, feed: &Feed) -> Result<Overrides> {
         let mut overrides = Overrides::new();
         for column in &feed.shape.columns {
-            let Some(name) = options(feed)?.schema_override.get(&column.name) else {
+            let Some(name) = options(feed)?.type_of(column) else {
                 continue;
             };
-            let key = (name.clone(), column.ty);
+            let key = (name.to_owned(), column.ty);
             let ty = match self.resolved.get(&key).cloned() {
                 Some(ty) => ty,
                 None => {

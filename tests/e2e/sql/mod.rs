@@ -9,7 +9,7 @@ mod oracle;
 mod values;
 
 use graphtap::model::{Column, Result, Row, RowBuilder, Scalar, Type, Value};
-use graphtap::pipeline::{Plan, SourcePlan, SubgraphRef, TransformPlan};
+use graphtap::pipeline::{Entities, Plan, SourcePlan, SubgraphRef, TransformPlan};
 use graphtap::transform::{CompiledStream, Compiler};
 
 use crate::support::{Db, Deployment, ENTITIES, MUTABLE, assert_same_rows};
@@ -19,7 +19,7 @@ use crate::support::{Db, Deployment, ENTITIES, MUTABLE, assert_same_rows};
 fn plan(transforms: &[(&str, &str, &str)]) -> Plan {
     let source = |(name, subgraphs): (&str, &[&str])| SourcePlan {
         name: name.into(),
-        entity: Some("thing".into()),
+        entities: Entities::One("thing".into()),
         subgraphs: subgraphs
             .iter()
             .map(|name| SubgraphRef::Name(name.to_string()))
@@ -27,6 +27,7 @@ fn plan(transforms: &[(&str, &str, &str)]) -> Plan {
         filter: None,
         start_at_latest: false,
         confirmations: 0,
+        clears_dropped_fields: false,
     };
     let transform = |&(name, sql, key): &(&str, &str, &str)| TransformPlan {
         name: name.into(),
