@@ -146,29 +146,30 @@ impl FeedSet {
                     && Some(version.lower) > record.after
             });
             for version in wanted {
-                let row = mapping.row(version, &mut batches.builders);
-                let Some(row) = row.map_err(|error| mapping.blame(table, version, error))? else {
-                    continue;
-                };
+                let rows = mapping.rows(version, &mut batches.builders);
+                let rows = rows.map_err(|error| mapping.blame(table, version, error))?;
                 let id = EventId {
                     epoch: record.epoch,
                     undone: 0,
                     block,
                     vid: version.vid,
+                    item: 0,
                     cause: Cause::Load,
                 };
                 let (op, unix_millis) = (Op::Read, chunk.state.unix_millis);
-                batches.push(
-                    &mapping.feed,
-                    Stage::Copy,
-                    Change {
-                        op,
-                        row,
-                        before: None,
-                        id,
-                        unix_millis,
-                    },
-                );
+                for row in rows {
+                    batches.push(
+                        &mapping.feed,
+                        Stage::Copy,
+                        Change {
+                            op,
+                            row,
+                            before: None,
+                            id,
+                            unix_millis,
+                        },
+                    );
+                }
                 // SQL can make rows far larger than the chunk's.
                 if batches.is_far_too_full() {
                     batches.write_to(sink).await?;
@@ -228,7 +229,8 @@ impl FeedSet {
                     row,
                     before,
                     vid,
-                } in changes.into_iter().flatten()
+                    item,
+                } in changes
                 {
                     let (epoch, unix_millis) = (record.epoch, from.unix_millis);
                     let id = EventId {
@@ -236,6 +238,7 @@ impl FeedSet {
                         undone,
                         block,
                         vid,
+                        item,
                         cause,
                     };
                     batches.push(

@@ -59,6 +59,9 @@ pub struct EventId {
     /// The block that made the change, that a revert went back to, or that a load read.
     pub block: Block,
     pub vid: i64,
+    /// Which of the rows that UNNEST makes of the version, from 1. It is 0 without UNNEST, and
+    /// in a load.
+    pub item: u32,
     pub cause: Cause,
 }
 
@@ -97,6 +100,7 @@ impl Change {
             undone,
             block,
             vid,
+            item,
             cause,
         } = self.id;
         let op = self.op.letter();
@@ -111,6 +115,9 @@ impl Change {
             Cause::Block => write!(out, "{feed}-{epoch}-{undone}-{block}-{op}{vid}"),
             Cause::Revert => write!(out, "{feed}-{epoch}-{undone}-revert-{op}{vid}"),
         };
+        if item > 0 {
+            let _ = write!(out, "-{item}");
+        }
     }
 
     pub fn size(&self) -> usize {

@@ -1,5 +1,6 @@
 //! Makes one feed's rows out of versions.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use bytes::{BufMut, BytesMut};
@@ -62,6 +63,8 @@ pub struct RowChange {
     pub row: Row,
     pub before: Option<Row>,
     pub vid: i64,
+    /// As [`EventId`](crate::model::EventId) has it.
+    pub item: u32,
 }
 
 /// The part of a row that is the same exactly when its key is.
@@ -100,8 +103,29 @@ impl FeedMapping {
         self.keeps_pruned_versions().then(name)
     }
 
-    /// The version's row in the sink, unless a filter leaves it out.
-    pub fn row(&self, version: &Version, builders: &mut Builders) -> Result<Option<Row>> {
+    /// The version's rows in the sink.
+    pub fn rows(
+        &self,
+        version: &Version,
+        builders: &mut Builders,
+    ) -> Result<impl Iterator<Item = Row> + use<>> {
+        let (one, several) = match self.sql.unnests() {
+            true => (None, self.unnested(version, builders)?),
+            false => (self.row(version, builders)?, Vec::new()),
+        };
+        Ok(one.into_iter().chain(several))
+    }
+
+    fn unnested(&self, version: &Version, builders: &mut Builders) -> Result<Vec<Row>> {
+        let input = self.input(version, self.in_order, &mut builders.scratch);
+        self.sql.unnest(&input, &mut builders.kept, &|out| {
+            self.push_gid(version, true, out);
+            out.finish()
+        })
+    }
+
+    /// Without UNNEST there is one, unless a filter leaves it out.
+    fn row(&self, version: &Version, builders: &mut Builders) -> Result<Option<Row>> {
         let Builders { scratch, kept } = builders;
         let reshapes = self.sql.projects() || !self.sql.key_is_stable();
         if !reshapes && !self.sql.filters() {
@@ -202,12 +226,61 @@ impl FeedMapping {
         change: &EntityChange,
         detail: Before,
         builders: &mut Builders,
+    ) -> Result<impl Iterator<Item = RowChange> + use<>> {
+        let (few, several) = match self.sql.unnests() {
+            true => ([None, None], self.changes_of_rows(change, builders)?),
+            false => (self.changes_of_row(change, detail, builders)?, Vec::new()),
+        };
+        Ok(few.into_iter().flatten().chain(several))
+    }
+
+    /// Pairs the rows by key, so that each key has one change. The deletes come first.
+    fn changes_of_rows(
+        &self,
+        change: &EntityChange,
+        builders: &mut Builders,
+    ) -> Result<Vec<RowChange>> {
+        let mut all = |version: Option<&Version>, op: Op| -> Result<Vec<RowChange>> {
+            let Some(version) = version else {
+                return Ok(Vec::new());
+            };
+            let rows = self.unnested(version, builders)?.into_iter().zip(1..);
+            let change = |(row, item)| RowChange {
+                op,
+                row,
+                before: None,
+                vid: version.vid,
+                item,
+            };
+            Ok(rows.map(change).collect())
+        };
+        let old = all(change.before.as_ref(), Op::Delete)?;
+        let mut new = all(change.after.as_ref(), Op::Create)?;
+        let keys = new.iter().map(|change| key_digest(&change.row));
+        let indexes: HashMap<_, usize> = keys.zip(0..).collect();
+        let mut changes = Vec::new();
+        for delete in old {
+            match indexes.get(&key_digest(&delete.row)) {
+                Some(&index) => (new[index].op, new[index].before) = (Op::Update, Some(delete.row)),
+                None => changes.push(delete),
+            }
+        }
+        changes.append(&mut new);
+        Ok(changes)
+    }
+
+    fn changes_of_row(
+        &self,
+        change: &EntityChange,
+        detail: Before,
+        builders: &mut Builders,
     ) -> Result<[Option<RowChange>; 2]> {
         let plain = |op, (row, vid)| RowChange {
             op,
             row,
             before: None,
             vid,
+            item: 0,
         };
         let after = match &change.after {
             Some(version) => self.row(version, builders)?.map(|row| (row, version.vid)),
@@ -230,6 +303,7 @@ impl FeedMapping {
                     row,
                     before: Some(before),
                     vid,
+                    item: 0,
                 }),
                 None,
             ],

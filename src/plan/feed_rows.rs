@@ -111,32 +111,36 @@ impl<'a> FeedRows<'a> {
             batch.first_recent_vid.get_or_insert(version.vid);
         }
         let required = Some(version.lower) > self.after;
-        let row = match self.mapping.row(version, &mut self.builders) {
-            Ok(Some(row)) => row,
+        let rows = match self.mapping.rows(version, &mut self.builders) {
+            Ok(rows) => rows,
             Err(error) if required => {
                 let table = self.binding.deployment.tables.get(self.mapping.table);
                 return Err(self.mapping.blame(table, version, error));
             }
-            Ok(None) | Err(_) => return Ok(0),
+            Err(_) => return Ok(0),
         };
         let id = EventId {
             epoch: 0,
             undone: 0,
             block: self.block,
             vid: version.vid,
+            item: 0,
             cause: Cause::Load,
         };
-        let change = Change {
-            op: Op::Read,
-            row,
-            before: None,
-            id,
-            unix_millis: 0,
-        };
-        let bytes = change.size();
-        match required {
-            true => batch.required.push(change),
-            false => batch.optional.push(change),
+        let mut bytes = 0;
+        for row in rows {
+            let change = Change {
+                op: Op::Read,
+                row,
+                before: None,
+                id,
+                unix_millis: 0,
+            };
+            bytes += change.size();
+            match required {
+                true => batch.required.push(change),
+                false => batch.optional.push(change),
+            }
         }
         Ok(bytes)
     }

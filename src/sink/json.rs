@@ -324,6 +324,7 @@ mod tests {
                 undone: 2,
                 block: 47,
                 vid: 9,
+                item: 0,
                 cause: Cause::Block,
             },
             unix_millis: 1234,

@@ -1,5 +1,7 @@
 //! Resolves the names in one expression and checks its types.
 
+use std::ops::Range;
+
 use sqlparser::tokenizer::Location;
 
 use super::datum::Datum;
@@ -13,10 +15,23 @@ use super::syntax::{SyntaxNode, Term};
 use super::types::Kind;
 use crate::model::{GID_COLUMN, Result, nearest};
 
+/// A name for some of the columns that a select reads.
+pub struct Qualifier {
+    pub name: String,
+    columns: Range<usize>,
+}
+
+impl Qualifier {
+    pub fn new(name: &str, columns: Range<usize>) -> Self {
+        let name = name.into();
+        Self { name, columns }
+    }
+}
+
 /// The columns that a select can name.
 pub struct Binder<'a> {
     sql: &'a Sql,
-    qualifiers: &'a [String],
+    qualifiers: &'a [Qualifier],
     names: &'a [String],
     input: &'a Arm,
     pub slots: usize,
@@ -25,7 +40,7 @@ pub struct Binder<'a> {
 impl<'a> Binder<'a> {
     pub fn new(
         sql: &'a Sql,
-        qualifiers: &'a [String],
+        qualifiers: &'a [Qualifier],
         names: &'a [String],
         input: &'a Arm,
     ) -> Self {
@@ -40,20 +55,32 @@ impl<'a> Binder<'a> {
 
     /// A WHERE clause or a source's filter.
     pub fn condition(&mut self, node: &SyntaxNode) -> Result<Expr> {
-        let condition = self.bind(node)?;
-        let condition = Param::Boolean.check(&self.call("a filter", node.at), condition)?;
+        self.deciding("a filter", Param::Boolean, node)
+    }
+
+    /// The argument of UNNEST.
+    pub fn list(&mut self, node: &SyntaxNode) -> Result<Expr> {
+        self.deciding("UNNEST", Param::List, node)
+    }
+
+    /// A value that decides which rows there are.
+    fn deciding(&mut self, what: &str, param: Param, node: &SyntaxNode) -> Result<Expr> {
+        let value = self.bind(node)?;
+        let value = param.check(&self.call(what, node.at), value)?;
         let volatile = |expr: &&Expr| expr.facts.reads & VOLATILE != 0;
-        let culprits = std::iter::successors(Some(&condition).filter(volatile), |expr| {
+        let culprits = std::iter::successors(Some(&value).filter(volatile), |expr| {
             expr.args.iter().find(volatile)
         });
         if let Some(culprit) = culprits.last() {
-            let message = "a filter cannot depend on the clock or on chance: a later change could not tell whether the row had been delivered";
+            let message = format!(
+                "{what} cannot depend on the clock or on chance: a later change could not tell whether the row had been delivered"
+            );
             return Err(self
                 .sql
                 .error(culprit.at, message)
                 .remedy("compare with a constant, or filter in a view in the sink"));
         }
-        Ok(condition.shared(&mut self.slots))
+        Ok(value.shared(&mut self.slots))
     }
 
     pub fn bind(&mut self, node: &SyntaxNode) -> Result<Expr> {
@@ -82,14 +109,21 @@ impl<'a> Binder<'a> {
         Expr::constant(&value, kind.one(), at)
     }
 
-    pub fn check_qualifier(&self, qualifier: &str, at: Location) -> Result<()> {
-        if self.qualifiers.iter().any(|known| known == qualifier) {
-            return Ok(());
+    /// The columns that a qualifier stands for. Without one, that is all.
+    pub fn columns_of(&self, qualifier: Option<&str>, at: Location) -> Result<Range<usize>> {
+        let Some(qualifier) = qualifier else {
+            return Ok(0..self.names.len());
+        };
+        if let Some(known) = self.qualifiers.iter().find(|known| known.name == qualifier) {
+            return Ok(known.columns.clone());
         }
         let error = self
             .sql
             .error(at, format!("this select does not read from `{qualifier}`"));
-        Err(error.remedy(nearest(qualifier, self.qualifiers)))
+        Err(error.remedy(nearest(
+            qualifier,
+            self.qualifiers.iter().map(|known| &known.name),
+        )))
     }
 
     fn call<'b>(&'b mut self, name: &'b str, at: Location) -> Call<'b> {
@@ -102,15 +136,20 @@ impl<'a> Binder<'a> {
     }
 
     fn column(&self, qualifier: Option<&str>, name: &str, at: Location) -> Result<Expr> {
-        if let Some(qualifier) = qualifier {
-            self.check_qualifier(qualifier, at)?;
-        }
-        let known = || self.names.iter().map(String::as_str).chain([GID_COLUMN]);
+        let range = self.columns_of(qualifier, at)?;
+        let known = || {
+            self.names[range.clone()]
+                .iter()
+                .map(String::as_str)
+                .chain([GID_COLUMN])
+        };
         let Some(index) = known().position(|known| known == name) else {
             let error = self.sql.error(at, format!("there is no column `{name}`"));
             return Err(error.remedy(nearest(name, known())));
         };
-        let column = self.input.columns.get(index).unwrap_or(&self.input.gid);
+        let column = self.input.columns[range]
+            .get(index)
+            .unwrap_or(&self.input.gid);
         Ok(Expr {
             at,
             ..column.clone()

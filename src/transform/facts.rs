@@ -5,7 +5,7 @@
 use super::datum::Datum;
 
 /// A set of the things that a value can depend on.
-pub type Inputs = u8;
+pub type Inputs = u16;
 
 pub const ID: Inputs = 1;
 pub const VID: Inputs = 2;
@@ -16,17 +16,25 @@ pub const FIELD: Inputs = 16;
 /// The clock or chance.
 pub const VOLATILE: Inputs = 32;
 
+/// The position of an item in the array of a row's first UNNEST, its second, and so on.
+pub const fn position_in(level: usize) -> Inputs {
+    64 << level
+}
+
 /// How much of a constant beginning or end is remembered.
 pub const AFFIX_BYTES: usize = 64;
 
 #[derive(Debug, Clone, Default)]
 pub struct Facts {
     pub reads: Inputs,
-    /// Which of [`ID`], [`VID`] and [`GID`] are equal wherever the values are equal and not NULL.
+    /// Which of [`ID`], [`VID`] and [`GID`] are equal wherever the values are equal and not NULL; and
+    /// which positions are, among the rows of one version whose earlier positions are equal.
     pub determines: Inputs,
     /// For a condition: it holds on one chain at most.
     pub pins_chain: bool,
     pub never_null: bool,
+    /// For an array: no item occurs twice.
+    pub distinct_items: bool,
     /// For a number: it is never negative.
     pub unsigned: bool,
     /// For text: a bit for each ASCII character that it can hold, if it holds no others.

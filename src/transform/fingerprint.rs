@@ -13,13 +13,31 @@ pub fn of_source(filter: Option<&SyntaxNode>) -> String {
 
 pub fn of_select(input: &str, select: &Select) -> String {
     let items = select.items.iter().map(|item| match item {
+        OutputItem::Star {
+            qualifier: Some(qualifier),
+        } if !select.unnests.is_empty() => {
+            let mut aliases = select.unnests.iter().map(|unnest| &unnest.alias);
+            let index = aliases.position(|alias| *alias == qualifier.text);
+            format!("{}.*,", index.map_or(0, |index| index + 1))
+        }
         OutputItem::Star { .. } => "*,".into(),
         OutputItem::Value { node, alias } => {
             let alias = alias.as_deref().unwrap_or_default();
             format!("{}{},", spell(node), name(alias))
         }
     });
-    let text: String = items.chain(select.filter.iter().map(spell)).collect();
+    let unnests = select.unnests.iter().map(|unnest| {
+        let columns = unnest.columns.iter().map(|column| name(&column.text));
+        format!(
+            "UNNEST({}){},",
+            spell(&unnest.list),
+            String::from_iter(columns)
+        )
+    });
+    let text: String = items
+        .chain(unnests)
+        .chain(select.filter.iter().map(spell))
+        .collect();
     digest([input, &text], LENGTH)
 }
 

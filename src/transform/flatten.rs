@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use sqlparser::tokenizer::Location;
 
-use super::bind::Binder;
+use super::bind::{Binder, Qualifier};
 use super::expr::{Expr, Operation};
 use super::facts::{CHAIN, FIELD, Facts, GID, ID, VID};
 use super::fingerprint;
@@ -15,6 +15,7 @@ use super::relation::{Arm, BLOCK_INDEX, ID_INDEX, Relation, VID_INDEX};
 use super::sql::Sql;
 use super::streams::{Body, StreamGraph};
 use super::syntax::{Input, OutputItem, Query, Select, SyntaxNode, Term};
+use super::unnest;
 use crate::model::{Column, Error, GID_COLUMN, Result};
 
 /// Binds each stream and each WITH query once, however often it is read.
@@ -111,11 +112,12 @@ fn source(
     let mut arm = Arm {
         source,
         filters: Vec::new(),
+        expansions: Vec::new(),
         columns: fields,
         gid,
         slots: 0,
     };
-    let qualifiers = [name.to_owned()];
+    let qualifiers = [Qualifier::new(name, 0..names.len())];
     let mut binder = Binder::new(sql, &qualifiers, &names, &arm);
     let condition = filter.map(|filter| binder.condition(filter)).transpose()?;
     arm.slots = binder.slots;
@@ -130,20 +132,21 @@ fn source(
 }
 
 fn project(sql: &Sql, select: &Select, input: &Relation) -> Result<Relation> {
-    let mut names = Vec::new();
-    let mut arms = Vec::new();
+    let (input, qualifiers) = unnest::apply(sql, select, input)?;
+    let (mut names, mut arms, mut takes_every_field) = (Vec::new(), Vec::new(), false);
     for arm in &input.arms {
-        let mut binder = Binder::new(sql, &select.qualifiers, &input.names, arm);
+        let mut binder = Binder::new(sql, &qualifiers, &input.names, arm);
         let mut columns = Vec::new();
         names.clear();
         for item in &select.items {
             match item {
                 OutputItem::Star { qualifier } => {
-                    if let Some(qualifier) = qualifier {
-                        binder.check_qualifier(&qualifier.text, qualifier.at)?;
-                    }
-                    names.extend_from_slice(&input.names);
-                    columns.extend(arm.columns.iter().map(|column| Expr {
+                    let at = qualifier.as_ref().map_or(select.at, |name| name.at);
+                    let range =
+                        binder.columns_of(qualifier.as_ref().map(|name| &*name.text), at)?;
+                    takes_every_field |= input.takes_every_field && range.start == 0;
+                    names.extend_from_slice(&input.names[range.clone()]);
+                    columns.extend(arm.columns[range].iter().map(|column| Expr {
                         at: select.at,
                         ..column.clone()
                     }));
@@ -179,6 +182,7 @@ fn project(sql: &Sql, select: &Select, input: &Relation) -> Result<Relation> {
         arms.push(Arm {
             source: arm.source,
             filters,
+            expansions: arm.expansions.clone(),
             columns,
             gid: arm.gid.clone(),
             slots: binder.slots,
@@ -186,11 +190,10 @@ fn project(sql: &Sql, select: &Select, input: &Relation) -> Result<Relation> {
     }
     number_repeats(&mut names);
     let fingerprint = fingerprint::of_select(&input.fingerprint, select);
-    let is_star = |item: &OutputItem| matches!(item, OutputItem::Star { .. });
     Ok(Relation {
         names,
         arms,
-        takes_every_field: input.takes_every_field && select.items.iter().any(is_star),
+        takes_every_field,
         fingerprint,
     })
 }

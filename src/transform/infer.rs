@@ -25,6 +25,10 @@ pub fn of_call(name: &str, args: &[Expr]) -> Facts {
                 ..unknown
             }
         }
+        ("ARRAY_DISTINCT", _) => Facts {
+            distinct_items: true,
+            ..unknown
+        },
         ("AND", _) => Facts {
             pins_chain: args.iter().any(|arg| arg.facts.pins_chain),
             ..unknown

@@ -5,7 +5,7 @@
 
 use super::datum::Datum;
 use super::expr::{Expr, Operation};
-use super::facts::{CHAIN, Facts, GID, ID, Inputs, VID, VOLATILE};
+use super::facts::{CHAIN, Facts, GID, ID, Inputs, VID, VOLATILE, position_in};
 use super::relation::{Arm, ID_INDEX, Relation, VID_INDEX};
 use crate::model::{Error, GID_COLUMN, Result, nearest, printable};
 use crate::pipeline::Plan;
@@ -66,7 +66,7 @@ impl PrimaryKey {
 
     /// Whether a row keeps its key for as long as it exists.
     pub fn is_stable(&self, arm: &Arm) -> bool {
-        self.reads(arm) & !(self.identity() | CHAIN | GID) == 0
+        arm.expansions.is_empty() && self.reads(arm) & !(self.identity() | CHAIN | GID) == 0
     }
 
     pub fn pattern(&self, arm: &Arm) -> KeyPattern {
@@ -105,7 +105,7 @@ impl PrimaryKey {
             .remedy("build the key from `id` and other columns of the source"));
         }
         if self.determines(arm) & self.identity() != 0 {
-            return Ok(());
+            return self.check_positions(arm);
         }
         if self.history {
             return Err(
@@ -122,6 +122,18 @@ impl PrimaryKey {
             Error::invalid(format!("several entities could share it{loss}")).remedy(
                 "select the source's `id` and add it to the key, or use `_gs_gid`; \
              for one row per value, make a view in the sink (see docs/sql.md)",
+            ),
+        )
+    }
+
+    fn check_positions(&self, arm: &Arm) -> Result<()> {
+        if (0..arm.expansions.len()).all(|level| self.determines(arm) & position_in(level) != 0) {
+            return Ok(());
+        }
+        Err(
+            Error::invalid("the rows that UNNEST makes of one entity could share it").remedy(
+                "write UNNEST(array) WITH ORDINALITY AS u (item, n), and add `n` to the key; \
+                 or UNNEST(ARRAY_DISTINCT(array)), and add the item",
             ),
         )
     }

@@ -8,6 +8,10 @@ pub const NESTING: usize = 64;
 pub const DEPTH: usize = 200;
 /// The selects that one stream unites, counted through everything it reads.
 pub const ARMS: usize = 256;
+/// The UNNESTs that a row passes. Each takes a bit of `facts::Inputs`.
+pub const UNNESTS: usize = 8;
+/// The items that they go through for one version of an entity, whose rows are all held at once.
+pub const ITEMS: usize = 100_000;
 /// Postgres's limit for a table.
 pub const COLUMNS: usize = 1600;
 /// The size of a text, a byte string or an array that SQL builds.

@@ -1,8 +1,9 @@
 //! SQL over rows, in Flink's spelling. `docs/sql.md` is its reference.
 //!
 //! Every select reads one stream and looks at one row, so a whole stream, through all its
-//! subqueries and transforms, is a filter and a projection over the rows of each source. That needs
-//! no state, and is right under any change: apply it to the row before and the row after.
+//! subqueries and transforms, is a filter and a projection over the rows of each source, which
+//! `unnest` may first make several of. That needs no state, and is right under any change: apply it
+//! to the row before and the row after.
 //!
 //! `compile` drives the steps. `parse` makes a `syntax` tree without knowing columns, and `streams`
 //! links the trees. `flatten`, `bind` and `functions` check them and make a `relation` of `expr`
@@ -29,6 +30,7 @@ mod sql;
 mod streams;
 mod syntax;
 mod types;
+mod unnest;
 
 pub use compile::{Branch, CompiledStream, Compiler, check_offline, sources_of};
 pub use key::KeyPattern;

@@ -23,8 +23,17 @@ pub struct Relation {
 pub struct Arm {
     pub source: usize,
     pub filters: Vec<Expr>,
+    pub expansions: Vec<Expansion>,
     pub columns: Vec<Expr>,
     pub gid: Expr,
     /// How many shared values its expressions have.
     pub slots: usize,
+}
+
+/// An UNNEST.
+#[derive(Clone)]
+pub struct Expansion {
+    pub list: Expr,
+    /// How many of the arm's filters come before it.
+    pub filters_before: usize,
 }

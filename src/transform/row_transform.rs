@@ -3,11 +3,13 @@
 use std::fmt;
 use std::sync::Arc;
 
+use super::datum::Datum;
 use super::expr::{Expr, Operation};
 use super::facts::{FIELD, VOLATILE};
 use super::frame::Frame;
 use super::key::PrimaryKey;
-use super::relation::Arm;
+use super::limits::{ITEMS, ROW_BYTES};
+use super::relation::{Arm, Expansion};
 use crate::model::{Error, Result, Row, RowBuilder, Scalar, printable};
 
 #[derive(Clone)]
@@ -17,6 +19,7 @@ struct Program {
     fingerprint: String,
     /// In the order of the selects, so that an inner one guards those that read it.
     filters: Vec<Expr>,
+    expansions: Vec<Expansion>,
     row: Vec<OutputStep>,
     key: Vec<OutputStep>,
     projects: bool,
@@ -46,9 +49,10 @@ impl RowTransform {
         Self(Arc::new(Program {
             fingerprint,
             filters: arm.filters.iter().map(unshared).collect(),
+            expansions: arm.expansions.clone(),
             row,
             key: steps(arm, names, key, true),
-            projects: !whole_input,
+            projects: !whole_input || !arm.expansions.is_empty(),
             key_is_stable: key.is_stable(arm),
         }))
     }
@@ -64,13 +68,39 @@ impl RowTransform {
     }
 
     pub fn matches(&self, input: &Row) -> Result<bool> {
-        let mut frame = Frame::new(input.encoded());
-        for filter in &self.0.filters {
-            if !filter.eval(&mut frame)?.is_true() {
-                return Ok(false);
+        all_hold(&self.0.filters, input.encoded())
+    }
+
+    /// Whether one row can give several. Only [`Self::unnest`] can then make them.
+    pub fn unnests(&self) -> bool {
+        !self.0.expansions.is_empty()
+    }
+
+    /// Every row that the input gives. `finish` gets each as [`Self::project`] would leave it.
+    pub fn unnest(
+        &self,
+        input: &Row,
+        out: &mut RowBuilder,
+        finish: &dyn Fn(&mut RowBuilder) -> Row,
+    ) -> Result<Vec<Row>> {
+        let (mut rows, mut bytes) = (Vec::new(), 0);
+        let mut emit = |extended: &[u8]| {
+            out.clear();
+            run(&self.0.row, extended, out)?;
+            let row = finish(out);
+            bytes += row.encoded().len();
+            rows.push(row);
+            match bytes > ROW_BYTES + input.encoded().len() {
+                true => Err(too_many(&format!(
+                    "builds more than {} MiB",
+                    ROW_BYTES >> 20
+                ))),
+                false => Ok(()),
             }
-        }
-        Ok(true)
+        };
+        self.0
+            .expand(0, &mut input.encoded().to_vec(), &mut 0, &mut emit)?;
+        Ok(rows)
     }
 
     /// False when the output is the input as it is.
@@ -80,12 +110,12 @@ impl RowTransform {
 
     /// Appends every output column but `_gs_gid`, for a row that matches.
     pub fn project(&self, input: &Row, out: &mut RowBuilder) -> Result<()> {
-        run(&self.0.row, input, out)
+        run(&self.0.row, input.encoded(), out)
     }
 
     /// Like [`Self::project`], with NULL for the columns outside the key.
     pub fn project_key(&self, input: &Row, out: &mut RowBuilder) -> Result<()> {
-        run(&self.0.key, input, out)
+        run(&self.0.key, input.encoded(), out)
     }
 
     /// Whether the key depends only on `id` (`vid` for history), `_gs_chain`, `_gs_gid` and
@@ -93,6 +123,63 @@ impl RowTransform {
     pub fn key_is_stable(&self) -> bool {
         self.0.key_is_stable
     }
+}
+
+impl Program {
+    /// `row` has the fields of the UNNESTs before `level`, and `items` counts all that were seen.
+    fn expand(
+        &self,
+        level: usize,
+        row: &mut Vec<u8>,
+        items: &mut usize,
+        emit: &mut dyn FnMut(&[u8]) -> Result<()>,
+    ) -> Result<()> {
+        let (passed, next) = (self.expansions[..level].last(), self.expansions.get(level));
+        let first = passed.map_or(0, |passed| passed.filters_before);
+        let end = next.map_or(self.filters.len(), |next| next.filters_before);
+        if !all_hold(&self.filters[first..end], row)? {
+            return Ok(());
+        }
+        let Some(Expansion { list, .. }) = next else {
+            return emit(row);
+        };
+        let mut fields = RowBuilder::default();
+        if let Datum::List(values) = list.eval(&mut Frame::new(row))? {
+            *items += values.len();
+            if *items > ITEMS {
+                return Err(too_many(&format!("goes through more than {ITEMS} items")));
+            }
+            for value in values {
+                value.push(list.ty.stored().scalar, &mut fields)?;
+            }
+        }
+        let (length, mut added) = (row.len(), RowBuilder::default());
+        for (item, position) in fields.fields().zip(1i32..) {
+            added.clear();
+            added.push(item);
+            added.push(Some(&position.to_be_bytes()));
+            row.truncate(length);
+            row.extend_from_slice(added.fields().rest());
+            self.expand(level + 1, row, items, emit)?;
+        }
+        Ok(())
+    }
+}
+
+fn too_many(excess: &str) -> Error {
+    Error::definite(format!("UNNEST {excess} for one entity"))
+        .remedy("select fewer columns, and not the array itself; or cut it with ARRAY_SLICE")
+}
+
+#[inline]
+fn all_hold(filters: &[Expr], row: &[u8]) -> Result<bool> {
+    let mut frame = Frame::new(row);
+    for filter in filters {
+        if !filter.eval(&mut frame)?.is_true() {
+            return Ok(false);
+        }
+    }
+    Ok(true)
 }
 
 impl fmt::Debug for RowTransform {
@@ -131,8 +218,8 @@ fn steps(arm: &Arm, names: &[String], key: &PrimaryKey, key_only: bool) -> Vec<O
     steps
 }
 
-fn run(steps: &[OutputStep], input: &Row, out: &mut RowBuilder) -> Result<()> {
-    let mut frame = Frame::new(input.encoded());
+fn run(steps: &[OutputStep], input: &[u8], out: &mut RowBuilder) -> Result<()> {
+    let mut frame = Frame::new(input);
     for step in steps {
         match step {
             OutputStep::Copy { start, end } => {

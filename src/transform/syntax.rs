@@ -43,7 +43,17 @@ pub struct Select {
     pub from: Input,
     /// What a column may be qualified with.
     pub qualifiers: Vec<String>,
+    /// Each may read the columns of those before it.
+    pub unnests: Vec<Unnest>,
     pub filter: Option<SyntaxNode>,
+}
+
+#[derive(Debug)]
+pub struct Unnest {
+    pub list: SyntaxNode,
+    pub alias: String,
+    /// The item's, and with ORDINALITY the position's.
+    pub columns: Vec<Name>,
 }
 
 /// What follows FROM. Joins and aggregations would be further kinds of input.

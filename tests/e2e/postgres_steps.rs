@@ -130,6 +130,7 @@ impl Writer {
                     undone: 0,
                     block: 1,
                     vid,
+                    item: 0,
                     cause: Cause::Block,
                 },
                 unix_millis: 0,

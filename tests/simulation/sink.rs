@@ -101,6 +101,7 @@ impl ModelSink {
             undone: 0,
             block: load.block,
             vid: 0,
+            item: 0,
             cause: Cause::Load,
         };
         for entry in Arc::make_mut(self.open.rows.entry(feed.clone()).or_default()).values_mut() {

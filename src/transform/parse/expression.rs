@@ -7,7 +7,7 @@ use sqlparser::ast::{
 use sqlparser::keywords::Keyword;
 
 use super::node::{call, cast, column, leaf, literal, negate, typed_literal, unit};
-use super::tokens::{IN_THE_SINK, Tokens, dotted};
+use super::tokens::{IN_THE_SINK, Tokens, UNNEST_FORM, dotted};
 use crate::model::{Error, Result};
 use crate::transform::functions;
 use crate::transform::limits::DEPTH;
@@ -406,6 +406,12 @@ impl ExpressionReader<'_> {
                 .tokens
                 .refuse(at, &format!("the aggregate {name}"))
                 .remedy(IN_THE_SINK));
+        }
+        if name == "UNNEST" {
+            return Err(self
+                .tokens
+                .refuse(at, "this use of UNNEST")
+                .remedy(UNNEST_FORM));
         }
         functions::check_name(&name).map_err(|error| self.tokens.sql.point(at, error))?;
         let unusual = || {

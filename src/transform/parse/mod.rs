@@ -5,6 +5,7 @@ mod json;
 mod node;
 mod query;
 mod tokens;
+mod unnest;
 
 use std::rc::Rc;
 

@@ -4,14 +4,15 @@ use std::collections::HashMap;
 use std::rc::Rc;
 
 use sqlparser::ast::{
-    self, SelectItem, SelectItemQualifiedWildcardKind, SetExpr, SetOperator, SetQuantifier,
-    TableFactor,
+    self, JoinConstraint, JoinOperator, SelectItem, SelectItemQualifiedWildcardKind, SetExpr,
+    SetOperator, SetQuantifier, TableFactor,
 };
 use sqlparser::keywords::Keyword;
 use sqlparser::tokenizer::Location;
 
 use super::expression::ExpressionReader;
 use super::tokens::{IN_THE_SINK, Tokens, dotted};
+use super::unnest;
 use crate::model::Result;
 use crate::transform::limits::{ARMS, NESTING};
 use crate::transform::syntax::{Input, OutputItem, Query, Select, SyntaxNode};
@@ -180,20 +181,24 @@ impl<'a> QueryReader<'a> {
                 .refuse(self.tokens.start(other), "JOIN")
                 .remedy(IN_THE_SINK)
         };
-        let table = match &select.from[..] {
-            [] => {
-                return Err(self
-                    .tokens
-                    .sql
-                    .error(at, "this SELECT has no FROM")
-                    .remedy("name the source or transform that it reads"));
+        let mut tables = Vec::new();
+        for table in &select.from {
+            tables.push(&table.relation);
+            for other in &table.joins {
+                if other.join_operator != JoinOperator::CrossJoin(JoinConstraint::None) {
+                    return Err(join(&other.relation));
+                }
+                tables.push(&other.relation);
             }
-            [table] => table
-                .joins
-                .first()
-                .map_or(Ok(&table.relation), |other| Err(join(&other.relation)))?,
-            [_, other, ..] => return Err(join(&other.relation)),
+        }
+        let Some((table, others)) = tables.split_first() else {
+            let error = self.tokens.sql.error(at, "this SELECT has no FROM");
+            return Err(error.remedy("name the source or transform that it reads"));
         };
+        let unnests = others
+            .iter()
+            .map(|other| unnest::read(self.tokens, other)?.ok_or_else(|| join(other)));
+        let unnests = unnests.collect::<Result<_>>()?;
         let (from, qualifiers) = self.input(table, at)?;
         Ok(Select {
             at,
@@ -204,6 +209,7 @@ impl<'a> QueryReader<'a> {
                 .collect::<Result<_>>()?,
             from,
             qualifiers,
+            unnests,
             filter: select
                 .selection
                 .as_ref()
@@ -270,17 +276,9 @@ impl<'a> QueryReader<'a> {
                 node: self.expression(expr)?,
                 alias: None,
             },
-            SelectItem::ExprWithAlias { alias, .. }
-                if alias.value.is_empty() || alias.value.contains(char::is_control) =>
-            {
-                return Err(self.tokens.sql.error(
-                    alias.span.start,
-                    "a column's name is empty or has a control character",
-                ));
-            }
             SelectItem::ExprWithAlias { expr, alias } => OutputItem::Value {
                 node: self.expression(expr)?,
-                alias: Some(alias.value.clone()),
+                alias: Some(self.tokens.column_name(alias)?),
             },
             SelectItem::Wildcard(_) => OutputItem::Star { qualifier: None },
             SelectItem::QualifiedWildcard(SelectItemQualifiedWildcardKind::ObjectName(name), _) => {

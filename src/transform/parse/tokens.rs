@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::fmt::Display;
 
-use sqlparser::ast::{Expr, ObjectName, ObjectNamePart, Spanned};
+use sqlparser::ast::{Expr, Ident, ObjectName, ObjectNamePart, Spanned};
 use sqlparser::dialect::Dialect;
 use sqlparser::keywords::Keyword;
 use sqlparser::parser::{Parser, ParserError};
@@ -16,6 +16,9 @@ use crate::transform::sql::Sql;
 use crate::transform::syntax::Name;
 
 pub const IN_THE_SINK: &str = "a transform sees one row at a time; deliver the rows, and do this in a view in the sink (see docs/sql.md)";
+
+pub const UNNEST_FORM: &str =
+    "write FROM stream CROSS JOIN UNNEST(array) WITH ORDINALITY AS u (item, n)";
 
 #[derive(Debug)]
 struct Flink;
@@ -111,9 +114,11 @@ impl<'a> Tokens<'a> {
                     open = open.saturating_sub(1);
                     continue;
                 }
-                (_, name @ ("JOIN" | "MATCH_RECOGNIZE"), _) | (_, name @ "UNNEST", "(") => {
-                    name.to_owned()
+                ("CROSS", "JOIN", "UNNEST") | ("," | "JOIN", "UNNEST", "(") => continue,
+                (_, "JOIN", "UNNEST") | (_, "UNNEST", "(") => {
+                    return Err(self.refuse(at, "this use of UNNEST").remedy(UNNEST_FORM));
                 }
+                (_, name @ ("JOIN" | "MATCH_RECOGNIZE"), _) => name.to_owned(),
                 (_, name @ ("GROUP" | "ORDER"), "BY") => format!("{name} BY"),
                 ("," | "SELECT", "FROM", _) => {
                     let error = self.sql.error(at, "expected a column, found: FROM");
@@ -181,6 +186,14 @@ impl<'a> Tokens<'a> {
 
     pub fn refuse(&self, at: Location, name: &str) -> Error {
         self.sql.error(at, format!("{name} is not supported"))
+    }
+
+    pub fn column_name(&self, name: &Ident) -> Result<String> {
+        if name.value.is_empty() || name.value.contains(char::is_control) {
+            let message = "a column's name is empty or has a control character";
+            return Err(self.sql.error(name.span.start, message));
+        }
+        Ok(name.value.clone())
     }
 
     pub fn too_deep(&self, at: Location) -> Error {

@@ -23,7 +23,11 @@ SELECT * FROM t ^FETCH FIRST 5 ROWS ONLY => FETCH is not supported
 SELECT * FROM t ^HAVING flag => HAVING is not supported
 SELECT * FROM t ^UNION SELECT * FROM other => write UNION ALL
 SELECT * FROM t ^EXCEPT SELECT * FROM other => EXCEPT is not supported
-SELECT * FROM t, ^UNNEST(tags) AS u (tag) => UNNEST is not supported
+SELECT ^UNNEST(tags) FROM t => CROSS JOIN UNNEST(array)
+SELECT * FROM t LEFT ^JOIN UNNEST(tags) AS u (tag) ON TRUE => CROSS JOIN UNNEST(array)
+SELECT * FROM t CROSS ^JOIN other => JOIN is not supported
+SELECT * FROM t, ^UNNEST(tags) WITH ORDINALITY AS u (tag) => needs two names
+SELECT * FROM t, ^UNNEST(tags, amounts) AS u (tag) => takes one array
 ^WITH RECURSIVE r AS (SELECT * FROM r) SELECT * FROM r => WITH RECURSIVE
 SELECT * FROM t WHERE id IN (^SELECT id FROM other) => a subquery outside FROM
 SELECT ^small & 1 FROM t => the operator &
@@ -62,6 +66,10 @@ SELECT id FROM (SELECT id, RAND() AS r FROM t) WHERE ^r < 0.5 => chance
 SELECT id, ^name AS _gs_gid FROM t => writes the column `_gs_gid` itself
 SELECT id FROM t UNION ALL ^SELECT id, vid FROM t => has 2 columns
 SELECT id, small FROM t UNION ALL SELECT id, ^name FROM t => column `small` is STRING here
+SELECT * FROM t, UNNEST(^name) AS u (tag) => UNNEST needs an ARRAY
+SELECT * FROM t, UNNEST(tags) AS u (^name) => already a column `name`
+SELECT ^t.tag FROM t, UNNEST(tags) AS u (tag) => there is no column `tag`
+SELECT * FROM t, UNNEST(ARRAY[^RAND()]) AS u (r) => chance
 SELECT id, ^1e200000 FROM t => 131072 digits
 ";
 

@@ -6,6 +6,7 @@ mod goldsky;
 mod json;
 mod keys;
 mod oracle;
+mod unnest;
 mod values;
 
 use graphtap::model::{Column, Result, Row, RowBuilder, Scalar, Type, Value};

@@ -55,6 +55,7 @@ pub fn delete(shape: &Shape, end: &LoadEnd) -> Result<Change> {
             undone: 0,
             block: end.load.block,
             vid: 0,
+            item: 0,
             cause: Cause::Load,
         },
         unix_millis: chrono::Utc::now().timestamp_millis(),
