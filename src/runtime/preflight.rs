@@ -61,16 +61,27 @@ impl Preflight {
                 Err(error) => drop(unresolved.insert(subgraph, error)),
             }
         }
-        let checks = pipeline.destinations.iter().map(|destination| {
+        let mut checks = Vec::new();
+        for destination in &pipeline.destinations {
             let read = pipeline.subgraphs_of(&destination.sinks).into_iter();
             let problems = read.filter_map(|subgraph| unresolved.get(subgraph).cloned());
-            preflight.check_destination(pipeline, destination, problems.collect())
-        });
-        preflight.destinations = join_all(checks).await;
+            checks.push(
+                preflight
+                    .bind(pipeline, destination, problems.collect())
+                    .await,
+            );
+        }
+        let streams = checks.iter().flat_map(|check| &check.plan.streams);
+        let bindings = Vec::from_iter(streams.map(|stream| stream.current.clone()));
+        let checks = (pipeline.destinations.iter().zip(checks))
+            .map(|(destination, check)| preflight.check_sink(pipeline, destination, check));
+        let problems;
+        (preflight.destinations, (preflight.shards, problems)) =
+            tokio::join!(join_all(checks), check_shards(pipeline, &bindings));
         if !preflight.resolution.is_empty() {
             preflight.check_identity(pipeline).await?;
         }
-        preflight.check_shards(pipeline).await;
+        preflight.problems.extend(problems);
         Ok(preflight)
     }
 
@@ -86,7 +97,7 @@ impl Preflight {
             .collect()
     }
 
-    async fn check_destination(
+    async fn bind(
         &self,
         pipeline: &Pipeline,
         destination: &Destination,
@@ -105,6 +116,15 @@ impl Preflight {
                 Err(_) => check.problems = self.binding_problems(pipeline, destination),
             }
         }
+        check
+    }
+
+    async fn check_sink(
+        &self,
+        pipeline: &Pipeline,
+        destination: &Destination,
+        mut check: DestinationCheck,
+    ) -> DestinationCheck {
         let feeds = Vec::from_iter(check.plan.feeds().cloned());
         let look = async {
             let connect = async {
@@ -165,45 +185,6 @@ impl Preflight {
         }
     }
 
-    async fn check_shards(&mut self, pipeline: &Pipeline) {
-        let source = &pipeline.source;
-        let mut tables: BTreeMap<&str, BTreeSet<Tapped>> = BTreeMap::new();
-        for stream in self
-            .destinations
-            .iter()
-            .flat_map(|check| &check.plan.streams)
-        {
-            let Binding {
-                key,
-                deployment,
-                mappings,
-            } = &stream.current;
-            let read = Vec::from_iter(mappings.iter().map(|mapping| mapping.table));
-            tables
-                .entry(&deployment.key.shard)
-                .or_default()
-                .extend(Tapped::needed_for(deployment, &read));
-            if key.confirmations > 0 {
-                let state = source.state(deployment).await;
-                let refusal =
-                    state.and_then(|state| state.map_or(Ok(()), |state| state.allows(key)));
-                self.problems.extend(refusal.err());
-            }
-        }
-        if tables.is_empty() {
-            tables.insert(&source.primary().name, BTreeSet::new());
-        }
-        for (shard, tables) in tables {
-            match async { source.shard(shard)?.preflight(&tables).await }.await {
-                Ok(mut findings) => {
-                    self.problems.append(&mut findings.problems);
-                    self.shards.insert(shard.into(), findings);
-                }
-                Err(error) => self.problems.push(error),
-            }
-        }
-    }
-
     /// For each destination that could be asked.
     pub async fn forecasts(&self, pipeline: &Pipeline) -> Result<Vec<DestinationForecast>> {
         let mut forecasts = Vec::new();
@@ -219,6 +200,43 @@ impl Preflight {
         }
         Ok(forecasts)
     }
+}
+
+/// The findings for each shard in use, and apart from them the problems of all.
+async fn check_shards(
+    pipeline: &Pipeline,
+    bindings: &[Binding],
+) -> (BTreeMap<String, Findings>, Vec<Error>) {
+    let (source, mut shards, mut problems) = (&pipeline.source, BTreeMap::new(), Vec::new());
+    let mut tables: BTreeMap<&str, BTreeSet<Tapped>> = BTreeMap::new();
+    for Binding {
+        key,
+        deployment,
+        mappings,
+    } in bindings
+    {
+        let read = Vec::from_iter(mappings.iter().map(|mapping| mapping.table));
+        let tapped = tables.entry(&deployment.key.shard).or_default();
+        tapped.extend(Tapped::needed_for(deployment, &read));
+        if key.confirmations > 0 {
+            let state = source.state(deployment).await;
+            let refusal = state.and_then(|state| state.map_or(Ok(()), |state| state.allows(key)));
+            problems.extend(refusal.err());
+        }
+    }
+    if tables.is_empty() {
+        tables.insert(&source.primary().name, BTreeSet::new());
+    }
+    for (shard, tables) in tables {
+        match async { source.shard(shard)?.preflight(&tables).await }.await {
+            Ok(mut findings) => {
+                problems.append(&mut findings.problems);
+                shards.insert(shard.into(), findings);
+            }
+            Err(error) => problems.push(error),
+        }
+    }
+    (shards, problems)
 }
 
 pub(super) async fn inexact_feeds(

@@ -1,6 +1,7 @@
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
+use std::task::Context;
 use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
@@ -124,7 +125,7 @@ impl Source for PostgresSource {
             self.chunk_rows,
         );
         let (chunks, mut received) = mpsc::channel(1);
-        tokio::spawn(async move {
+        let reader = async move {
             let read = async {
                 let shard = shard?;
                 let client = shard.db.dedicated().await?;
@@ -136,8 +137,14 @@ impl Source for PostgresSource {
                 // No one may be listening any more.
                 let _ = chunks.send(Err(error)).await;
             }
-        });
-        stream::poll_fn(move |context| received.poll_recv(context)).boxed()
+        };
+        // Every stream of a first start has a scan, and each would open a connection at once.
+        let mut unstarted = Some(reader);
+        let poll = move |context: &mut Context<'_>| {
+            unstarted.take().map(tokio::spawn);
+            received.poll_recv(context)
+        };
+        stream::poll_fn(poll).boxed()
     }
 
     fn read_blocks(

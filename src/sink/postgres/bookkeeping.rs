@@ -5,6 +5,7 @@ use std::sync::{Arc, LazyLock};
 use serde::{Deserialize, Serialize};
 use tokio_postgres::error::SqlState;
 
+use super::catalog;
 use super::ddl::create_schema;
 use super::errors::explain;
 use super::request::{Param, Request, requirement};
@@ -129,9 +130,7 @@ fn fenced() -> Error {
 }
 
 pub async fn has_table(session: &mut Session, name: &str) -> Result<bool> {
-    let sql = "select 'true' from pg_tables where schemaname = 'graphtap' and tablename = $1";
-    let request = Request::reused(sql, [Param::text(name)]);
-    Ok(session.json::<Option<bool>>([request]).await?.is_some())
+    catalog::exists(session, "graphtap", name).await
 }
 
 pub async fn checkpoint(session: &mut Session, pipeline: &str) -> Result<Option<String>> {

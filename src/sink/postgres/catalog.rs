@@ -21,6 +21,11 @@ static DESCRIBE: LazyLock<Arc<str>> = LazyLock::new(|| {
     sql.replace("{is_child}", IS_CHILD).into()
 });
 
+/// With parameters of its own, [`DESCRIBE`] would be planned anew for each of its first five runs,
+/// which takes ten times as long as to run it.
+const NAME_TABLE: &str =
+    "select set_config('graphtap.schema', $1, true), set_config('graphtap.table', $2, true)";
+
 #[derive(Deserialize)]
 struct Description {
     oid: u32,
@@ -146,10 +151,20 @@ pub fn quoted_name(schema: &str, table: &str) -> String {
     format!("{}.{}", ident(schema), ident(table))
 }
 
+pub async fn exists(session: &mut Session, schema: &str, table: &str) -> Result<bool> {
+    let sql = "select exists (select from pg_class c join pg_namespace n on n.oid = relnamespace
+                              where nspname = $1::name and relname = $2::name)::text";
+    let request = Request::reused(sql, [schema, table].map(Param::text));
+    session.json([request]).await
+}
+
 /// The table, without its registrations.
 pub async fn describe(session: &mut Session, schema: &str, table: &str) -> Result<Option<Table>> {
-    let request = Request::reused(DESCRIBE.clone(), [schema, table].map(Param::text));
-    let Some(found) = session.json::<Option<Description>>([request]).await? else {
+    let requests = [
+        Request::reused(NAME_TABLE, [schema, table].map(Param::text)),
+        Request::reused(DESCRIBE.clone(), []),
+    ];
+    let Some(found) = session.json::<Option<Description>>(requests).await? else {
         return Ok(None);
     };
     if !found.is_table {

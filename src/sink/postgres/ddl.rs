@@ -5,7 +5,7 @@ use std::sync::{Arc, LazyLock};
 use regex::Regex;
 use tokio_postgres::error::SqlState;
 
-use super::catalog::{Details, Target, quoted_name};
+use super::catalog::{self, Details, Target, quoted_name};
 use super::errors::explain;
 use super::merge::WORK_MEM;
 use super::request::{Param, Request};
@@ -60,7 +60,7 @@ pub fn unknown_columns(feeds: &[Arc<Feed>]) -> Vec<Error> {
     problems
 }
 
-pub async fn check_names(session: &mut Session, feed: &Feed) -> Result<()> {
+pub fn check_names(feed: &Feed) -> Result<()> {
     let options = options(feed)?;
     let columns = feed.shape.columns.iter().map(|column| &column.name);
     let mut all = [&options.schema, &options.table].into_iter().chain(columns);
@@ -71,15 +71,17 @@ pub async fn check_names(session: &mut Session, feed: &Feed) -> Result<()> {
         let remedy = format!("use a name of 1 to {MAX_NAME_BYTES} bytes");
         return Err(Error::definite(cause).remedy(remedy).at(place(feed)));
     }
-    let schema = options.schema.as_str();
-    let is_graph_nodes =
-        "select from pg_tables where schemaname = 'public' and tablename = 'deployment_schemas'";
+    Ok(())
+}
+
+pub async fn check_schema(session: &mut Session, feed: &Feed) -> Result<()> {
+    let schema = options(feed)?.schema.as_str();
     let owner = if schema == "graphtap" {
         "graphtap"
     } else if schema.starts_with("pg_") || schema == "information_schema" {
         "Postgres"
     } else if (GRAPH_NODES.as_ref()).is_none_or(|own| own.is_match(&feed.target))
-        && session.exists(is_graph_nodes).await?
+        && catalog::exists(session, "public", "deployment_schemas").await?
     {
         "graph-node"
     } else {

@@ -1,7 +1,8 @@
--- The table $1.$2 as JSON, from one snapshot. catalog.rs fills in the words in braces.
+-- A table as JSON, from one snapshot. catalog.rs names the table, and fills in the words in braces.
 with recursive root as (
   select c.* from pg_class c join pg_namespace n on n.oid = c.relnamespace
-  where n.nspname = $1::name and c.relname = $2::name),
+  where n.nspname = current_setting('graphtap.schema')::name
+    and c.relname = current_setting('graphtap.table')::name),
 tree as (
   select oid, relkind, relpersistence from root
   union all

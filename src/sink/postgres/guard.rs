@@ -110,7 +110,15 @@ impl Guard {
     }
 
     pub fn check(&self, all_signatures: bool) -> Request {
-        let parts = self.tables.iter().flat_map(|(table, parts)| {
+        self.check_some(self.tables.iter(), all_signatures)
+    }
+
+    fn check_some<'a>(
+        &self,
+        tables: impl Iterator<Item = (&'a String, &'a Vec<Part>)>,
+        all_signatures: bool,
+    ) -> Request {
+        let parts = tables.flat_map(|(table, parts)| {
             let signed = all_signatures || self.written.contains(table);
             parts.iter().map(move |part| Part {
                 signature: part.signature.clone().filter(|_| signed),
@@ -134,7 +142,8 @@ impl Guard {
             session.run(lock).await?;
         }
         tables.iter().for_each(|table| self.note_write(table));
-        session.queue(self.check(false)).await
+        let locked = tables.iter().filter_map(|t| self.tables.get_key_value(*t));
+        session.queue(self.check_some(locked, true)).await
     }
 
     /// Accepts the locked tables as they now are.

@@ -1,6 +1,6 @@
 //! What the table protocol asks of Postgres, each part handed to the file that has its SQL.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -31,6 +31,8 @@ pub struct PostgresStore {
     context: Context,
     claimed: bool,
     guard: Guard,
+    /// The tables that have been found to belong to no one else.
+    permitted: HashSet<String>,
     /// The types that `schema_override` names, by name and by the type that is cast to it.
     resolved: HashMap<(String, Type), SqlType>,
     /// By feed, and by whether it writes to the staging table.
@@ -46,6 +48,7 @@ impl PostgresStore {
             context: context.clone(),
             claimed: false,
             guard: Guard::default(),
+            permitted: HashSet::new(),
             resolved: HashMap::new(),
             writers: HashMap::new(),
             merges: Vec::new(),
@@ -188,8 +191,12 @@ impl Tables for PostgresStore {
 
     async fn describe(&mut self, feed: &Feed) -> Result<Option<Table>> {
         let (options, claimed) = (options(feed)?, self.claimed);
-        let session = self.at(feed);
-        ddl::check_names(session, feed).await?;
+        let session = self.session.at(place(feed));
+        ddl::check_names(feed)?;
+        if !self.permitted.contains(&feed.target) {
+            ddl::check_schema(session, feed).await?;
+            self.permitted.insert(feed.target.clone());
+        }
         let mut found = catalog::describe(session, &options.schema, &options.table).await?;
         if let Some(table) = &mut found
             && (claimed || bookkeeping::has_table(session, "feeds").await?)

@@ -8,31 +8,34 @@ use crate::model::{Block, Deployment, Error, Head, Result, Xid};
 use crate::source::connections::lsn;
 use crate::source::contract::SourceState;
 
-/// `earliest_block_number` begins at the block before the start block, and only pruning raises it.
-/// But a graft or a copy takes its base's, so the start block that counts is that of the first
+/// The start block of the graft or copy `$1`.
+///
+/// It takes its base's `earliest_block_number`, so the start block that counts is that of the first
 /// deployment in the line. If that one is removed or in another shard, the last one that can be
 /// found stands in, provided that it began where the line did: its start block is still the
-/// earliest, is below the graft, and is no coincidence of pruning.
-const PRUNED: &str = "h.block_number is not null and d.earliest_block_number > 1 + case
-    when d.graft_base is null then coalesce(m.start_block_number, -1) else (
-      with recursive line as (
-        select d.id, d.subgraph, d.graft_base, d.graft_block_number, 0 as depth
-        union all
-        select b.id, b.subgraph, b.graft_base, b.graft_block_number, depth + 1
-          from line l join subgraphs.deployment b on b.subgraph = l.graft_base and b.id <> l.id
-         where depth < 1000)
-      select coalesce(case when l.graft_base is null
-                             or b.start_block_number = d.earliest_block_number
-                                and b.start_block_number < l.graft_block_number
-                                and (l.graft_base = l.subgraph or b.history_blocks = 2147483647)
-                           then b.start_block_number end, -1)
-        from line l left join subgraphs.subgraph_manifest b using (id) order by depth desc limit 1) end";
+/// earliest, `$2`, is below the graft, and is no coincidence of pruning.
+const INHERITED_START: &str = "
+    with recursive line as (
+      select id, subgraph, graft_base, graft_block_number, 0 as depth
+        from subgraphs.deployment where id = $1
+      union all
+      select b.id, b.subgraph, b.graft_base, b.graft_block_number, depth + 1
+        from line l join subgraphs.deployment b on b.subgraph = l.graft_base and b.id <> l.id
+       where depth < 1000)
+    select (select case when l.graft_base is null
+                          or b.start_block_number = $2
+                             and b.start_block_number < l.graft_block_number
+                             and (l.graft_base = l.subgraph or b.history_blocks = 2147483647)
+                        then b.start_block_number end
+              from line l left join subgraphs.subgraph_manifest b using (id)
+             order by depth desc limit 1)::int4";
 
-/// Whether a graph-node with the faulty prune rebuild may have had this deployment. Only making a
-/// deployment records a version.
-const PREDATES_FIX: &str = "exists (
+/// Finds a row if a graph-node with the faulty prune rebuild may have had the deployment `$1`. Only
+/// making a deployment records a version.
+const PREDATES_FIX: &str = "
     select from subgraphs.graph_node_versions v
-     where (major, minor, patch) < (0, 41, 2) and v.id = coalesce(m.graph_node_version_id, v.id))";
+     where (major, minor, patch) < (0, 41, 2) and v.id = coalesce(
+             (select graph_node_version_id from subgraphs.subgraph_manifest where id = $1), v.id)";
 
 /// Whether graph-node's record of its prunes can be read, and the age of the first sign that a
 /// graph-node without the fault has run: its version, or a view that came with 0.42.
@@ -59,21 +62,21 @@ const REORG_THRESHOLD: Block = 250;
 
 /// `None` once the deployment is removed.
 pub async fn read(client: &Client, deployment: &Deployment) -> Result<Option<SourceState>> {
-    let sql = format!(
-        "select h.block_number::int4, encode(h.block_hash, 'hex'), d.reorg_count, d.max_reorg_depth,
-                d.earliest_block_number, {PRUNED},
+    let sql = "
+         select h.block_number::int4, encode(h.block_hash, 'hex'), d.reorg_count, d.max_reorg_depth,
+                d.earliest_block_number, m.start_block_number::int4,
                 coalesce(m.history_blocks, 2147483647), pg_current_wal_insert_lsn(),
                 (extract(epoch from clock_timestamp()) * 1000)::int8,
                 (extract(epoch from pg_postmaster_start_time()) * 1000000)::int8,
                 ('x' || left(pg_walfile_name(pg_current_wal_lsn()), 8))::bit(32)::int4,
-                pg_snapshot_xmin(pg_current_snapshot())::xid::text::oid, {PREDATES_FIX}
+                pg_snapshot_xmin(pg_current_snapshot())::xid::text::oid,
+                d.graft_base is not null
            from subgraphs.head h
            join subgraphs.deployment d using (id)
            left join subgraphs.subgraph_manifest m using (id)
-          where h.id = $1"
-    );
+          where h.id = $1";
     let id = deployment.key.id;
-    let rows = client.query_typed(&sql, &[(&id, Type::INT4)]).await;
+    let rows = client.query_typed(sql, &[(&id, Type::INT4)]).await;
     let Some(row) = rows.map_err(classify)?.pop() else {
         return Ok(None);
     };
@@ -83,7 +86,7 @@ pub async fn read(client: &Client, deployment: &Deployment) -> Result<Option<Sou
         reorgs: column(&row, 2)?,
         deepest_reorg: column(&row, 3)?,
         earliest: column(&row, 4)?,
-        pruned: column(&row, 5)?,
+        pruned: false,
         history_blocks: column(&row, 6)?,
         lsn: lsn(&row, 7)?,
         unix_millis: column(&row, 8)?,
@@ -91,7 +94,15 @@ pub async fn read(client: &Client, deployment: &Deployment) -> Result<Option<Sou
         timeline: column(&row, 10)?,
         xid: Xid(column(&row, 11)?),
     };
-    if let (true, true, Some(head)) = (state.pruned, column(&row, 12)?, &state.head) {
+    let mut start: Option<Block> = column(&row, 5)?;
+    if column(&row, 12)? {
+        let parameters = [(&id as _, Type::INT4), (&state.earliest as _, Type::INT4)];
+        let row = client.query_typed_one(INHERITED_START, &parameters).await;
+        start = column(&row.map_err(classify)?, 0)?;
+    }
+    // `earliest_block_number` begins at the block before the start block, and only pruning raises it.
+    state.pruned = state.head.is_some() && state.earliest > start.unwrap_or(-1).saturating_add(1);
+    if let (true, Some(head)) = (state.pruned, &state.head) {
         let damaged = last_damaged_block(client, id, &state).await?;
         state.earliest = (state.earliest).max(damaged.unwrap_or_default().min(head.block));
     }
@@ -110,6 +121,10 @@ async fn last_damaged_block(
     id: i32,
     state: &SourceState,
 ) -> Result<Option<Block>> {
+    let faulty = client.query_typed(PREDATES_FIX, &[(&id, Type::INT4)]).await;
+    if faulty.map_err(classify)?.is_empty() {
+        return Ok(None);
+    }
     let fix = client.query_typed_one(FIX, &[]).await.map_err(classify)?;
     let fix_age: Option<i32> = column(&fix, 1)?;
     if column(&fix, 0)? {
