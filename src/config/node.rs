@@ -1,6 +1,8 @@
 //! The YAML tree, which serde can read. A scalar becomes whatever its field asks for, quoted or not; old
 //! spellings of keys are accepted; and every error gets the place of its node.
 
+use std::time::Duration;
+
 use inflector::cases::snakecase::to_snake_case;
 use serde::de::value::{MapAccessDeserializer, MapDeserializer, SeqDeserializer, StrDeserializer};
 use serde::de::{Deserialize, Deserializer, Error, IntoDeserializer, Visitor};
@@ -69,6 +71,13 @@ impl Node {
     /// Fails at the value of `key`.
     pub fn refuse<T>(&self, key: &str, message: &str, remedy: &str) -> Result<T, Problem> {
         Err(Problem::new(message).remedy(remedy).at(self.place_of(key)))
+    }
+
+    /// The value of `key` as a duration. As in Flink, a bare number is milliseconds.
+    pub fn duration(&self, key: &str, value: &str) -> Result<Duration, Problem> {
+        let millis = value.parse().map(Duration::from_millis);
+        let parsed = millis.or_else(|_| humantime::parse_duration(value));
+        parsed.or_else(|_| self.refuse(key, "expected a duration", "write it as `30s`"))
     }
 
     /// The value of `key`, unless it is blank or could not be stored as a name.

@@ -1,10 +1,9 @@
 //! Delivers blocks and reverts, from the log or from the tables.
 
-use super::replica::Replica;
-
 use super::feeds::Provenance;
 use super::older_versions::OlderVersions;
 use super::reconcile::Invalid;
+use super::replica::Replica;
 use super::writer::Uncommitted;
 use crate::interpret::{
     DeploymentTransaction, EntityDeltas, HeadMove, ReloadReason, Transaction, VersionEvent,

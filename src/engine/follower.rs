@@ -271,6 +271,10 @@ impl Follower {
         self.unverified
     }
 
+    pub fn has_applied_unverified(&self) -> bool {
+        self.unverified.is_some_and(|unverified| unverified.applied)
+    }
+
     pub fn mark_verified(&mut self) {
         self.unverified = None;
     }

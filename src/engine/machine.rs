@@ -1,17 +1,17 @@
 //! Handles events, and decides what to do next.
 
-use super::replica::{Due, Replica};
-use super::{delivery, loading};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::consent::Loss;
 use super::event::{Event, Needs, Retain, Settings, WalRequest};
 use super::reconcile::Invalid;
+use super::replica::{Due, Replica};
 use super::report::{Counters, StreamReport};
 use super::state::StreamState;
 use super::streams::{Goals, StreamSet};
 use super::writer::{SinkWriter, Uncommitted, lower_to};
+use super::{delivery, loading};
 use crate::checkpoint::Checkpoint;
 use crate::interpret::ReloadReason;
 use crate::model::{Error, FeedId, Result};
@@ -247,10 +247,12 @@ impl Engine {
     /// Starts the loads that can start, resumes paused streams, and retires those that cannot go on.
     async fn check_source(&mut self) -> Result<()> {
         let (mut invalid, mut overwrites) = (Vec::new(), false);
-        for index in 0..self.replica.streams.running.len() {
+        let running = self.replica.streams.running.iter();
+        let deployments = Vec::from_iter(running.map(|stream| &*stream.feeds.deployment));
+        let states = self.replica.source.states(&deployments).await;
+        for (index, state) in states.into_iter().enumerate() {
             let stream = &mut self.replica.streams.running[index];
             stream.source_error = None;
-            let state = self.replica.source.state(&stream.feeds.deployment).await;
             let Some(state) = stream.tolerate(state)? else {
                 continue;
             };

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::consent::Loss;
 use super::event::Settings;
+use super::follower::Follower;
 use super::loss::Gate;
 use super::reconcile::Invalid;
 use super::streams::{StreamSet, former_states};
@@ -34,22 +35,52 @@ pub enum Due {
     Tick,
 }
 
+/// Whose log is verified.
+#[derive(PartialEq, Eq)]
+enum Verify {
+    /// That of the streams that it changed, so that readers do not wait for the idle ones.
+    Changed,
+    All,
+}
+
 impl Replica {
     pub fn check_soon(&mut self) {
         self.due = self.due.max(Due::Check);
     }
 
-    async fn flush(&mut self) -> Result<()> {
+    /// Writes the batches, and makes sure that the log which was read carried all of the tables.
+    async fn flush(&mut self, verify: Verify) -> Result<()> {
         self.writer.write_batches().await?;
+        let (mut streams, mut spans) = (Vec::new(), Vec::new());
         for stream in &mut self.streams.running {
-            stream.verify_wal(&*self.source).await?;
+            let changed = (stream.state.follower()).is_some_and(Follower::has_applied_unverified);
+            if (changed || verify == Verify::All)
+                && let Some(span) = stream.unverified()
+            {
+                spans.push(span);
+                streams.push(stream);
+            }
         }
-        Ok(())
+        let answers = self.source.covers(&spans).await;
+        (streams.into_iter().zip(answers))
+            .try_for_each(|(stream, covered)| stream.verify_wal(covered))
     }
 
     pub async fn commit(&mut self, flush: Flush) -> Result<()> {
-        self.flush().await?;
+        let verify = match flush {
+            Flush::Quick => Verify::Changed,
+            Flush::Durable | Flush::Final => Verify::All,
+        };
+        self.flush(verify).await?;
         self.writer.commit(self.streams.checkpoint(), flush).await?;
+        let mut followers = self
+            .streams
+            .running
+            .iter()
+            .filter_map(|s| s.state.follower());
+        if followers.any(|follower| follower.unverified().is_some()) {
+            self.writer.changed(Uncommitted::Lsn);
+        }
         for stream in self
             .streams
             .running
@@ -68,14 +99,15 @@ impl Replica {
     /// the publication and so hide a gap in the log that they came from, and a new slot waits for
     /// all open transactions, which are ours too if the sink is on that server.
     pub async fn commit_writes(&mut self) -> Result<()> {
+        self.flush(Verify::All).await?;
         match self.writer.uncommitted > Uncommitted::Lsn {
             true => self.commit(Flush::Quick).await,
-            false => self.flush().await,
+            false => Ok(()),
         }
     }
 
     pub async fn reconcile(&mut self, invalid: &[(usize, Invalid)]) -> Result<()> {
-        self.flush().await?;
+        self.flush(Verify::All).await?;
         self.reconcile_with(&self.streams.checkpoint(), invalid)
             .await
     }

@@ -95,6 +95,16 @@ impl StreamState {
         }
     }
 
+    /// The position to store. Log that had nothing for the stream counts only once it is verified.
+    pub fn verified_position(&self) -> Position {
+        let mut position = self.position().cloned().unwrap_or_default();
+        let unverified = self.follower().and_then(Follower::unverified);
+        if let Some(idle) = unverified.filter(|unverified| !unverified.applied) {
+            position.wal.lsn = idle.from;
+        }
+        position
+    }
+
     /// Of a stream that has begun.
     pub fn position_mut(&mut self) -> Option<&mut Position> {
         match self {

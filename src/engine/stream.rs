@@ -19,7 +19,7 @@ use crate::model::{
 };
 use crate::plan::Binding;
 use crate::sink::{Capabilities, Load, Sink};
-use crate::source::{SnapshotPoint, Source, SourceState, WalCoverage};
+use crate::source::{SnapshotPoint, Source, SourceState, WalCoverage, WalSpan};
 
 /// How many reverts the report lists.
 const RECENT_REVERTS: usize = 128;
@@ -79,7 +79,7 @@ impl SubgraphStream {
             key: self.key.clone(),
             deployment: self.deployment().clone(),
             phase: self.state.phase(),
-            position: self.state.position().cloned().unwrap_or_default(),
+            position: self.state.verified_position(),
             feeds: self
                 .feeds
                 .iter()
@@ -410,7 +410,9 @@ impl SubgraphStream {
     /// Catches up from the tables if they allow it. If not, the log will do.
     async fn skip_wal(&mut self, state: &SourceState, source: &dyn Source) -> Result<()> {
         // Moving the position on would hide a gap in the log that was read so far.
-        self.verify_wal(source).await?;
+        for covered in source.covers(self.unverified().as_slice()).await {
+            self.verify_wal(covered)?;
+        }
         let follower = self.state.follower_mut();
         let Some(follower) =
             follower.filter(|follower| follower.follows_wal() && follower.may_catch_up(state))
@@ -427,21 +429,21 @@ impl SubgraphStream {
         Ok(())
     }
 
-    /// Makes sure that the log which was read carried all of the tables. A prune rebuild that no
-    /// guard saw leaves no sign in it. This must come before what was read is committed.
-    pub async fn verify_wal(&mut self, source: &dyn Source) -> Result<()> {
-        let follower = self.state.follower_mut();
-        let Some((unverified, follower)) = follower.and_then(|f| Some((f.unverified()?, f))) else {
+    /// The log that has been read, but not yet shown to have carried all of the tables.
+    pub fn unverified(&self) -> Option<WalSpan> {
+        Some(WalSpan {
+            since: self.state.follower()?.unverified()?.from,
+            deployment: self.feeds.deployment.clone(),
+            tables: self.feeds.tables(),
+        })
+    }
+
+    /// Takes the source's answer about that log.
+    pub fn verify_wal(&mut self, covered: Result<bool>) -> Result<()> {
+        let Some(follower) = self.state.follower_mut() else {
             return Ok(());
         };
-        let error = match source
-            .covers(
-                &self.feeds.deployment,
-                &self.feeds.tables(),
-                unverified.from,
-            )
-            .await
-        {
+        let error = match covered {
             Ok(true) => {
                 follower.mark_verified();
                 return Ok(());
@@ -453,7 +455,7 @@ impl SubgraphStream {
             Err(error) => error,
         };
         // Changes that were written can be taken back only by dropping the sink's transaction.
-        match unverified.applied {
+        match follower.has_applied_unverified() {
             true => Err(error.in_source()),
             false => self.tolerate::<()>(Err(error)).map(drop),
         }

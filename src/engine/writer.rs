@@ -105,7 +105,10 @@ impl SinkWriter {
         self.advances += u64::from(moved);
         (self.uncommitted, self.changes_at_commit) = (Uncommitted::Nothing, self.batches.changes);
         if self.is_durable {
-            self.ticks_since_durable = 0;
+            // A quick commit leaves the places of idle streams as they were.
+            if flush != Flush::Quick {
+                self.ticks_since_durable = 0;
+            }
             self.has_delivered = self.batches.changes > 0;
             self.durable_lsns.clear();
             for stream in &checkpoint.streams {

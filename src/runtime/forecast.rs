@@ -7,7 +7,7 @@ use crate::engine::{Forecast, Loss, Observation, former_states};
 use crate::model::{Lsn, Result};
 use crate::plan::BoundPlan;
 use crate::sink::Destination;
-use crate::source::{Source, WalCoverage};
+use crate::source::{Source, WalCoverage, WalSpan};
 
 pub struct DestinationForecast {
     pub name: String,
@@ -78,7 +78,12 @@ async fn observe(
             .iter()
             .filter(|mapping| stream.feeds.iter().any(|feed| feed.id == mapping.feed.id));
         let tables = Vec::from_iter(stored.map(|mapping| mapping.table));
-        let covered = source.covers(deployment, &tables, position.wal.lsn).await?;
+        let span = WalSpan {
+            deployment: deployment.clone(),
+            tables,
+            since: position.wal.lsn,
+        };
+        let covered = source.covers(&[span]).await.pop().unwrap_or(Ok(false))?;
         let coverage = WalCoverage {
             generation,
             slot_from: slot.confirmed,

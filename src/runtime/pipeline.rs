@@ -7,7 +7,7 @@ use super::monitor::{Monitor, Report};
 use crate::checkpoint::{Checkpoint, StreamRecord};
 use crate::config::Secrets;
 use crate::engine::SourceStates;
-use crate::model::{Deployment, Error, Result};
+use crate::model::{Error, Result};
 use crate::pipeline::{Plan, SubgraphRef};
 use crate::plan::{BoundPlan, Deployments};
 use crate::sink::{Context, Destination, SinkPlan};
@@ -150,11 +150,11 @@ impl Pipeline {
 
     /// Of the deployments that are current in the plan.
     pub async fn states(&self, plan: &BoundPlan) -> Result<SourceStates> {
+        let deployments = Vec::from_iter(plan.streams.iter().map(|s| &*s.current.deployment));
         let mut states = SourceStates::new();
-        for stream in &plan.streams {
-            let deployment: &Deployment = &stream.current.deployment;
-            let state = self.source.state(deployment).await?;
-            states.extend(state.map(|state| (deployment.key.clone(), state)));
+        let found = self.source.states(&deployments).await;
+        for (deployment, state) in deployments.iter().zip(found) {
+            states.extend(state?.map(|state| (deployment.key.clone(), state)));
         }
         Ok(states)
     }

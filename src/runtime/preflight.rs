@@ -54,8 +54,10 @@ impl Preflight {
             name_is_taken: false,
         };
         let mut unresolved = BTreeMap::new();
-        for subgraph in pipeline.subgraphs() {
-            match pipeline.catalog.resolve(subgraph).await {
+        let subgraphs = Vec::from_iter(pipeline.subgraphs());
+        let answers = pipeline.catalog.resolve_all(&subgraphs).await?;
+        for (subgraph, answer) in subgraphs.into_iter().zip(answers) {
+            match answer {
                 Ok(found) => drop(preflight.resolution.insert(subgraph.label().into(), found)),
                 Err(error) if error.is_transient() => return Err(error),
                 Err(error) => drop(unresolved.insert(subgraph, error)),

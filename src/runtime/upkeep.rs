@@ -67,13 +67,13 @@ impl Upkeep<'_> {
         } = self.pipeline;
         desired.repairs = source.primary().link().promptly(store.repairs()).await?;
         let mut outcome = Ok(());
-        for subgraph in self.pipeline.subgraphs() {
-            match catalog
-                .shards()
-                .primary()
-                .promptly(catalog.resolve(subgraph))
-                .await
-            {
+        let (subgraphs, link) = (
+            Vec::from_iter(self.pipeline.subgraphs()),
+            catalog.shards().primary(),
+        );
+        let answers = link.promptly(catalog.resolve_all(&subgraphs)).await?;
+        for (subgraph, answer) in subgraphs.iter().zip(answers) {
+            match answer {
                 Ok(found) => drop(desired.resolution.insert(subgraph.label().into(), found)),
                 // A name that is gone for now keeps the deployment that it had.
                 Err(error) => outcome = Err(error),

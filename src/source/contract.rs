@@ -13,16 +13,20 @@ use crate::spill::Sorted;
 /// What the engine asks of the source, besides the log. Tables are indexes into the deployment's.
 #[async_trait]
 pub trait Source: Send + Sync {
-    /// `None` once the deployment is removed.
-    async fn state(&self, deployment: &Deployment) -> Result<Option<SourceState>>;
+    /// One answer for each deployment, at the cost of one. `None` once it is removed.
+    async fn states(&self, deployments: &[&Deployment]) -> Vec<Result<Option<SourceState>>>;
+
+    async fn state(&self, deployment: &Deployment) -> Result<Option<SourceState>> {
+        self.states(&[deployment]).await.pop().unwrap_or(Ok(None))
+    }
 
     /// Makes the log carry these tables from now on, and says since when it has.
     async fn tap(&self, deployment: &Deployment, tables: &[usize]) -> Result<WalCoverage>;
 
-    /// Whether the log has carried these tables without a break from `since` until now. A prune
-    /// rebuild that no guard saw leaves no sign in the log, so this is asked after reading from it
-    /// and before committing what was read.
-    async fn covers(&self, deployment: &Deployment, tables: &[usize], since: Lsn) -> Result<bool>;
+    /// For each span, whether the log has carried its tables without a break. A prune rebuild that
+    /// no guard saw leaves no sign in the log, so this is asked after reading from it and before
+    /// committing what was read.
+    async fn covers(&self, spans: &[WalSpan]) -> Vec<Result<bool>>;
 
     async fn snapshot_point(&self, deployment: &Deployment) -> Result<SnapshotPoint>;
 
@@ -116,6 +120,13 @@ pub struct WalCoverage {
     pub slot_from: Lsn,
     /// Before this, the log may lack changes to the tables.
     pub tables_from: Lsn,
+}
+
+/// The log of some tables, from a place until now.
+pub struct WalSpan {
+    pub deployment: Arc<Deployment>,
+    pub tables: Vec<usize>,
+    pub since: Lsn,
 }
 
 /// A state of the tables, and where the log takes over from it: `state` includes every transaction

@@ -14,7 +14,7 @@ mod wal;
 
 pub use contract::{
     BlockRangeRead, BlockRangeRequest, BlockRangeTable, Chunk, Ending, Found, Scan, ScanTable,
-    SnapshotPoint, Source, SourceState, WalCoverage,
+    SnapshotPoint, Source, SourceState, WalCoverage, WalSpan,
 };
 pub use postgres::PostgresSource;
 pub use preflight::Findings;

@@ -1,11 +1,11 @@
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::task::Context;
 use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
-use futures_util::future::BoxFuture;
+use futures_util::future::{BoxFuture, join_all};
 use futures_util::stream::{self, BoxStream};
 use futures_util::{FutureExt, StreamExt};
 use tokio::sync::mpsc;
@@ -15,14 +15,14 @@ use super::catalog::{PRIMARY, Shards};
 use super::connections::Connections;
 use super::contract::{
     BlockRangeRead, BlockRangeRequest, Chunk, Ending, Found, Scan, SnapshotPoint, Source,
-    SourceState, WalCoverage,
+    SourceState, WalCoverage, WalSpan,
 };
 use super::shard::{Shard, SourceOptions};
 use super::tables::digest::{self, Selection};
 use super::tables::{block_range, head, lookup, scan, snapshot};
 use super::wal::publication::Tapped;
 use crate::database::{classify, column};
-use crate::model::{Deployment, Error, Lsn, Result};
+use crate::model::{Deployment, Error, Result};
 
 /// How long a read is tried again while a sink's transaction waits for it.
 const BRIEF_RETRIES: Duration = Duration::from_secs(5);
@@ -66,6 +66,20 @@ impl PostgresSource {
         })
     }
 
+    /// Asks each of these shards once, all at the same time.
+    async fn ask_each<'a, T, F: Future<Output = Result<T>>>(
+        &'a self,
+        names: BTreeSet<&'a str>,
+        ask: impl Fn(&'a Shard) -> F,
+    ) -> BTreeMap<&'a str, Result<T>> {
+        let mut answers = Vec::new();
+        for name in names {
+            let answer = self.shard(name).map(|shard| ask(shard));
+            answers.push(async move { (name, async { answer?.await }.await) });
+        }
+        join_all(answers).await.into_iter().collect()
+    }
+
     /// The generation that [`Source::tap`] would give, unless it would make a new slot.
     pub async fn generation(&self, deployment: &Deployment) -> Result<Option<String>> {
         let shard = self.shard(&deployment.key.shard)?;
@@ -92,10 +106,19 @@ impl PostgresSource {
 
 #[async_trait]
 impl Source for PostgresSource {
-    async fn state(&self, deployment: &Deployment) -> Result<Option<SourceState>> {
-        let link = self.shard(&deployment.key.shard)?.link();
-        let read = async { head::read(&*link.client().await?, deployment).await };
-        link.promptly(read).await
+    async fn states(&self, deployments: &[&Deployment]) -> Vec<Result<Option<SourceState>>> {
+        let shards = BTreeSet::from_iter(deployments.iter().map(|d| d.key.shard.as_str()));
+        let states = self.ask_each(shards, |shard| async move {
+            let (ids, link) = (ids_in(shard, deployments), shard.link());
+            let read = async { head::read(&*link.client().await?, &ids).await };
+            link.promptly(read).await
+        });
+        let states = states.await;
+        let state = |asked: &&Deployment| match &states[asked.key.shard.as_str()] {
+            Ok(states) => Ok(states.get(&asked.key.id).cloned()),
+            Err(error) => Err(error.clone()),
+        };
+        deployments.iter().map(state).collect()
     }
 
     async fn tap(&self, deployment: &Deployment, tables: &[usize]) -> Result<WalCoverage> {
@@ -103,14 +126,23 @@ impl Source for PostgresSource {
         shard.tap(deployment, tables).await
     }
 
-    async fn covers(&self, deployment: &Deployment, tables: &[usize], since: Lsn) -> Result<bool> {
-        let shard = self.shard(&deployment.key.shard)?;
-        let tables = Tapped::needed_for(deployment, tables);
-        let read = || {
-            let read = async { shard.publication().await?.carried_since(&tables).await };
-            shard.link().promptly(read)
+    async fn covers(&self, spans: &[WalSpan]) -> Vec<Result<bool>> {
+        let shards = BTreeSet::from_iter(spans.iter().map(|s| s.deployment.key.shard.as_str()));
+        let carried = self.ask_each(shards, |shard| async move {
+            let tables = tables_in(shard, spans);
+            let read = || {
+                let read = async { shard.publication().await?.carried_since(&tables).await };
+                shard.link().promptly(read)
+            };
+            retry_briefly(read).await
+        });
+        let carried = carried.await;
+        let covers = |span: &WalSpan| match &carried[span.deployment.key.shard.as_str()] {
+            Ok(carried) => Ok((tables_of(span).iter())
+                .all(|table| carried.get(table).is_some_and(|from| *from <= span.since))),
+            Err(error) => Err(error.clone()),
         };
-        Ok(retry_briefly(read).await?.is_some_and(|from| from <= since))
+        spans.iter().map(covers).collect()
     }
 
     async fn snapshot_point(&self, deployment: &Deployment) -> Result<SnapshotPoint> {
@@ -180,6 +212,22 @@ impl Source for PostgresSource {
         };
         retry_briefly(attempt).await
     }
+}
+
+fn ids_in(shard: &Shard, deployments: &[&Deployment]) -> Vec<i32> {
+    let own = deployments.iter().filter(|d| d.key.shard == shard.name);
+    own.map(|deployment| deployment.key.id).collect()
+}
+
+fn tables_of(span: &WalSpan) -> BTreeSet<Tapped> {
+    Tapped::needed_for(&span.deployment, &span.tables)
+}
+
+fn tables_in(shard: &Shard, spans: &[WalSpan]) -> BTreeSet<Tapped> {
+    let own = spans
+        .iter()
+        .filter(|s| s.deployment.key.shard == shard.name);
+    own.flat_map(tables_of).collect()
 }
 
 /// Keeps a cut connection to the source from costing a sink its open transaction.

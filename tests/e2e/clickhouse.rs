@@ -54,6 +54,25 @@ fn a_reload_removes_what_vanished_and_keeps_pruned_history() {
 }
 
 #[test]
+fn blocks_are_gathered_for_the_flush_interval_and_a_stop_loses_none() {
+    let (w, clickhouse, tap) = setup("batch_flush_interval: 1h", &["account"], &[]);
+    w.subgraph.bulk("account", 3);
+    let mut run = tap.run();
+    run.until_logged("streaming from block");
+    for _ in 0..10 {
+        w.subgraph.bulk("account", 3);
+    }
+    let end = w.source.value("select pg_current_wal_lsn()");
+    let read = format!("pg_stat_replication where write_lsn >= '{end}'");
+    run.until("the blocks have been read", || w.source.has(&read));
+    assert_eq!(clickhouse.state("account").len(), 3);
+    run.terminate().succeeds();
+    tap.once().succeeds();
+    w.subgraph
+        .assert_latest_rows("account", &clickhouse.state("account"));
+}
+
+#[test]
 fn a_row_moves_within_a_custom_sort_key() {
     let (w, clickhouse, tap) = setup("primary_key_override: 'tier, name'", &["account"], &[]);
     w.subgraph.random_blocks(5);

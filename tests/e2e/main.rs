@@ -5,6 +5,7 @@
 mod clickhouse;
 mod commands;
 mod conformance;
+mod costs;
 mod data;
 mod demo;
 mod faults;

@@ -14,7 +14,7 @@ use graphtap::interpret::{Transaction, VersionEvent};
 use graphtap::model::{Block, Deployment, DeploymentKey, Error, Lsn, Result, Row, ScanCursor, Xid};
 use graphtap::source::{
     BlockRangeRead, BlockRangeRequest, Chunk, Ending, Found, Scan, SnapshotPoint, Source,
-    SourceState, WalCoverage,
+    SourceState, WalCoverage, WalSpan,
 };
 use graphtap::spill::Sorter;
 
@@ -396,10 +396,13 @@ impl World {
 
 #[async_trait]
 impl Source for Model {
-    async fn state(&self, deployment: &Deployment) -> Result<Option<SourceState>> {
-        let mut world = self.call()?;
-        let removed = world.database.subgraphs[index(&deployment.key)].removed;
-        Ok((!removed).then(|| world.state(&deployment.key)))
+    async fn states(&self, deployments: &[&Deployment]) -> Vec<Result<Option<SourceState>>> {
+        let state = |deployment: &&Deployment| {
+            let mut world = self.call()?;
+            let removed = world.database.subgraphs[index(&deployment.key)].removed;
+            Ok((!removed).then(|| world.state(&deployment.key)))
+        };
+        deployments.iter().map(state).collect()
     }
 
     async fn tap(&self, deployment: &Deployment, tables: &[usize]) -> Result<WalCoverage> {
@@ -428,12 +431,14 @@ impl Source for Model {
         })
     }
 
-    async fn covers(&self, deployment: &Deployment, tables: &[usize], since: Lsn) -> Result<bool> {
-        let world = self.call()?;
-        let from = |table: &usize| world.database.tapped.get(&(index(&deployment.key), *table));
-        Ok(tables
-            .iter()
-            .all(|table| from(table).is_some_and(|from| *from <= since)))
+    async fn covers(&self, spans: &[WalSpan]) -> Vec<Result<bool>> {
+        let covers = |span: &WalSpan| {
+            let (world, subgraph) = (self.call()?, index(&span.deployment.key));
+            let from = |table: &usize| world.database.tapped.get(&(subgraph, *table));
+            let mut tables = span.tables.iter();
+            Ok(tables.all(|table| from(table).is_some_and(|from| *from <= span.since)))
+        };
+        spans.iter().map(covers).collect()
     }
 
     async fn snapshot_point(&self, deployment: &Deployment) -> Result<SnapshotPoint> {

@@ -1,5 +1,6 @@
 use std::collections::BTreeMap;
 use std::num::NonZeroU32;
+use std::time::Duration;
 
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -35,8 +36,12 @@ pub struct ClickHouseOptions {
     #[serde(default)]
     #[schemars(with = "Option<BTreeMap<String, String>>")]
     pub schema_override: BTreeMap<String, String>,
-    /// No effect: changes are written at once.
+    /// The least time between two inserts that are not full. The default is `1s`.
+    #[schemars(extend("type" = ["string", "integer"]))]
     batch_flush_interval: Option<String>,
+    /// `batch_flush_interval`, parsed.
+    #[serde(skip)]
+    pub flush_interval: Duration,
 }
 
 impl ClickHouseOptions {
@@ -59,6 +64,8 @@ impl SinkOptions for ClickHouseOptions {
                 "name another table",
             );
         }
+        let interval = self.batch_flush_interval.as_deref().unwrap_or("1s");
+        self.flush_interval = node.duration("batch_flush_interval", interval)?;
         match self.append_only_mode {
             Some(false) => node.refuse(
                 "append_only_mode",

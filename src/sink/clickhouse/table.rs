@@ -1,5 +1,7 @@
 //! How one feed's rows are written to its table, and found in it again.
 
+use std::time::Duration;
+
 use bytes::Bytes;
 use serde::Deserialize;
 
@@ -62,6 +64,7 @@ pub struct Table {
     name: String,
     definition: u64,
     rows_per_insert: usize,
+    flush_interval: Duration,
     /// Quoted: the feed's, perhaps [`NULL_LISTS`], the version, and the delete flag.
     columns: Vec<String>,
     /// Their names and types, which start each insert.
@@ -91,6 +94,7 @@ impl Table {
             rows_per_insert: options
                 .batch_size
                 .map_or(usize::MAX, |rows| rows.get() as usize),
+            flush_interval: options.flush_interval,
             columns: names.into_iter().map(ident).collect(),
             header: header.into(),
             slots,
@@ -196,6 +200,10 @@ impl UpsertTable for Table {
 
     fn rows_per_insert(&self) -> usize {
         self.rows_per_insert
+    }
+
+    fn flush_interval(&self) -> Duration {
+        self.flush_interval
     }
 
     fn encode(&self, row: &Row, version: Version, deleted: bool, out: &mut Vec<u8>) -> Result<()> {

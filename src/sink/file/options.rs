@@ -125,16 +125,7 @@ impl SinkOptions for FileOptions {
             _ => return node.refuse("batch_size", "expected a file size", "write it as `128MB`"),
         };
         let text = self.batch_flush_interval.as_deref().unwrap_or("1min");
-        // As in Flink, a bare number is milliseconds.
-        let millis = text.parse().map(Duration::from_millis);
-        let Ok(interval) = millis.or_else(|_| humantime::parse_duration(text)) else {
-            return node.refuse(
-                "batch_flush_interval",
-                "expected a duration",
-                "write it as `30s`",
-            );
-        };
-        self.flush_interval = interval;
+        self.flush_interval = node.duration("batch_flush_interval", text)?;
         Ok(())
     }
 

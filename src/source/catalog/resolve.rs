@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use futures_util::future::join_all;
 use tokio_postgres::Row;
 use tokio_postgres::types::Type;
 
@@ -104,27 +105,51 @@ impl Catalog {
         .remedy(PRINT_SQL))
     }
 
-    /// One cheap query once the layouts are known, so that it can be polled.
     pub async fn resolve(&self, subgraph: &SubgraphRef) -> Result<Resolved> {
-        let versions = match subgraph {
-            SubgraphRef::Name(_) => {
-                "SELECT v.deployment AS hash, v.id IS DISTINCT FROM s.current_version AS pending
-                 FROM subgraphs.subgraph s
-                 JOIN subgraphs.subgraph_version v ON v.id IN (s.current_version, s.pending_version)
-                 WHERE s.name = $1"
-            }
-            SubgraphRef::Deployment(_) => {
-                "SELECT DISTINCT subgraph::text AS hash, false AS pending
-                 FROM public.deployment_schemas WHERE subgraph = $1"
-            }
-        };
-        let sql = format!(
-            "SELECT v.hash, d.id, d.shard, d.network, d.version FROM ({versions}) v
-             LEFT JOIN public.deployment_schemas d ON d.subgraph = v.hash AND d.active
-             ORDER BY v.pending"
-        );
+        let versions = self.versions(&[subgraph]).await?;
+        self.resolved(subgraph, &versions.concat()).await
+    }
+
+    /// One answer for each subgraph. It takes one cheap query once the layouts are known, so that it
+    /// can be polled.
+    pub async fn resolve_all(&self, subgraphs: &[&SubgraphRef]) -> Result<Vec<Result<Resolved>>> {
+        let (versions, mut answers) = (self.versions(subgraphs).await?, Vec::new());
+        for (subgraph, rows) in subgraphs.iter().zip(&versions) {
+            answers.push(self.resolved(subgraph, rows));
+        }
+        Ok(join_all(answers).await)
+    }
+
+    /// Each subgraph's versions, the current one first.
+    async fn versions(&self, subgraphs: &[&SubgraphRef]) -> Result<Vec<Vec<Row>>> {
+        let sql = "
+            SELECT v.hash, d.id, d.shard, d.network, d.version, asked.place
+            FROM unnest($1, $2) WITH ORDINALITY asked (label, is_name, place)
+            CROSS JOIN LATERAL (
+                SELECT v.deployment AS hash, v.id IS DISTINCT FROM s.current_version AS pending
+                FROM subgraphs.subgraph s
+                JOIN subgraphs.subgraph_version v ON v.id IN (s.current_version, s.pending_version)
+                WHERE is_name AND s.name = label
+                UNION ALL
+                SELECT DISTINCT subgraph::text, false
+                FROM public.deployment_schemas WHERE NOT is_name AND subgraph = label) v
+            LEFT JOIN public.deployment_schemas d ON d.subgraph = v.hash AND d.active
+            ORDER BY v.pending";
+        let labels = Vec::from_iter(subgraphs.iter().map(|subgraph| subgraph.label()));
+        let is_name = Vec::from_iter(subgraphs.iter().map(|s| matches!(s, SubgraphRef::Name(_))));
+        let parameters = [
+            (&labels as _, Type::TEXT_ARRAY),
+            (&is_name as _, Type::BOOL_ARRAY),
+        ];
+        let mut versions = vec![Vec::new(); subgraphs.len()];
+        for row in query(self.shards.primary(), sql, &parameters).await? {
+            versions[column::<i64>(&row, 5)? as usize - 1].push(row);
+        }
+        Ok(versions)
+    }
+
+    async fn resolved(&self, subgraph: &SubgraphRef, rows: &[Row]) -> Result<Resolved> {
         let label = subgraph.label();
-        let rows = query(self.shards.primary(), &sql, &[(&label, Type::TEXT)]).await?;
         let Some(current) = rows.first() else {
             return Err(self.unknown(subgraph).await?);
         };

@@ -1,7 +1,10 @@
 //! Reads a deployment's head, and how far back its tables can be trusted.
 
-use tokio_postgres::Client;
+use std::collections::HashMap;
+
+use futures_util::future::try_join_all;
 use tokio_postgres::types::Type;
+use tokio_postgres::{Client, Row};
 
 use crate::database::{classify, column};
 use crate::model::{Block, Deployment, Error, Head, Result, Xid};
@@ -30,12 +33,11 @@ const INHERITED_START: &str = "
               from line l left join subgraphs.subgraph_manifest b using (id)
              order by depth desc limit 1)::int4";
 
-/// Finds a row if a graph-node with the faulty prune rebuild may have had the deployment `$1`. Only
-/// making a deployment records a version.
-const PREDATES_FIX: &str = "
+/// Whether a graph-node with the faulty prune rebuild may have had this deployment. Only making a
+/// deployment records a version.
+const PREDATES_FIX: &str = "exists (
     select from subgraphs.graph_node_versions v
-     where (major, minor, patch) < (0, 41, 2) and v.id = coalesce(
-             (select graph_node_version_id from subgraphs.subgraph_manifest where id = $1), v.id)";
+     where (major, minor, patch) < (0, 41, 2) and v.id = coalesce(m.graph_node_version_id, v.id))";
 
 /// Whether graph-node's record of its prunes can be read, and the age of the first sign that a
 /// graph-node without the fault has run: its version, or a view that came with 0.42.
@@ -60,26 +62,33 @@ const FAULTY_REBUILDS: &str = "
 /// graph-node's default for how many blocks are not yet final.
 const REORG_THRESHOLD: Block = 250;
 
-/// `None` once the deployment is removed.
-pub async fn read(client: &Client, deployment: &Deployment) -> Result<Option<SourceState>> {
-    let sql = "
-         select h.block_number::int4, encode(h.block_hash, 'hex'), d.reorg_count, d.max_reorg_depth,
+/// By id, for those of the deployments that have not been removed.
+pub async fn read(client: &Client, ids: &[i32]) -> Result<HashMap<i32, SourceState>> {
+    let sql = format!(
+        "select h.block_number::int4, encode(h.block_hash, 'hex'), d.reorg_count, d.max_reorg_depth,
                 d.earliest_block_number, m.start_block_number::int4,
                 coalesce(m.history_blocks, 2147483647), pg_current_wal_insert_lsn(),
                 (extract(epoch from clock_timestamp()) * 1000)::int8,
                 (extract(epoch from pg_postmaster_start_time()) * 1000000)::int8,
                 ('x' || left(pg_walfile_name(pg_current_wal_lsn()), 8))::bit(32)::int4,
                 pg_snapshot_xmin(pg_current_snapshot())::xid::text::oid,
-                d.graft_base is not null
+                d.graft_base is not null, {PREDATES_FIX}, h.id
            from subgraphs.head h
            join subgraphs.deployment d using (id)
            left join subgraphs.subgraph_manifest m using (id)
-          where h.id = $1";
-    let id = deployment.key.id;
-    let rows = client.query_typed(sql, &[(&id, Type::INT4)]).await;
-    let Some(row) = rows.map_err(classify)?.pop() else {
-        return Ok(None);
-    };
+          where h.id = any ($1)"
+    );
+    let rows = client.query_typed(&sql, &[(&ids, Type::INT4_ARRAY)]).await;
+    let mut states = Vec::new();
+    for row in rows.map_err(classify)? {
+        states.push(complete(client, row));
+    }
+    Ok(try_join_all(states).await?.into_iter().collect())
+}
+
+/// A graft, or a deployment that an old graph-node may have pruned, takes further queries.
+async fn complete(client: &Client, row: Row) -> Result<(i32, SourceState)> {
+    let id: i32 = column(&row, 14)?;
     let hash = column::<Option<String>>(&row, 1)?.unwrap_or_default();
     let mut state = SourceState {
         head: column::<Option<i32>>(&row, 0)?.map(|block| Head { block, hash }),
@@ -102,16 +111,17 @@ pub async fn read(client: &Client, deployment: &Deployment) -> Result<Option<Sou
     }
     // `earliest_block_number` begins at the block before the start block, and only pruning raises it.
     state.pruned = state.head.is_some() && state.earliest > start.unwrap_or(-1).saturating_add(1);
-    if let (true, Some(head)) = (state.pruned, &state.head) {
+    if let (true, true, Some(head)) = (state.pruned, column(&row, 13)?, &state.head) {
         let damaged = last_damaged_block(client, id, &state).await?;
         state.earliest = (state.earliest).max(damaged.unwrap_or_default().min(head.block));
     }
-    Ok(Some(state))
+    Ok((id, state))
 }
 
 pub async fn require(client: &Client, deployment: &Deployment) -> Result<SourceState> {
     let removed = || Error::transient(format!("deployment {} was removed", deployment.key.hash));
-    read(client, deployment).await?.ok_or_else(removed)
+    let id = deployment.key.id;
+    read(client, &[id]).await?.remove(&id).ok_or_else(removed)
 }
 
 /// Before 0.41.2, a prune rebuild can drop versions that closed at the block after its final one.
@@ -121,10 +131,6 @@ async fn last_damaged_block(
     id: i32,
     state: &SourceState,
 ) -> Result<Option<Block>> {
-    let faulty = client.query_typed(PREDATES_FIX, &[(&id, Type::INT4)]).await;
-    if faulty.map_err(classify)?.is_empty() {
-        return Ok(None);
-    }
     let fix = client.query_typed_one(FIX, &[]).await.map_err(classify)?;
     let fix_age: Option<i32> = column(&fix, 1)?;
     if column(&fix, 0)? {

@@ -9,7 +9,7 @@ use super::transaction::{begin, copy_and_end};
 use crate::database::{classify, column};
 use crate::interpret::Version;
 use crate::model::{Error, Result, ScanCursor};
-use crate::source::{Chunk, Scan, ScanTable};
+use crate::source::{Chunk, Scan, ScanTable, SourceState};
 
 const CHUNK_BYTES: usize = 2 << 20;
 /// A chunk's rows are counted from the last one's width, so they can turn out far larger.
@@ -70,6 +70,11 @@ impl TableReader<'_> {
     /// The chunk that starts at a vid, and its size.
     async fn read(&mut self, from: i64) -> Result<(Chunk, usize)> {
         let (client, scan) = (self.client, self.scan);
+        // Under `start_at: latest`, no version is both new enough and as old as the block.
+        if self.part.after >= Some(scan.block) {
+            let state = head::require(client, &scan.deployment).await?;
+            return Ok((self.chunk(Vec::new(), None, state), 0));
+        }
         begin(client, &[&self.relation], "set local enable_sort = off;").await?;
         let state = head::require(client, &scan.deployment).await?;
         let sql = format!(
@@ -79,7 +84,7 @@ impl TableReader<'_> {
             self.relation.name, self.rows
         );
         let row = client.query_typed_one(&sql, &[]).await.map_err(classify)?;
-        let (first, last) = *self
+        let (_, last) = *self
             .vids
             .get_or_insert((column(&row, 0)?, column(&row, 1)?));
         let mut next = column::<Option<i64>>(&row, 2)?.filter(|next| *next <= last);
@@ -123,6 +128,12 @@ impl TableReader<'_> {
         };
         self.rows = fitting.clamp(1, MOST_CHUNK_ROWS);
 
+        Ok((self.chunk(versions, next, state), bytes))
+    }
+
+    /// `next` is the vid that the table's next chunk starts at, if it has one.
+    fn chunk(&self, versions: Vec<Version>, next: Option<i64>, state: SourceState) -> Chunk {
+        let (first, last) = self.vids.unwrap_or_default();
         let (next, done) = match next {
             Some(vid) => (
                 ScanCursor {
@@ -139,13 +150,12 @@ impl TableReader<'_> {
                 1.0,
             ),
         };
-        let chunk = Chunk {
+        Chunk {
             table: self.part.table,
             versions,
             next,
-            progress: (self.index as f64 + done.max(0.0)) / scan.tables.len() as f64,
+            progress: (self.index as f64 + done.max(0.0)) / self.scan.tables.len() as f64,
             state,
-        };
-        Ok((chunk, bytes))
+        }
     }
 }

@@ -178,32 +178,38 @@ impl Publication<'_> {
         rows.iter().map(inspect).collect()
     }
 
-    /// The tables that need an inspection, and since when the WAL has carried the others.
-    async fn unverified(&self, tables: &BTreeSet<Tapped>) -> Result<(BTreeSet<Tapped>, Lsn)> {
+    /// The tables that need an inspection, and since when the WAL has carried each of the others.
+    async fn unverified(
+        &self,
+        tables: &BTreeSet<Tapped>,
+    ) -> Result<(BTreeSet<Tapped>, HashMap<Tapped, Lsn>)> {
         let sql = format!(
             "select t.schema_name, t.table_name, k.since, {VERSION} from {TABLES} {RECORDS}"
         );
         let rows = self.query(&sql, tables, &[]).await?;
-        let (mut unverified, mut since) = (tables.clone(), Lsn::default());
+        let (mut unverified, mut carried) = (tables.clone(), HashMap::new());
         let versions = self.verified.versions();
         for row in &rows {
             let table = Tapped::of(row)?;
             if versions.get(&table).map(String::as_str) == Some(column(row, 3)?) {
                 unverified.remove(&table);
-                since = since.max(lsn(row, 2)?);
+                carried.insert(table, lsn(row, 2)?);
             }
         }
-        Ok((unverified, since))
+        Ok((unverified, carried))
     }
 
-    /// Since when the WAL has carried all of these tables without a break, if it does.
-    pub async fn carried_since(&self, tables: &BTreeSet<Tapped>) -> Result<Option<Lsn>> {
-        let (unverified, since) = self.unverified(tables).await?;
-        if unverified.is_empty() {
-            return Ok(Some(since));
+    /// Those of these tables that the WAL carries, and since when it has without a break.
+    pub async fn carried_since(&self, tables: &BTreeSet<Tapped>) -> Result<HashMap<Tapped, Lsn>> {
+        let (unverified, mut carried) = self.unverified(tables).await?;
+        if !unverified.is_empty() {
+            for found in self.inspect(&unverified).await? {
+                if let Condition::Carried(since) = found.condition {
+                    carried.insert(found.table, since);
+                }
+            }
         }
-        let inspections = self.inspect(&unverified).await?;
-        Ok(all_carried_since(&inspections, &unverified).map(|others| others.max(since)))
+        Ok(carried)
     }
 
     /// Makes the WAL carry these tables from now on, and says since when it has. `mends` is whether

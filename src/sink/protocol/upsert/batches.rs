@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use futures_util::{TryStreamExt, stream};
 use tokio::task::JoinSet;
@@ -20,6 +21,7 @@ pub struct Batches<S: UpsertStore> {
     bytes: usize,
     /// At most one task, so that inserts keep their order.
     sending: JoinSet<Result<()>>,
+    sent_at: Option<Instant>,
 }
 
 struct Batch<T> {
@@ -34,6 +36,7 @@ impl<S: UpsertStore> Batches<S> {
             waiting: BTreeMap::new(),
             bytes: 0,
             sending: JoinSet::new(),
+            sent_at: None,
         }
     }
 
@@ -71,10 +74,21 @@ impl<S: UpsertStore> Batches<S> {
         Ok(batch.rows >= table.rows_per_insert() || self.bytes >= MAX_BYTES)
     }
 
+    /// How much longer the waiting rows should be held, so that inserts keep their interval.
+    pub fn time_left(&self) -> Duration {
+        let intervals = self.waiting.values().map(|b| b.table.flush_interval());
+        let both = intervals.min().zip(self.sent_at);
+        both.map_or(Duration::ZERO, |(interval, at)| {
+            interval.saturating_sub(at.elapsed())
+        })
+    }
+
     /// Starts to insert what is waiting, so that the store works while the next rows are read.
     pub async fn send(&mut self, store: &Arc<S>, rank: u64) -> Result<()> {
         self.finish().await?;
-        self.bytes = 0;
+        if !self.waiting.is_empty() {
+            (self.bytes, self.sent_at) = (0, Some(Instant::now()));
+        }
         let (store, waiting) = (store.clone(), std::mem::take(&mut self.waiting));
         let batches = stream::iter(waiting.into_values().map(Ok));
         let insert = move |batch: Batch<S::Table>| {

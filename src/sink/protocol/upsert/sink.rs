@@ -29,6 +29,8 @@ const WRITE_BITS: u32 = 32;
 /// How often a table that gets no rows is looked at.
 const OBSERVE_INTERVAL: Duration = Duration::from_secs(2);
 const TABLES_PER_OBSERVATION: usize = 32;
+/// Until the next [`Flush::Durable`]. Rows that are due before then are sent now.
+const DURABLE_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct UpsertSink<S: UpsertStore> {
     store: Arc<S>,
@@ -43,6 +45,8 @@ pub struct UpsertSink<S: UpsertStore> {
     watched: BTreeMap<String, Watch>,
     records: TableRecords<S::Contents>,
     batches: Batches<S>,
+    /// A durable commit was asked for while rows were held.
+    owes_checkpoint: bool,
 }
 
 struct Watch {
@@ -65,6 +69,7 @@ impl<S: UpsertStore> UpsertSink<S> {
             watched: BTreeMap::new(),
             records: TableRecords::new(),
             batches: Batches::new(),
+            owes_checkpoint: false,
         }
     }
 
@@ -281,8 +286,17 @@ impl<S: UpsertStore> Sink for UpsertSink<S> {
     }
 
     async fn commit(&mut self, checkpoint: &Checkpoint, flush: Flush) -> Result<bool> {
+        self.owes_checkpoint |= flush != Flush::Quick;
+        let holds = match flush {
+            Flush::Quick => !self.batches.time_left().is_zero(),
+            Flush::Durable => self.batches.time_left() > DURABLE_INTERVAL,
+            Flush::Final => false,
+        };
+        if holds {
+            return Ok(false);
+        }
         self.send().await?;
-        if flush == Flush::Quick {
+        if !std::mem::take(&mut self.owes_checkpoint) {
             return Ok(false);
         }
         self.observe_written().await?;

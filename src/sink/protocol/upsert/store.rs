@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use serde::Serialize;
@@ -65,6 +66,11 @@ pub trait UpsertTable: PartialEq + Send + Sync + 'static {
     fn placement(&self) -> &[Placement];
 
     fn rows_per_insert(&self) -> usize;
+
+    /// The least time between two inserts that are not full.
+    fn flush_interval(&self) -> Duration {
+        Duration::ZERO
+    }
 
     /// Appends a row, or a tombstone, whose row may lack the values that do not place it.
     fn encode(&self, row: &Row, version: Version, deleted: bool, out: &mut Vec<u8>) -> Result<()>;

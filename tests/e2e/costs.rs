@@ -1,0 +1,93 @@
+//! What a pipeline costs its servers, counted in statements, connections and rows read.
+
+use crate::support::*;
+
+const ACCOUNT: &[&str] = &["account"];
+
+/// A pipeline of `demo` and so many other subgraphs, each with a block.
+fn beside_others(w: &World, count: usize) -> (Tap, Vec<Imitation>) {
+    let deploy = |n| Imitation::deploy(&w.source, &format!("idle{n}"));
+    let others = Vec::from_iter((0..count).map(deploy));
+    let mut sources = String::new();
+    let mut sinks = String::new();
+    for (n, subgraph) in others.iter().enumerate() {
+        subgraph.bulk("account", 3);
+        sources += &format!(
+            "\n  idle{n}: {{type: subgraph_entity, name: account, subgraphs: [{{name: idle{n}}}]}}"
+        );
+        sinks += &format!(
+            "  to_idle{n}: {{type: postgres, from: idle{n}, schema: public, table: idle{n}, secret_name: SINK}}\n"
+        );
+    }
+    w.subgraph.bulk("account", 3);
+    let yaml = mirror(ACCOUNT, &[]).replace("sources:", &format!("sources:{sources}")) + &sinks;
+    (w.tap(&yaml), others)
+}
+
+#[test]
+fn idle_subgraphs_cost_a_block_no_queries_and_still_release_the_wal() {
+    const IDLE: usize = 16;
+    const BLOCKS: usize = 20;
+    let w = World::on(Postgres::with(&["log_statement=all"]), Layout::v1());
+    let (tap, others) = beside_others(&w, IDLE);
+    let mut run = tap.run();
+    for subgraph in others.iter().chain([&w.subgraph]) {
+        run.catch_up(&w.sink, subgraph);
+    }
+
+    let checks = || w.postgres.log().matches("k.since, concat_ws").count();
+    let before = checks();
+    for _ in 0..BLOCKS {
+        w.subgraph.random_blocks(1);
+        run.catch_up(&w.sink, &w.subgraph);
+    }
+    let spent = checks() - before;
+    assert!((BLOCKS..BLOCKS * IDLE / 3).contains(&spent), "{spent}");
+
+    let end = w.source.value("select pg_current_wal_lsn()");
+    let released = format!("pg_replication_slots where confirmed_flush_lsn >= '{end}'");
+    run.until("the slot has moved on", || {
+        w.subgraph.random_blocks(1);
+        w.source.has(&released)
+    });
+    others[3].random_blocks(2);
+    run.catch_up(&w.sink, &others[3]);
+    others[3].assert_latest("account", &w.sink, "idle3");
+}
+
+#[test]
+fn a_first_load_of_many_subgraphs_opens_few_connections() {
+    let settings = ["log_connections=on", "log_line_prefix=%d:"];
+    let w = World::on(Postgres::with(&settings), Layout::v1());
+    let (tap, others) = beside_others(&w, 16);
+    let opened = || {
+        let log = w.postgres.log();
+        let of_source = log.lines().filter(|line| line.starts_with("source:"));
+        of_source
+            .filter(|line| line.contains("LOG:  connection authorized"))
+            .count()
+    };
+    let before = opened();
+    tap.once().succeeds();
+    let spent = opened() - before;
+    assert!((1..12).contains(&spent), "{spent}");
+    others[15].assert_latest("account", &w.sink, "idle15");
+}
+
+#[test]
+fn start_at_latest_reads_none_of_the_old_rows() {
+    let w = World::on(Postgres::with(&["log_statement=all"]), Layout::v1());
+    w.subgraph.bulk("account", 1000);
+    let keys = "subgraphs: [{name: demo}], start_at: latest";
+    let tap = w.tap(&mirror_of(keys, ACCOUNT, &[]));
+    tap.once().succeeds();
+    assert!(!w.postgres.log().contains("where vid between"));
+    w.subgraph.block(&[set("account", "new")]);
+    tap.once().succeeds();
+    assert_eq!(w.sink.column("select id from account"), ["new"]);
+
+    tap.edit(&mirror(ACCOUNT, &[]));
+    tap.once().succeeds();
+    assert!(w.postgres.log().contains("where vid between"));
+    w.assert_mirrored(ACCOUNT, &[]);
+}
