@@ -167,6 +167,8 @@ pub fn main() -> ExitCode {
 
     let outcome = match tokio::runtime::Builder::new_multi_thread()
         .enable_all()
+        // An unoptimized build keeps copies of nested futures on the stack.
+        .thread_stack_size(8 << 20)
         .build()
     {
         Ok(runtime) => {

@@ -37,7 +37,8 @@ impl Link {
         if let Some(client) = open {
             return Ok(client);
         }
-        let client = self.database.connect().await?;
+        // This future is large, and would be a part of every query's.
+        let client = Box::pin(self.database.connect()).await?;
         *self.current() = Some(client.clone());
         Ok(client)
     }
