@@ -1,4 +1,7 @@
-use crate::model::{Block, ChainVersion, DeploymentKey, FeedId, Position, ScanCursor, StreamKey};
+use crate::model::{
+    Block, ChainVersion, DeploymentKey, Error, FeedId, Position, Result, ScanCursor, StreamKey,
+    printable,
+};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Checkpoint {
@@ -95,6 +98,17 @@ pub struct RetiredFeed {
 }
 
 impl Checkpoint {
+    /// Before a removal: fails if a pipeline of another source wrote it.
+    pub fn check_source(&self, source: &SourceId) -> Result<()> {
+        match &self.source {
+            Some(owner) if !owner.is_same_source(source) => Err(Error::definite(format!(
+                "it is left as it is, since a pipeline of this name from the source {} uses it",
+                printable(&owner.name)
+            ))),
+            _ => Ok(()),
+        }
+    }
+
     /// The feed, if it is loaded and kept current.
     pub fn served(&self, id: &FeedId) -> Option<(&StreamRecord, &FeedRecord)> {
         let mut serving = self.streams.iter().filter(|stream| stream.serves());

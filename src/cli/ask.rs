@@ -72,13 +72,17 @@ impl Question<'_> {
             .map_err(stopped)
     }
 
+    pub fn agrees(&self) -> Result<bool> {
+        self.need_terminal()?;
+        let question = Confirm::new(self.text).with_default(false);
+        question.prompt().map_err(stopped)
+    }
+
     /// Succeeds only on a yes.
     pub fn confirm(&self) -> Result<()> {
-        self.need_terminal()?;
-        match Confirm::new(self.text).with_default(false).prompt() {
-            Ok(true) => Ok(()),
-            Ok(false) => Err(stopped(InquireError::OperationCanceled)),
-            Err(error) => Err(stopped(error)),
+        match self.agrees()? {
+            true => Ok(()),
+            false => Err(stopped(InquireError::OperationCanceled)),
         }
     }
 

@@ -1,12 +1,14 @@
 //! Logs and errors, which go to standard error.
 
 use std::borrow::Cow;
+use std::fmt;
 use std::io::IsTerminal;
 
 use clap::ValueEnum;
 use regex::Regex;
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
+use tracing_subscriber::fmt::format::Writer;
 use tracing_subscriber::prelude::*;
 
 use super::progress::LogWriter;
@@ -42,7 +44,10 @@ impl Args {
             .with_target(false)
             .with_writer(|| LogWriter);
         let lines = match self.log_format {
-            Format::Text => lines.with_ansi(std::io::stderr().is_terminal()).boxed(),
+            Format::Text => lines
+                .with_timer(to_the_second as fn(&mut Writer<'_>) -> fmt::Result)
+                .with_ansi(std::io::stderr().is_terminal())
+                .boxed(),
             Format::Json => lines
                 .json()
                 .flatten_event(true)
@@ -75,6 +80,12 @@ impl Args {
             Format::Json => report_in_log(error),
         }
     }
+}
+
+/// The fraction is left to JSON logs, so that a line fits a terminal.
+fn to_the_second(line: &mut Writer<'_>) -> fmt::Result {
+    let now = humantime::format_rfc3339_seconds(std::time::SystemTime::now());
+    write!(line, "{now}")
 }
 
 pub fn report_in_log(error: &Error) {

@@ -6,20 +6,25 @@ mod delete;
 mod list;
 mod log;
 mod output;
+mod preview;
 mod progress;
+mod reload;
 mod run;
 mod status;
 mod validate;
 mod verify;
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::sync::Arc;
 
 use clap::{Args, CommandFactory, Parser, Subcommand};
 
 use crate::config::{Secret, Secrets};
 use crate::model::{Error, ErrorKind, Result, printable};
 use crate::pipeline::{self, Plan};
+use crate::runtime::{Options, Pipeline};
 use crate::source::catalog::{Catalog, Shards};
 use crate::transform;
 
@@ -70,7 +75,9 @@ enum Command {
     List(list::Args),
     /// Write a pipeline file, by asking a few questions
     Create(create::Args),
-    /// Check a pipeline, and say what `run` would do
+    /// Show the columns and first rows of a pipeline's streams
+    Preview(preview::Args),
+    /// Check pipelines, and say what `run` would do
     Validate(validate::Args),
     /// Prepare the source, load what the sinks lack, then stream
     Run(run::Run),
@@ -78,6 +85,8 @@ enum Command {
     Status(status::Args),
     /// Compare the sinks with the source; --repair mends them
     Verify(verify::Verify),
+    /// Load tables or topics again
+    Reload(reload::Args),
     /// Undo what `run` did to the source; sinks keep their data
     Delete(delete::Args),
     /// Print the JSON Schema of pipeline files, for editors
@@ -91,11 +100,13 @@ impl Command {
         match self {
             Self::List(args) => list::list(args, &access.catalog()?).await,
             Self::Create(args) => create::create(args, &access.catalog()?).await,
+            Self::Preview(args) => preview::preview(args, access).await,
             Self::Validate(args) => validate::validate(args, access).await,
             Self::Run(run) => run.execute(access).await,
             Self::Status(args) => status::status(args, &access.catalog()?).await,
             Self::Verify(verify) => verify.execute(access).await,
-            Self::Delete(args) => delete::delete(args, &access.catalog()?).await,
+            Self::Reload(args) => reload::reload(args, access).await,
+            Self::Delete(args) => delete::delete(args, access).await,
             Self::Schema => output::print(&format!("{}\n", pipeline::json_schema().trim_end())),
             Self::Completions { shell } => {
                 let mut script = Vec::new();
@@ -121,6 +132,17 @@ impl Access {
         self.shards().map(Catalog::new)
     }
 
+    /// For a command that runs the pipeline once, if nothing else runs it.
+    fn pipeline_for_repairs(&self, file: &Path, chunk_rows: Option<i64>) -> Result<Arc<Pipeline>> {
+        let options = Options {
+            once: true,
+            releases_wal: false,
+            chunk_rows,
+            ..Options::default()
+        };
+        Pipeline::new(read_plan(file)?, self.shards()?, self.secrets(), options).map(Arc::new)
+    }
+
     fn secrets(&self) -> Secrets {
         Secrets {
             folder: self.secrets_dir.clone(),
@@ -132,6 +154,18 @@ fn read_plan(file: &Path) -> Result<Plan> {
     let plan = crate::pipeline::read(file)?;
     Error::all(transform::check_offline(&plan)).map_err(|error| error.at(file.display()))?;
     Ok(plan)
+}
+
+fn refuse_namesakes<'a>(plans: impl IntoIterator<Item = &'a Plan>) -> Result<()> {
+    let mut seen = BTreeSet::new();
+    match plans.into_iter().find(|plan| !seen.insert(&plan.name)) {
+        Some(plan) => Err(Error::invalid(format!(
+            "two files are both the pipeline `{}`",
+            printable(&plan.name)
+        ))
+        .remedy("give each its own `name`")),
+        None => Ok(()),
+    }
 }
 
 /// A pipeline's name from its file, with the plan; or the word itself if there is no such file.

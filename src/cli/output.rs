@@ -7,6 +7,9 @@ use serde::Serialize;
 
 use crate::model::{Error, Result, printable};
 
+/// The columns that summaries keep to.
+pub const WIDTH: usize = 100;
+
 pub fn print(text: &str) -> Result<()> {
     offer(text).map(drop)
 }
@@ -34,24 +37,101 @@ pub fn table<const N: usize>(
     titles: [&str; N],
     rows: impl IntoIterator<Item = [String; N]>,
 ) -> String {
-    let rows = rows.into_iter().map(|row| row.map(|cell| printable(&cell)));
-    let rows: Vec<[String; N]> = std::iter::once(titles.map(str::to_owned))
-        .chain(rows)
-        .collect();
-    let mut widths = [0; N];
-    for row in &rows {
-        for (width, cell) in widths.iter_mut().zip(row) {
-            *width = cell.chars().count().max(*width);
+    align(&columns(titles, rows))
+}
+
+/// The same, with the widest cells clipped until it fits [`WIDTH`].
+pub fn narrow_table<const N: usize>(
+    titles: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> String {
+    let mut columns = columns(titles, rows);
+    let widths = columns.each_ref().map(|cells| width(cells));
+    let fits = |most: &usize| {
+        let total: usize = widths.iter().map(|width| width.min(most) + 2).sum();
+        total <= WIDTH + 2
+    };
+    let most = (1..=WIDTH).rev().find(fits).unwrap_or(1);
+    for cell in columns.iter_mut().flatten() {
+        *cell = clip(cell, most);
+    }
+    align(&columns)
+}
+
+fn columns<const N: usize>(
+    titles: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> [Vec<String>; N] {
+    let mut columns = titles.map(|title| vec![title.to_owned()]);
+    for row in rows {
+        for (column, cell) in columns.iter_mut().zip(row) {
+            column.push(printable(&cell));
         }
     }
-    let line = |row: &[String; N]| {
-        let pad = |(cell, width): (&String, usize)| {
-            cell.clone() + &" ".repeat(width + 2 - cell.chars().count())
-        };
-        let line: String = row.iter().zip(widths).map(pad).collect();
-        line.trim_end().to_owned() + "\n"
-    };
-    rows.iter().map(line).collect()
+    columns
+}
+
+/// Puts columns of one height side by side.
+pub fn align(columns: &[Vec<String>]) -> String {
+    let mut lines = vec![String::new(); columns.first().map_or(0, Vec::len)];
+    for cells in columns {
+        let width = width(cells) + 2;
+        for (line, cell) in lines.iter_mut().zip(cells) {
+            line.push_str(cell);
+            line.push_str(&" ".repeat(width - cell.chars().count()));
+        }
+    }
+    let lines = lines.iter().map(|line| line.trim_end().to_owned() + "\n");
+    lines.collect()
+}
+
+pub fn width(cells: &[String]) -> usize {
+    let widths = cells.iter().map(|cell| cell.chars().count());
+    widths.max().unwrap_or_default()
+}
+
+/// Drops the middle, since names and ids tend to differ at their ends.
+pub fn clip(text: &str, most: usize) -> String {
+    let length = text.chars().count();
+    if length <= most {
+        return text.into();
+    }
+    let tail = most.saturating_sub(1) / 2;
+    let start = text.chars().take(most.saturating_sub(tail + 1));
+    let end = text.chars().skip(length - tail);
+    start.chain(['…']).chain(end).collect()
+}
+
+/// A paragraph that fits [`WIDTH`] and is safe for a terminal. Its later lines are indented further.
+pub fn wrap(indent: &str, text: &str) -> String {
+    let (mut lines, mut line) = (String::new(), indent.to_owned());
+    for word in printable(text).split(' ') {
+        if line.chars().count() + word.chars().count() > WIDTH && !line.trim().is_empty() {
+            lines.extend([line.trim_end(), "\n"]);
+            line = format!("{indent}  ");
+        }
+        line.extend([word, " "]);
+    }
+    lines + line.trim_end() + "\n"
+}
+
+/// `a`, `a and b`, or with more names than `most`, `a, b and 7 more`.
+pub fn some_of(names: &[impl Display], most: usize) -> String {
+    let mut parts = Vec::from_iter(names.iter().take(most).map(ToString::to_string));
+    if names.len() > most {
+        parts.push(format!("{} more", names.len() - most));
+    }
+    let last = parts.pop().unwrap_or_default();
+    match parts.is_empty() {
+        true => last,
+        false => format!("{} and {last}", parts.join(", ")),
+    }
+}
+
+/// `kafka sink a`, `postgres sinks a, b and 7 more`.
+pub fn sinks(kind: &str, names: &[impl Display]) -> String {
+    let noun = if names.len() == 1 { "sink" } else { "sinks" };
+    format!("{kind} {noun} {}", some_of(names, 2)).trim().into()
 }
 
 /// A value, or a dash where there is none.

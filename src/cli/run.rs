@@ -1,4 +1,3 @@
-use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -9,8 +8,8 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
-use super::{Access, log, progress, read_plan};
-use crate::endpoints::{self, Reports};
+use super::{Access, log, progress, read_plan, refuse_namesakes};
+use crate::endpoints::{self, Graph, Reports};
 use crate::model::{Error, Result, printable};
 use crate::runtime::{self, Options, Pipeline, Report};
 
@@ -22,7 +21,7 @@ pub struct Run {
     /// Exit when all that was committed at the start is delivered
     #[arg(long)]
     once: bool,
-    /// Serve /metrics, /healthz and /readyz, as on 127.0.0.1:9187
+    /// Serve a status page, /metrics, /healthz and /readyz, as on 127.0.0.1:9187
     #[arg(long, value_name = "ADDR", env = "GRAPHTAP_LISTEN")]
     listen: Option<String>,
     /// Take over rows that no graphtap pipeline wrote, and reconcile them
@@ -84,12 +83,17 @@ impl Run {
         if pipelines.is_empty() {
             return Error::all(errors);
         }
-        refuse_namesakes(&pipelines)?;
+        refuse_namesakes(pipelines.iter().map(|pipeline| &pipeline.plan))?;
         for (file, error) in &broken {
             tracing::info_span!("run", pipeline = %file).in_scope(|| log::report_in_log(error));
         }
         if let Some(address) = &self.listen {
-            endpoints::listen(address, reports(pipelines.clone(), broken)).await?;
+            let graphs = pipelines.iter().map(|pipeline| {
+                let graph = Graph::of(&pipeline.plan, &pipeline.destinations);
+                (pipeline.plan.name.clone(), graph)
+            });
+            let reports = reports(pipelines.clone(), broken);
+            endpoints::listen(address, reports, graphs.collect()).await?;
         }
 
         let runs = pipelines.iter().map(async |pipeline| {
@@ -109,19 +113,6 @@ impl Run {
         let outcomes = progress::show_while(&pipelines, join_all(runs)).await;
         errors.extend(outcomes.into_iter().filter_map(Result::err));
         Error::all(errors)
-    }
-}
-
-fn refuse_namesakes(pipelines: &[Arc<Pipeline>]) -> Result<()> {
-    let mut seen = BTreeSet::new();
-    let mut names = pipelines.iter().map(|pipeline| &pipeline.plan.name);
-    match names.find(|name| !seen.insert(*name)) {
-        Some(name) => Err(Error::invalid(format!(
-            "two files are both the pipeline `{}`",
-            printable(name)
-        ))
-        .remedy("give each its own `name`")),
-        None => Ok(()),
     }
 }
 

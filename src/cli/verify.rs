@@ -1,20 +1,21 @@
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::time::Duration;
 
 use clap::Args;
 use serde_json::json;
 
+use super::Access;
 use super::output::{self, count, lines, print};
-use super::{Access, read_plan};
 use crate::model::{Error, Result};
-use crate::runtime::{Options, Pipeline};
-use crate::verify::{Finding, Verdict, Verifier};
+use crate::verify::{Finding, Targets, Verdict, Verifier};
 
 #[derive(Args)]
 pub struct Verify {
     /// A pipeline file
     file: PathBuf,
+    /// A table as SCHEMA.TABLE, a topic or a sink's name [default: all]
+    #[arg(value_name = "TARGET")]
+    targets: Vec<String>,
     /// Mend the rows that differ
     #[arg(long)]
     repair: bool,
@@ -30,21 +31,10 @@ pub struct Verify {
 
 impl Verify {
     pub(super) async fn execute(self, access: &Access) -> Result<()> {
-        let options = Options {
-            once: true,
-            releases_wal: false,
-            chunk_rows: self.chunk_rows,
-            ..Options::default()
-        };
-        let plan = read_plan(&self.file)?;
         let verifier = Verifier {
-            pipeline: Arc::new(Pipeline::new(
-                plan,
-                access.shards()?,
-                access.secrets(),
-                options,
-            )?),
+            pipeline: access.pipeline_for_repairs(&self.file, self.chunk_rows)?,
             patience: self.patience,
+            targets: Targets(self.targets.clone()),
         };
         let findings = if self.repair {
             verifier.repair().await?
@@ -58,9 +48,8 @@ impl Verify {
                 &json!({"pipeline": pipeline, "ok": outcome.is_ok(), "feeds": findings}),
             )?)?;
         } else {
-            print(&lines(
-                &findings.iter().flat_map(describe).collect::<Vec<_>>(),
-            ))?;
+            let described = findings.iter().flat_map(|one| describe(one, &findings));
+            print(&lines(&Vec::from_iter(described)))?;
         }
         outcome
     }
@@ -99,17 +88,19 @@ impl Verify {
             );
         }
         if equal == 0 {
-            return Err(
-                Error::invalid("this pipeline has no sink that can be read back")
-                    .remedy("verify works with Postgres, Kafka and ClickHouse"),
-            );
+            return Err(Error::invalid(match self.targets.is_empty() {
+                true => "this pipeline has no sink that can be read back",
+                false => "none of these targets can be read back",
+            })
+            .remedy("verify works with Postgres, Kafka and ClickHouse"));
         }
         Ok(())
     }
 }
 
-fn describe(finding: &Finding) -> Vec<String> {
+fn describe(finding: &Finding, all: &[Finding]) -> Vec<String> {
     let Finding {
+        sink,
         target,
         subgraph,
         entity,
@@ -155,8 +146,13 @@ fn describe(finding: &Finding) -> Vec<String> {
         }
         Verdict::Skipped => "skipped: its type of sink cannot be read back".into(),
     };
+    let has_namesake = |other: &Finding| other.target == *target && other.sink != *sink;
+    let place = match all.iter().any(has_namesake) {
+        true => format!("{target} in {sink}"),
+        false => target.clone(),
+    };
     [
-        vec![format!("{target} ({entity} of {subgraph}): {summary}")],
+        vec![format!("{place} ({entity} of {subgraph}): {summary}")],
         details,
     ]
     .concat()

@@ -1,9 +1,11 @@
-//! What `run --listen` serves: `/metrics`, `/healthz` and `/readyz`.
+//! What `run --listen` serves: the status page, `/metrics`, `/healthz` and `/readyz`.
 
 mod metrics;
+mod page;
 mod readiness;
+mod reports;
 
-use std::sync::Arc;
+use std::collections::BTreeMap;
 
 use axum::Router;
 use axum::extract::State;
@@ -13,21 +15,24 @@ use axum::routing::get;
 use tokio::net::TcpListener;
 
 use crate::model::{Error, Result, printable};
-use crate::runtime::Report;
-pub use readiness::{faults, sink_fault};
-
-/// Gives each pipeline's name and present report.
-pub type Reports = Arc<dyn Fn() -> Vec<(String, Report)> + Send + Sync>;
+pub use page::Graph;
+pub use readiness::{faults, live_fault, live_phase, sink_fault};
+pub use reports::Reports;
+use reports::now;
 
 /// Binds at once, and then serves for as long as the process lives.
-pub async fn listen(address: &str, reports: Reports) -> Result<()> {
+pub async fn listen(
+    address: &str,
+    reports: Reports,
+    graphs: BTreeMap<String, Graph>,
+) -> Result<()> {
     let refusal = |error: std::io::Error| {
         Error::invalid(format!("cannot listen on {}: {error}", printable(address)))
             .remedy("pass --listen a free address of this host, such as 127.0.0.1:9187")
     };
     let listener = TcpListener::bind(address).await.map_err(refusal)?;
     tracing::info!(
-        "serving /metrics, /healthz and /readyz on {}",
+        "serving the status page and metrics at http://{}/",
         listener.local_addr().map_err(refusal)?
     );
     let router = Router::new()
@@ -35,7 +40,8 @@ pub async fn listen(address: &str, reports: Reports) -> Result<()> {
         // A restart mends nothing that retries do not, so an outage elsewhere never fails this.
         .route("/healthz", get("ok\n"))
         .route("/readyz", get(ready))
-        .with_state(reports);
+        .with_state(reports.clone())
+        .merge(page::routes(reports, graphs));
     tokio::spawn(axum::serve(listener, router).into_future());
     Ok(())
 }
@@ -58,8 +64,4 @@ async fn ready(State(reports): State<Reports>) -> (StatusCode, String) {
     } else {
         (StatusCode::SERVICE_UNAVAILABLE, lines)
     }
-}
-
-fn now() -> i64 {
-    chrono::Utc::now().timestamp_millis()
 }

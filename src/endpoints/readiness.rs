@@ -1,5 +1,6 @@
 //! Whether a pipeline is doing its work.
 
+use crate::engine::StreamReport;
 use crate::runtime::{DestinationReport, Report};
 
 /// Twice the longest that a worker waits by choice. Past it, a call is hanging.
@@ -29,6 +30,31 @@ pub fn faults(report: &Report, now_millis: i64) -> Vec<String> {
     }
     faults.dedup();
     faults
+}
+
+/// What holds up a destination of a running pipeline. Starting does not count.
+pub fn live_fault(destination: &DestinationReport, now_millis: i64) -> Option<String> {
+    let fault = match destination.alive_unix_millis {
+        0 => destination.error.clone(),
+        _ => sink_fault(destination, now_millis),
+    };
+    fault.or(destination.source_error.clone())
+}
+
+/// The phase of a running pipeline's stream, or of a destination that has none yet.
+pub fn live_phase(
+    destination: &DestinationReport,
+    stream: Option<&StreamReport>,
+    now_millis: i64,
+) -> String {
+    let is_blocked = live_fault(destination, now_millis).is_some()
+        || stream.is_some_and(|stream| stream.error.is_some());
+    match stream {
+        _ if destination.stopped => "stopped".into(),
+        _ if is_blocked => "blocked".into(),
+        Some(stream) if destination.alive_unix_millis > 0 => stream.phase.to_string(),
+        _ => "starting".into(),
+    }
 }
 
 pub fn sink_fault(destination: &DestinationReport, now_millis: i64) -> Option<String> {

@@ -1,14 +1,14 @@
 //! A stream's feeds, and the changes that each gets from the deployment's versions.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::batches::Batches;
-use super::loss;
 use crate::checkpoint::FeedRecord;
 use crate::interpret::{EntityChange, EntityDelta};
 use crate::model::{
     Block, Cause, ChainVersion, Change, Deployment, EventId, Op, Result, ScanCursor, Xid,
+    printable, short_hash,
 };
 use crate::plan::{Before, FeedMapping, RowChange, describe_id};
 use crate::sink::{Feed, Sink, Stage};
@@ -77,9 +77,31 @@ impl FeedSet {
 
     /// Their targets, for a log line.
     pub fn targets(&self) -> String {
-        loss::list(&Vec::from_iter(
-            self.iter().map(|member| member.record.target.as_str()),
-        ))
+        let targets = BTreeSet::from_iter(self.iter().map(|member| &member.record.target));
+        match targets.first() {
+            Some(only) if targets.len() == 1 => printable(only),
+            _ => format!("{} targets", targets.len()),
+        }
+    }
+
+    /// Their subgraph, its deployment and their sinks, to begin a log line.
+    pub fn label(&self) -> String {
+        let feeds = Vec::from_iter(self.iter().map(|member| &member.mapping.feed));
+        let sinks = BTreeSet::from_iter(feeds.iter().map(|feed| feed.sink.as_str()));
+        let more = match sinks.len() {
+            0 | 1 => String::new(),
+            all => format!(" +{}", all - 1),
+        };
+        let (subgraph, hash) = (
+            feeds.first().map_or("", |feed| &feed.subgraph),
+            &self.deployment.key.hash,
+        );
+        let origin = match subgraph == hash {
+            true => short_hash(hash).into(),
+            false => format!("{subgraph} {}", short_hash(hash)),
+        };
+        let sink = sinks.first().unwrap_or(&"");
+        printable(&format!("{origin} → {sink}{more}"))
     }
 
     pub fn tables(&self) -> Vec<usize> {

@@ -222,11 +222,15 @@ impl Engine {
             .enumerate()
             .filter(|(_, stream)| stream.serves())
         {
-            for feed in stream.feeds.iter().map(|member| &member.record) {
-                if feeds.get(&feed.id) >= Some(&feed.epoch) {
-                    tracing::info!("repairing {}", feed.target);
-                    invalid.push((index, Invalid::Feed(feed.id.clone())));
+            let before = invalid.len();
+            for member in stream.feeds.iter() {
+                let (id, sink) = (&member.record.id, &member.mapping.feed.sink);
+                if feeds.get(id).max(feeds.get(&id.in_sink(sink))) >= Some(&member.record.epoch) {
+                    invalid.push((index, Invalid::Feed(id.clone())));
                 }
+            }
+            if invalid.len() > before {
+                tracing::info!("{}: a reload was asked for", stream.feeds.label());
             }
         }
         if invalid.is_empty() {

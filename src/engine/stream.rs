@@ -134,7 +134,7 @@ impl SubgraphStream {
 
     pub fn wait(&mut self, reason: String) {
         if self.waiting.is_none() {
-            tracing::info!("{}: {reason}", self.key.subgraph);
+            tracing::info!("{}: {reason}", self.feeds.label());
         }
         self.waiting = Some(reason);
     }
@@ -214,11 +214,8 @@ impl SubgraphStream {
         source: &dyn Source,
         sink: &mut dyn Sink,
     ) -> Result<()> {
-        let (subgraph, block) = (&self.key.subgraph, position.blocks.delivered);
-        tracing::info!(
-            "{subgraph}: loading {} at block {block}",
-            self.feeds.targets()
-        );
+        let (label, block) = (self.feeds.label(), position.blocks.delivered);
+        tracing::info!("{label}: loading {} at block {block}", self.feeds.targets());
         self.state = StreamState::Copying(TableCopy::paused(position, ScanCursor::START));
         for feed in self.feeds.sink_feeds() {
             sink.begin_load(&feed, &self.load(), false).await?;
@@ -289,11 +286,8 @@ impl SubgraphStream {
         else {
             return;
         };
-        let (subgraph, block) = (&self.key.subgraph, follower.position.blocks.delivered);
-        tracing::info!(
-            "{subgraph}: loaded {}; streaming from block {block}",
-            self.feeds.targets()
-        );
+        let (label, targets) = (self.feeds.label(), self.feeds.targets());
+        tracing::info!("{label}: loaded {targets}; streaming");
         if let Some(Self {
             feeds,
             state: StreamState::Streaming(other),
@@ -362,7 +356,7 @@ impl SubgraphStream {
             } else if !serves && !writer.sink.begin_load(&mapping.feed, &load, true).await? {
                 tracing::warn!(
                     "{}: reloading, because the sink cannot resume its load",
-                    self.key.subgraph
+                    self.feeds.label()
                 );
                 return Ok(vec![Invalid::Feed(record.id.clone())]);
             }

@@ -52,10 +52,9 @@ impl StreamSet {
                 Invalid::Position(ReloadReason::Unexplained(reason)) => reason,
                 Invalid::Position(ReloadReason::Removed) | Invalid::Feed(_) => continue,
             };
-            tracing::warn!(
-                "{}: reloading, because {reason}",
-                stored.streams[*index].key.subgraph
-            );
+            let label = self.running.get(*index).map(|stream| stream.feeds.label());
+            let label = label.unwrap_or_else(|| stored.streams[*index].key.subgraph.clone());
+            tracing::warn!("{label}: reloading, because {reason}");
         }
         let next = reconcile(&self.plan, stored, invalid, capabilities);
         let name =

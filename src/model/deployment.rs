@@ -45,3 +45,8 @@ pub struct Table {
     /// `causality_region` or fulltext columns.
     pub columns: Vec<Column>,
 }
+
+/// Enough of a deployment id to tell it from the others of one graph-node.
+pub fn short_hash(hash: &str) -> &str {
+    hash.get(..8).unwrap_or(hash)
+}

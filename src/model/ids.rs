@@ -10,6 +10,12 @@ pub struct FeedId(pub String);
 
 impl FeedId {
     pub const LENGTH: usize = 10;
+
+    /// Names the feed in a request to reload it. The bare id also stands for its twins in other
+    /// destinations, whose targets have the same name.
+    pub fn in_sink(&self, sink: &str) -> Self {
+        Self(format!("{self} {sink}"))
+    }
 }
 
 impl fmt::Display for FeedId {

@@ -13,7 +13,7 @@ mod value;
 
 pub use block_range::BlockRange;
 pub use change::{Cause, Change, EventId, Op};
-pub use deployment::{Deployment, DeploymentKey, Table};
+pub use deployment::{Deployment, DeploymentKey, Table, short_hash};
 pub use error::{Error, ErrorKind, Origin, Result};
 pub use ids::{FeedId, StreamKey};
 pub use position::{

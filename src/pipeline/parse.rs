@@ -1,6 +1,6 @@
 //! Checks a pipeline file and turns it into a plan.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeSet, HashSet};
 use std::io::Read;
 use std::path::Path;
 
@@ -79,8 +79,7 @@ struct Reader {
     streams: BTreeSet<String>,
     wildcards: HashSet<String>,
     /// The version label of each subgraph name.
-    labels: HashMap<String, String>,
-    notes: Vec<String>,
+    labels: indexmap::IndexMap<String, String>,
 }
 
 impl Reader {
@@ -123,8 +122,20 @@ impl Reader {
             sources: sources.concat(),
             transforms,
             sinks,
-            notes: std::mem::take(&mut self.notes),
+            notes: Vec::from_iter(self.note_on_labels()),
         })
+    }
+
+    fn note_on_labels(&self) -> Option<String> {
+        let (name, label) = self.labels.first()?;
+        let others = match self.labels.len() - 1 {
+            0 => String::new(),
+            more => format!(", like {more} more with a label"),
+        };
+        Some(printable(&format!(
+            "graph-node has no version labels, so `version: {label}` has no effect: \
+             `{name}` follows its current version{others}"
+        )))
     }
 
     fn check_top_keys(&mut self, root: &Node) -> Result<(), Problem> {
@@ -291,10 +302,6 @@ impl Reader {
         }
         match self.labels.get(&name) {
             None => {
-                self.notes.push(printable(&format!(
-                    "graph-node has no version labels, so `version: {label}` has no effect: \
-                     `{name}` follows its current version"
-                )));
                 self.labels.insert(name.clone(), label);
             }
             Some(first) if *first == label => {}

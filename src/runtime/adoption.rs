@@ -11,7 +11,7 @@ use crate::model::{Block, BlockRange, CHAIN_COLUMN, Result, printable};
 use crate::plan::{Binding, BoundPlan, Deployments, FeedMapping, FeedRows, bind};
 use crate::sink::Destination;
 use crate::sink::inspect::{Inspect, RowStatus, RowSummary, Rows, Scope};
-use crate::source::Source;
+use crate::source::{PostgresSource, Source};
 
 /// The rows of one chain in one table or topic.
 #[derive(Debug, Clone, Default, Serialize)]
@@ -101,7 +101,7 @@ pub async fn foresee(
         return Ok((all, lost));
     };
     for (target, feeds) in targets {
-        let mut counts = count(&*pipeline.source, sink, &feeds).await?;
+        let mut counts = count(&pipeline.source, sink, &feeds).await?;
         if counts.is_empty() {
             continue;
         }
@@ -132,7 +132,7 @@ pub async fn foresee(
 
 /// Nothing, if the target has no foreign rows.
 async fn count(
-    source: &dyn Source,
+    source: &PostgresSource,
     sink: &mut dyn Inspect,
     feeds: &[(&Binding, &FeedMapping)],
 ) -> Result<Counts> {
@@ -162,6 +162,8 @@ async fn count(
         let block = head
             .block
             .saturating_sub_unsigned(binding.key.confirmations);
+        // The table is not tapped yet, so the role may lack a grant, which this names.
+        source.tail(&binding.deployment, mapping.table, 0).await?;
         let mut rows = FeedRows::new(source, binding, mapping, block, None, i64::MIN..=i64::MAX);
         while let Some(batch) = rows.next().await? {
             for key in sink.adoption_keys(&scope(mapping), batch.required).await? {

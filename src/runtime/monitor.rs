@@ -30,6 +30,8 @@ pub struct Report {
 #[serde(default)]
 pub struct DestinationReport {
     pub name: String,
+    /// Its sinks' `type`.
+    pub kind: String,
     pub sinks: Vec<String>,
     /// The sink's last failure. It stands until the sink has delivered again, not just reconnected.
     pub error: Option<String>,
@@ -105,6 +107,7 @@ impl Monitor {
     pub(super) fn new(destinations: &[Destination]) -> Self {
         let reports = destinations.iter().map(|destination| DestinationReport {
             name: destination.name.clone(),
+            kind: destination.kind.name.into(),
             sinks: destination
                 .sinks
                 .iter()

@@ -7,12 +7,12 @@ use super::monitor::{Monitor, Report};
 use crate::checkpoint::{Checkpoint, StreamRecord};
 use crate::config::Secrets;
 use crate::engine::SourceStates;
-use crate::model::{Error, Result};
+use crate::model::{Error, Result, digest};
 use crate::pipeline::{Plan, SubgraphRef};
 use crate::plan::{BoundPlan, Deployments};
 use crate::sink::{Context, Destination, SinkPlan};
 use crate::source::catalog::{Catalog, Resolved, Shards};
-use crate::source::{PostgresSource, Source, SourceOptions, Store, registrations};
+use crate::source::{Identity, PostgresSource, Source, SourceOptions, Store, registrations};
 
 /// What each subgraph of the plan resolves to, by its label.
 pub type Resolution = BTreeMap<String, Resolved>;
@@ -82,6 +82,11 @@ impl Pipeline {
             destinations,
             context,
         })
+    }
+
+    /// As far as the plan alone tells.
+    pub fn identity(&self) -> Identity {
+        Identity::new(digest([format!("{:?}", self.plan)], 16))
     }
 
     /// The subgraphs that some sink reads.

@@ -9,7 +9,7 @@ use super::forecast::DestinationForecast;
 use super::pipeline::{Pipeline, Resolution};
 use crate::checkpoint::{Checkpoint, SourceId};
 use crate::engine::check_owner;
-use crate::model::{Error, Result, digest};
+use crate::model::{Error, Result};
 use crate::plan::{Binding, BoundPlan, Deployments, bind, exactness};
 use crate::sink::Destination;
 use crate::source::{Findings, Identity, Source, SourceState, Tapped};
@@ -50,7 +50,7 @@ impl Preflight {
             destinations: Vec::new(),
             shards: BTreeMap::new(),
             problems: Vec::new(),
-            identity: Identity::new(digest([format!("{:?}", pipeline.plan)], 16)),
+            identity: pipeline.identity(),
             name_is_taken: false,
         };
         let mut unresolved = BTreeMap::new();

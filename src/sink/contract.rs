@@ -94,6 +94,12 @@ pub trait Sink: Send {
         Ok(())
     }
 
+    /// For `delete`, in place of a claim: removes what would make the pipeline seem alive, and says
+    /// what that was. The rows stay.
+    async fn forget(&mut self) -> Result<Option<&'static str>> {
+        Ok(None)
+    }
+
     /// The way to read the sink back, if it has one.
     fn inspect(&mut self) -> Option<&mut dyn Inspect> {
         None

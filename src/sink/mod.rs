@@ -30,7 +30,7 @@ pub use feed::{Feed, unused_overrides};
 pub use options::{
     AnyOptions, ENTITY_PLACEHOLDER, OptionsFormat, Preset, SecretKey, SinkOptions, TargetQuestion,
 };
-pub use print::blackhole;
+pub use print::{blackhole, inert};
 
 macro_rules! register {
     ($($kind:path $(where feature = $feature:literal)?,)*) => {

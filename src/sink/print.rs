@@ -109,7 +109,7 @@ impl EventLog for Blackhole {
 }
 
 /// Escapes the control characters that JSON allows in strings and that terminals obey.
-fn inert(json: &str) -> Cow<'_, str> {
+pub fn inert(json: &str) -> Cow<'_, str> {
     let obeyed = |c: char| c.is_control() && c != '\n';
     if !json.contains(obeyed) {
         return json.into();

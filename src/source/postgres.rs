@@ -19,7 +19,7 @@ use super::contract::{
 };
 use super::shard::{Shard, SourceOptions};
 use super::tables::digest::{self, Selection};
-use super::tables::{block_range, head, lookup, scan, snapshot};
+use super::tables::{block_range, head, lookup, scan, snapshot, tail};
 use super::wal::publication::Tapped;
 use crate::database::{classify, column};
 use crate::model::{Deployment, Error, Result};
@@ -90,6 +90,12 @@ impl PostgresSource {
     pub async fn range_starts(&self, deployment: &Deployment, table: usize) -> Result<Vec<i64>> {
         let shard = self.shard(&deployment.key.shard)?;
         digest::range_starts(&shard.db, deployment, table, self.chunk_rows).await
+    }
+
+    /// The vid from which a table has about `count` versions.
+    pub async fn tail(&self, deployment: &Deployment, table: usize, count: u32) -> Result<i64> {
+        let shard = self.shard(&deployment.key.shard)?;
+        tail::start(&shard.db, deployment, table, count).await
     }
 
     /// The digest of the rows that a plain copy makes of these versions, without `_gs_gid`; and the

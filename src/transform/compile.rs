@@ -8,7 +8,7 @@ use super::key::{KeyPattern, PrimaryKey};
 use super::limits::{PROBLEMS, with_large_stack};
 use super::relation::{Arm, BLOCK_INDEX, VID_INDEX};
 use super::row_transform::RowTransform;
-use super::streams::{Definition, StreamGraph};
+use super::streams::{Body, Definition, StreamGraph};
 use crate::model::{Column, Error, GID_COLUMN, Result, Scalar, Shape, Type, printable};
 use crate::pipeline::Plan;
 
@@ -46,6 +46,18 @@ impl<'a> Compiler<'a> {
     /// The sources that a stream reads, through any transforms.
     pub fn sources_of(&mut self, stream: &str) -> Result<Vec<usize>> {
         with_large_stack(|| Ok(self.0.get(stream)?.sources.iter().copied().collect()))
+    }
+
+    /// The streams that a transform's SQL names; none for a source.
+    pub fn reads(&mut self, stream: &str) -> Result<Vec<String>> {
+        with_large_stack(|| {
+            Ok(match &self.0.get(stream)?.body {
+                Body::Source { .. } => Vec::new(),
+                Body::Transform(query) => {
+                    Vec::from_iter(query.reads().into_iter().map(|name| name.text.clone()))
+                }
+            })
+        })
     }
 
     /// `inputs` gives a source's columns: `vid`, `block_range` or `block`, `id`, its fields,

@@ -3,25 +3,29 @@
 
 mod comparison;
 mod finding;
+mod reload;
 mod reorgs;
 mod tally;
+mod targets;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep, timeout};
-use tokio_util::sync::CancellationToken;
+use tokio::time::{Instant, sleep};
 
 use self::comparison::{Comparison, NoVerdict};
 pub use self::finding::{Differences, Finding, Keys, Verdict};
+pub use self::reload::Reloader;
+use self::reload::{PAUSE, Request};
+pub use self::targets::Targets;
+use self::targets::{Chosen, current_deployments};
 use crate::checkpoint::Checkpoint;
 use crate::model::{Error, FeedId, Result};
 use crate::plan::{Binding, Deployments, FeedMapping, bind};
-use crate::runtime::{self, Pipeline};
+use crate::runtime::Pipeline;
 use crate::sink::{Destination, Sink};
 
-const PAUSE: Duration = Duration::from_millis(200);
 /// However long each takes, so that one reorg does not end the matter for a large table.
 const LEAST_ATTEMPTS: u32 = 3;
 
@@ -30,6 +34,7 @@ pub struct Verifier {
     pub pipeline: Arc<Pipeline>,
     /// How long to go on trying a feed while the source cannot be read as of the sink's block.
     pub patience: Duration,
+    pub targets: Targets,
 }
 
 impl Verifier {
@@ -38,21 +43,9 @@ impl Verifier {
     }
 
     async fn verify_where(&self, wanted: &dyn Fn(&FeedId) -> bool) -> Result<Vec<Finding>> {
-        let Pipeline {
-            catalog,
-            destinations,
-            ..
-        } = &*self.pipeline;
-        catalog.check().await?;
-        let mut current = Deployments::new();
-        for subgraph in self.pipeline.subgraphs() {
-            current.insert(
-                subgraph.label().into(),
-                catalog.resolve(subgraph).await?.current,
-            );
-        }
+        let current = current_deployments(&self.pipeline).await?;
         let mut findings = Vec::new();
-        for destination in destinations {
+        for Chosen { destination, .. } in self.targets.choose(&self.pipeline, &current)? {
             let mut sink = None;
             let checkpoint = async {
                 self.connected(destination, &mut sink)
@@ -63,11 +56,9 @@ impl Verifier {
             .await;
             let stored = checkpoint.as_ref().ok().and_then(Option::as_ref);
             for binding in self.bindings(destination, &current, stored).await? {
-                for mapping in binding
-                    .mappings
-                    .iter()
-                    .filter(|mapping| wanted(&mapping.feed.id))
-                {
+                for mapping in binding.mappings.iter().filter(|mapping| {
+                    self.targets.includes(&mapping.feed) && wanted(&mapping.feed.id)
+                }) {
                     let verdict = match &checkpoint {
                         Ok(_) => {
                             self.verify_feed(destination, &mut sink, &binding, mapping)
@@ -160,7 +151,7 @@ impl Verifier {
             *connection = None;
             attempts += 1;
             // Without a writer, the sink's block stays where it is.
-            let moves = self.is_running().await?;
+            let moves = Reloader(&self.pipeline).is_running().await?;
             let error = match error {
                 NoVerdict::Failed(error) => error,
                 NoVerdict::NotLoaded if moves => Error::transient("its load has not ended"),
@@ -178,14 +169,10 @@ impl Verifier {
         }
     }
 
-    async fn is_running(&self) -> Result<bool> {
-        self.pipeline.source.primary().is_locked().await
-    }
-
     /// Verifies, has what is wrong reloaded, and verifies that again. A sink writes only the
     /// differences on a reload.
     pub async fn repair(&self) -> Result<Vec<Finding>> {
-        let mut findings = self.verify().await?;
+        let (mut findings, reloader) = (self.verify().await?, Reloader(&self.pipeline));
         let unsure = |finding: &Finding| {
             matches!(
                 finding.verdict,
@@ -199,7 +186,7 @@ impl Verifier {
                 .filter(|finding| unsure(finding))
                 .map(|finding| finding.feed.clone());
             let feeds = feeds.collect();
-            let ran = self.run_unless_running().await?;
+            let ran = reloader.run_unless_running().await?;
             self.revise(&mut findings, &feeds, ran).await?;
         }
         let mut requested = Vec::new();
@@ -218,82 +205,19 @@ impl Verifier {
                 for (kind, keys) in differences.kinds() {
                     tracing::info!("{target}: {} {kind}, to be repaired", keys.count);
                 }
-                self.pipeline.store.request_repair(feed, *epoch).await?;
-                requested.push((sink.clone(), feed.clone(), *epoch));
+                requested.push(Request {
+                    sink: sink.clone(),
+                    feed: feed.clone(),
+                    epoch: *epoch,
+                });
             }
         }
         if !requested.is_empty() {
-            while !self.are_reloaded(&requested).await? {
-                if self.run_unless_running().await? {
-                    break;
-                }
-                self.check_not_stopped(&requested).await?;
-                sleep(PAUSE).await;
-            }
-            let feeds = requested.into_iter().map(|(_, feed, _)| feed).collect();
+            let feeds = requested.iter().map(|it| it.feed.clone()).collect();
+            reloader.fulfil(requested).await?;
             self.revise(&mut findings, &feeds, true).await?;
         }
         Ok(findings)
-    }
-
-    /// Returns whether this process ran the pipeline.
-    async fn run_unless_running(&self) -> Result<bool> {
-        if self.is_running().await? {
-            return Ok(false);
-        }
-        let pipeline = self.pipeline.clone();
-        let (run, reports) = (
-            runtime::run(pipeline.clone(), CancellationToken::new()),
-            &pipeline.monitor,
-        );
-        // Another process may have taken the lock just now, and would then never give it up.
-        let overtaken = async {
-            while !reports.report().standby {
-                sleep(PAUSE).await;
-            }
-        };
-        tokio::select! {
-            ended = run => ended.map(|()| true),
-            () = overtaken => Ok(false),
-        }
-    }
-
-    /// The running pipeline would never reload a sink that an error has stopped.
-    async fn check_not_stopped(&self, requested: &[(String, FeedId, u32)]) -> Result<()> {
-        let report = self.pipeline.last_report().await?;
-        let mut stopped = report.destinations.into_iter().filter(|sink| sink.stopped);
-        let Some(sink) =
-            stopped.find(|sink| requested.iter().any(|(name, ..)| sink.sinks.contains(name)))
-        else {
-            return Ok(());
-        };
-        let error = Error::definite(sink.error.unwrap_or_default());
-        Err(error.remedy("mend that, and start `graphtap run` again; it then makes the repair"))
-    }
-
-    async fn are_reloaded(&self, requested: &[(String, FeedId, u32)]) -> Result<bool> {
-        let mut reloaded = BTreeSet::new();
-        for destination in &self.pipeline.destinations {
-            let read = async {
-                destination
-                    .connect(&self.pipeline.context)
-                    .await?
-                    .checkpoint()
-                    .await
-            };
-            let checkpoint = match timeout(self.patience, read).await {
-                Ok(Err(error)) if !error.is_transient() => return Err(error),
-                read => read.ok().and_then(Result::ok).flatten().unwrap_or_default(),
-            };
-            let is_newer = |(sink, feed, epoch): &&(String, FeedId, u32)| {
-                destination.sinks.iter().any(|own| own.name == *sink)
-                    && checkpoint
-                        .served(feed)
-                        .is_some_and(|(_, state)| state.epoch > *epoch)
-            };
-            reloaded.extend(requested.iter().filter(is_newer));
-        }
-        Ok(reloaded.len() == requested.len())
     }
 
     /// Replaces the findings of these feeds with new ones.
@@ -308,7 +232,10 @@ impl Verifier {
                 .iter_mut()
                 .find(|old| (&old.sink, &old.feed) == (&new.sink, &new.feed))
             {
-                let reloaded = !matches!(old.verdict, Verdict::Inconclusive { .. });
+                let reloaded = match old.verdict {
+                    Verdict::Different { .. } | Verdict::Absent { .. } => true,
+                    _ => old.repaired,
+                };
                 *old = Finding {
                     repaired: repaired && reloaded,
                     ..new

@@ -225,6 +225,7 @@ fn delete_leaves_the_source_as_it_was_once_no_pipeline_needs_it() {
     first.on_file(&["delete"]).fails(2, &["--yes"]);
     let mut terminal = first.on_terminal("delete pipeline.yaml");
     terminal.answer("keep their data", "y\r");
+    terminal.answer("progress rows", "n\r");
     assert_eq!(terminal.exit_code(), Some(0));
     let whole_rows = "pg_class where relreplident = 'f' and relnamespace = 'sgd1'::regnamespace";
     assert_eq!(

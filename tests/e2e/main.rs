@@ -8,6 +8,7 @@ mod conformance;
 mod costs;
 mod data;
 mod demo;
+mod everyday;
 mod faults;
 #[cfg(feature = "file")]
 mod file;

@@ -50,6 +50,8 @@ pub struct Draft {
     /// Table names, or [`EVERY_ENTITY`] alone.
     pub entities: Vec<String>,
     pub keep: Keep,
+    /// The tables whose entities are mutable, and so have a `block_range`.
+    pub mutable: Vec<String>,
     pub sink: SinkChoice,
     /// The schema, prefix, URL or folder.
     pub target: String,
@@ -90,10 +92,11 @@ impl Draft {
                     (stream, format!("{table}_history"))
                 }
             };
-            sinks += &block(
-                &unused(format!("{stream}_sink")),
-                &self.sink_entries(&stream, &table),
-            );
+            let mut entries = self.sink_entries(&stream, &table);
+            if self.travels_in_time(entity) {
+                entries.push(("schema_override", "{block_range: int4range}".into()));
+            }
+            sinks += &block(&unused(format!("{stream}_sink")), &entries);
         }
         let follows = match self.subgraph {
             SubgraphRef::Name(_) => "The name is followed to each new version that you deploy.",
@@ -115,6 +118,14 @@ impl Draft {
                 &format!("# {secret} is an environment variable, or a file in --secrets-dir.\n");
         }
         yaml + "sinks:\n" + &sinks
+    }
+
+    /// Only Postgres has a type for ranges, which it then indexes.
+    fn travels_in_time(&self, entity: &str) -> bool {
+        let is_meant = |table: &String| entity == EVERY_ENTITY || entity == table;
+        self.keep == Keep::History
+            && self.sink.kind.name == "postgres"
+            && self.mutable.iter().any(is_meant)
     }
 
     fn subgraph_entry(&self) -> (&'static str, String) {
@@ -185,6 +196,7 @@ mod tests {
                         subgraph: SubgraphRef::Name("dex/v3".into()),
                         entities: entities.iter().map(ToString::to_string).collect(),
                         keep,
+                        mutable: vec!["order".into()],
                         sink,
                         target: if matches!(sink.preset.target, TargetQuestion::Url(_)) {
                             "https://example.com/a#b"

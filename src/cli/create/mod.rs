@@ -85,7 +85,9 @@ pub async fn create(args: Args, catalog: &Catalog) -> Result<()> {
     let target = choose_target(&args, sink)?;
     let secret = choose_secret(&args, sink, &target)?;
 
+    let mutable = deployment.tables.iter().filter(|table| !table.immutable);
     let draft = Draft {
+        mutable: mutable.map(|table| table.name.clone()).collect(),
         name: args.name,
         subgraph,
         entities,

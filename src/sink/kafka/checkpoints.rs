@@ -204,6 +204,38 @@ impl Search {
     }
 }
 
+/// Deletes the pipeline's checkpoint topics, unless a namesake from another source shares them.
+pub fn delete(cluster: &Cluster) -> Result<()> {
+    let settings = &cluster.settings;
+    let ours = Search::run(cluster, false)?.found;
+    let ours = ours.and_then(|(checkpoint, _)| checkpoint.source);
+    let ids =
+        (0..OLD_DESTINATIONS).map(|n| default_transactional_id(&settings.context.pipeline, n));
+    let topics = BTreeSet::from_iter(ids.map(|id| topic_name(&id)));
+    for topic in cluster
+        .topic_names()?
+        .iter()
+        .filter(|name| topics.contains(*name))
+    {
+        let delete = || {
+            let mut last = BTreeMap::new();
+            cluster.scan(topic, cluster.written(topic)?, |record| {
+                last.insert(record.key().unwrap_or_default().to_vec(), record.detach());
+                Ok(ControlFlow::Continue(()))
+            })?;
+            for (json, ours) in last
+                .values()
+                .filter_map(|last| last.payload().zip(ours.as_ref()))
+            {
+                checkpoint::decode(json)?.check_source(ours)?;
+            }
+            cluster.delete(topic)
+        };
+        delete().map_err(at_topic(topic))?;
+    }
+    Ok(())
+}
+
 fn unread(cluster: &Cluster, topic: &str, wait: bool) -> Result<Range<i64>> {
     match cluster.partitions(topic)? {
         Some(_) if wait => Ok(cluster.readable(topic)?.remove(&0).unwrap_or_default()),

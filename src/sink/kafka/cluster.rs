@@ -140,6 +140,18 @@ impl Cluster {
             .and_then(|result| Some(result.err()?.1)))
     }
 
+    pub fn delete(&self, topic: &str) -> Result<()> {
+        let request = self.admin.delete_topics(&[topic], &admin_options());
+        let result = self.runtime.block_on(request).map_err(classify)?.pop();
+        match result.and_then(|result| Some(result.err()?.1)) {
+            None | Some(Code::UnknownTopicOrPartition) => Ok(()),
+            Some(code) => Err(
+                Error::definite(format!("the broker does not delete it: {code}"))
+                    .remedy("give the user the ACL Delete on it, or delete it yourself"),
+            ),
+        }
+    }
+
     /// The settings of all these topics, in one list. It has none that the user may not see.
     pub fn configs(&self, topics: &[&str]) -> Result<Vec<ConfigEntry>> {
         let topics = Vec::from_iter(topics.iter().map(|name| ResourceSpecifier::Topic(name)));

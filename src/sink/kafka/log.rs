@@ -94,6 +94,10 @@ impl RecordLog for KafkaLog {
         Ok(found.map(|(checkpoint, _)| checkpoint))
     }
 
+    fn forget(&self) -> Result<Option<&'static str>> {
+        checkpoints::delete(&self.cluster).map(|()| Some("the checkpoint topic"))
+    }
+
     fn claim(&mut self) -> Result<Option<(Checkpoint, FirstLoads)>> {
         let (cluster, settings) = (&*self.cluster, &self.cluster.settings);
         let topic = checkpoints::topic(settings);

@@ -138,6 +138,16 @@ pub async fn create(session: &mut Session, feed: &Feed, overrides: &Overrides) -
     let key = quoted_list(&names(&feed.shape, &feed.key()));
     let create = format!("create table {name} ({columns}, primary key ({key}))");
     session.run(create).await?;
+    // A history with true ranges is kept to be asked "as of a block", for all entities or for one.
+    let range = overrides.get("block_range");
+    if feed.history && range.is_some_and(|ty| ty.base == "int4range") {
+        let by_block = format!("create index on {name} using gist (block_range)");
+        session.run(by_block).await?;
+        if feed.shape.position("id").is_some() && !overrides.contains_key("id") {
+            let by_id = format!("create index on {name} (id, lower(block_range))");
+            session.run(by_id).await?;
+        }
+    }
     session.revoke_defaults(&name, "SELECT").await
 }
 

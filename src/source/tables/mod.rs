@@ -7,4 +7,5 @@ pub mod lookup;
 mod relation;
 pub mod scan;
 pub mod snapshot;
+pub mod tail;
 mod transaction;

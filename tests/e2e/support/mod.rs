@@ -26,6 +26,7 @@
 //! | [`Running`] | A live graphtap | `catch_up`, `until`, `until_logged`, `terminate`, `kill`, `wait` |
 //! | [`Output`] | A finished one | `succeeds`, `fails`, `stdout`, `stderr`, `json_lines` |
 //! | [`Terminal`] | graphtap on a pseudo-terminal | `answer`, `expect`, `exit_code` |
+//! | [`Browser`] | Headless Chromium | `open`, `texts`, `evaluate`, `screenshot` |
 //! | [`Proxy`] | A faulty network | `stall`, `stall_requests`, `resume`, `cut`, `refuse`, `redirect`, `go_silent`, `drop_reply_to` |
 //! | [`Process`] | Any other server | `spawn`, with [`script`], [`free_port`], [`temp_dir`] and [`install`] |
 //!
@@ -34,6 +35,7 @@
 // Each topic uses a part of this, and a topic may be compiled out with its feature.
 #![allow(dead_code, unused_imports)]
 
+mod browser;
 mod clickhouse;
 mod deployment;
 mod graph_node;
@@ -42,6 +44,7 @@ mod kafka;
 mod lake;
 mod lifecycle;
 mod live;
+mod manual;
 mod ordeal;
 mod pgbouncer;
 mod postgres;
@@ -56,6 +59,7 @@ mod writes;
 
 pub use self::clickhouse::ClickHouse;
 pub use self::postgres::{Db, Postgres, ident, literal};
+pub use browser::Browser;
 pub use deployment::{Deployment, assert_same_rows, deployment_id};
 pub use graph_node::GraphNode;
 pub use imitation::{Imitation, Writer};
@@ -63,6 +67,7 @@ pub use kafka::{Kafka, Record};
 pub use lake::{Lake, S3, duckdb};
 pub use lifecycle::Layout;
 pub use live::Live;
+pub use manual::examples;
 pub use ordeal::{
     lose_slot, pipeline_to, through_a_reload, through_reorgs_and_kills, write_awkward_values,
 };

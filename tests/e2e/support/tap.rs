@@ -82,14 +82,23 @@ impl Tap {
     /// Starts `graphtap ARGS`, with nothing of the test's own environment.
     pub fn spawn(&self, args: &[&str]) -> Running {
         let mut command = Command::new(binary());
-        command
-            .args(args)
-            .args(&self.args)
-            .current_dir(self.dir())
-            .env_clear()
-            .envs(&self.env);
+        self.start(command.args(args).args(&self.args).env_clear())
+    }
+
+    /// Runs shell commands up to the first that fails, with `graphtap` and `psql` on the path.
+    #[track_caller]
+    pub fn shell(&self, commands: &str) -> Output {
+        let binary = PathBuf::from(binary());
+        let folder = binary.parent().unwrap().display();
+        let path = format!("{folder}:{}", std::env::var("PATH").unwrap());
+        let mut command = Command::new("bash");
+        command.args(["-e", "-o", "pipefail", "-c", commands]);
+        self.start(command.env_clear().env("PATH", path)).wait()
+    }
+
+    fn start(&self, command: &mut Command) -> Running {
         Running {
-            process: Process::spawn("graphtap", &mut command),
+            process: Process::spawn("graphtap", command.current_dir(self.dir()).envs(&self.env)),
             _dir: self.dir.clone(),
         }
     }

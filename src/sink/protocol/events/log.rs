@@ -64,6 +64,11 @@ pub trait Checkpoints: Send {
     /// Writes the checkpoint, in the events' transaction if the destination has one. Returns false
     /// if it has left that to a later commit.
     async fn commit(&mut self, checkpoint: &Checkpoint, flush: Flush) -> Result<bool>;
+
+    /// As in [`Sink`](crate::sink::Sink).
+    async fn forget(&mut self) -> Result<Option<&'static str>> {
+        Ok(None)
+    }
 }
 
 /// The steps of a load, as in [`Sink`](crate::sink::Sink).

@@ -136,6 +136,13 @@ impl<L: EventLog> Sink for EventStream<L> {
         self.log.probe().await
     }
 
+    async fn forget(&mut self) -> Result<Option<&'static str>> {
+        match self.log.checkpoints() {
+            Some(own) => own.forget().await,
+            None => Ok(None),
+        }
+    }
+
     fn inspect(&mut self) -> Option<&mut dyn Inspect> {
         Some(self.log.read_back()?)
     }

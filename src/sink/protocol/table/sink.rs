@@ -325,6 +325,18 @@ impl<S: Store> Sink for TableSink<S> {
         Ok(())
     }
 
+    /// The checkpoint stays, since it says what a later run would lose by loading these tables again.
+    async fn forget(&mut self) -> Result<Option<&'static str>> {
+        self.fence = self.db.store.claim().await?;
+        let commit = Commit {
+            keys: Some(Vec::new()),
+            durable: true,
+            ..Commit::default()
+        };
+        self.end_transaction(commit).await?;
+        Ok(Some("the progress rows"))
+    }
+
     fn inspect(&mut self) -> Option<&mut dyn Inspect> {
         Some(&mut self.db)
     }

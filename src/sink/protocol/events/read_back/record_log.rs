@@ -39,6 +39,8 @@ pub trait RecordLog {
     fn commit(&mut self, checkpoint: Option<(&Checkpoint, &FirstLoads)>) -> Result<()>;
 
     fn probe(&mut self) -> Result<()>;
+
+    fn forget(&self) -> Result<Option<&'static str>>;
 }
 
 /// How one feed's changes are spelled. Whatever the format, rows are compared as flat JSON objects.

@@ -155,6 +155,10 @@ impl Checkpoints for LogThread {
         let checkpoint = checkpoint.clone();
         self.call(move |it| it.commit(&checkpoint, flush)).await
     }
+
+    async fn forget(&mut self) -> Result<Option<&'static str>> {
+        self.call(|it| it.log.forget()).await
+    }
 }
 
 #[async_trait]

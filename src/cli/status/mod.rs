@@ -1,16 +1,19 @@
 //! `graphtap status`: the report that `run` leaves in the source, beside graph-node's own.
 
+mod delivery;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::IsTerminal;
 use std::time::Duration;
 
 use serde::Serialize;
 
+use self::delivery::Delivery;
 use super::list::retained_wal;
-use super::output::{self, cell, count, table};
-use crate::endpoints::sink_fault;
+use super::output::{self, cell, count, narrow_table};
+use crate::endpoints::{live_fault, live_phase};
 use crate::engine::StreamReport;
-use crate::model::{Block, DeploymentKey, Error, Result, nearest, printable};
+use crate::model::{DeploymentKey, Error, Result, nearest, printable};
 use crate::pipeline::{Plan, SubgraphRef, is_deployment_id};
 use crate::runtime::{DestinationReport, Report};
 use crate::source::catalog::{Catalog, Indexing, PRIMARY};
@@ -20,7 +23,6 @@ const REFRESH: Duration = Duration::from_secs(1);
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 /// `run` reports every two seconds.
 const STALE_SECONDS: f64 = 10.0;
-const SINKS_NAMED: usize = 3;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -49,25 +51,6 @@ struct Status {
     sinks: Vec<Delivery>,
     subgraphs: Vec<Subgraph>,
     shards: BTreeMap<String, Registration>,
-}
-
-/// Sinks that take one subgraph at one position.
-#[derive(Default, Serialize)]
-struct Delivery {
-    sinks: Vec<String>,
-    subgraph: Option<String>,
-    deployment: Option<String>,
-    phase: String,
-    load_progress: Option<f64>,
-    block: Option<Block>,
-    /// Behind the subgraph, not counting confirmations.
-    lag_blocks: Option<Block>,
-    lag_seconds: Option<f64>,
-    /// Of all that goes through the sinks' connection.
-    changes_per_second: Option<f64>,
-    waiting: Option<String>,
-    error: Option<String>,
-    remedy: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -257,18 +240,24 @@ impl Status {
     /// `live_at` is the time of the report, if it speaks of the present.
     fn add_sinks(&mut self, destination: &DestinationReport, live_at: Option<i64>) {
         let fault = match live_at {
-            Some(now) if destination.alive_unix_millis > 0 => sink_fault(destination, now),
-            _ => destination.error.clone(),
+            Some(now) => live_fault(destination, now),
+            None => (destination.error.clone()).or(destination.source_error.clone()),
         };
-        let fault = fault.or(destination.source_error.clone());
         self.errors
             .extend(destination.held_wal.clone().filter(|_| live_at.is_some()));
-        let phase = |working: &str| match (live_at, &fault) {
-            _ if destination.stopped => "stopped".to_owned(),
-            (None, _) if self.state == "running" => "unknown".to_owned(),
-            (None, _) => "stopped".to_owned(),
-            (Some(_), Some(_)) => "blocked".to_owned(),
-            (Some(_), None) => working.to_owned(),
+        let phase = |stream: Option<&StreamReport>| match live_at {
+            Some(now) => live_phase(destination, stream, now),
+            None if self.state == "running" && !destination.stopped => "unknown".to_owned(),
+            None => "stopped".to_owned(),
+        };
+        let common = || Delivery {
+            sinks: destination.sinks.clone(),
+            sink_type: destination.kind.clone(),
+            destination: output::sinks(&destination.kind, &destination.sinks),
+            phase: phase(None),
+            error: fault.clone(),
+            remedy: destination.remedy.clone(),
+            ..Delivery::default()
         };
         let delivery = |stream: &StreamReport| {
             let flows = live_at.is_some() && fault.is_none() && stream.error.is_none();
@@ -289,11 +278,7 @@ impl Status {
                 sinks: stream.sinks.clone(),
                 subgraph: Some(stream.key.subgraph.clone()),
                 deployment: Some(stream.deployment.hash.clone()),
-                phase: match stream.error {
-                    Some(_) => phase("blocked"),
-                    None if destination.alive_unix_millis == 0 => phase("starting"),
-                    None => phase(&stream.phase.to_string()),
-                },
+                phase: phase(Some(stream)),
                 load_progress: stream.load_progress,
                 block: stream.block,
                 lag_blocks: StreamReport {
@@ -305,18 +290,12 @@ impl Status {
                 changes_per_second: live_at.map(|_| destination.changes_per_second),
                 waiting: stream.waiting.clone().filter(|_| flows),
                 error: fault.clone().or(stream.error.clone()),
-                remedy: destination.remedy.clone(),
+                ..common()
             }
         };
         let mut deliveries: Vec<Delivery> = destination.streams.iter().map(delivery).collect();
         if deliveries.is_empty() {
-            deliveries.push(Delivery {
-                sinks: destination.sinks.clone(),
-                phase: phase("starting"),
-                error: fault.clone(),
-                remedy: destination.remedy.clone(),
-                ..Delivery::default()
-            });
+            deliveries.push(common());
         }
         self.sinks.append(&mut deliveries);
     }
@@ -333,17 +312,7 @@ impl Status {
             printable(&self.pipeline),
             self.state
         )];
-        if !self.sinks.is_empty() {
-            let titles = [
-                "SINK",
-                "SUBGRAPH",
-                "PHASE",
-                "BLOCK",
-                "BEHIND SUBGRAPH",
-                "CHANGES/S",
-            ];
-            parts.push(table(titles, self.sinks.iter().map(Delivery::to_row)));
-        }
+        parts.extend(delivery::tables(&self.sinks));
         if !self.subgraphs.is_empty() {
             let titles = [
                 "SUBGRAPH",
@@ -352,14 +321,17 @@ impl Status {
                 "BEHIND CHAIN",
                 "GRAPH-NODE",
             ];
-            parts.push(table(titles, self.subgraphs.iter().map(Subgraph::to_row)));
+            parts.push(narrow_table(
+                titles,
+                self.subgraphs.iter().map(Subgraph::to_row),
+            ));
         }
         if !self.shards.is_empty() {
             let shards = self
                 .shards
                 .iter()
                 .map(|(shard, held)| [shard.clone(), held.slot.clone(), retained_wal(held)]);
-            parts.push(table(["SHARD", "SLOT", "RETAINED WAL"], shards));
+            parts.push(narrow_table(["SHARD", "SLOT", "RETAINED WAL"], shards));
         }
         let remedies = std::iter::once(&self.remedy).chain(std::iter::repeat(&None));
         let of_sinks = self
@@ -378,13 +350,7 @@ impl Status {
                     };
                     Vec::from_iter(format!("error: {error}").lines().map(String::from))
                 });
-        let waits = self.sinks.iter().filter_map(|sink| {
-            Some(format!(
-                "{}: {}",
-                sink.subgraph.as_ref()?,
-                sink.waiting.as_ref()?
-            ))
-        });
+        let waits = delivery::waits(&self.sinks);
         let theirs = self.subgraphs.iter().filter_map(|subgraph| {
             let error = subgraph.indexing.as_ref()?.error.as_ref()?;
             Some(format!("graph-node, on {}: {error}", subgraph.subgraph))
@@ -394,32 +360,6 @@ impl Status {
             parts.push(output::lines(&Vec::from_iter(notes)));
         }
         parts.join("\n")
-    }
-}
-
-impl Delivery {
-    fn to_row(&self) -> [String; 6] {
-        let (named, more) = self.sinks.split_at(self.sinks.len().min(SINKS_NAMED));
-        let more = if more.is_empty() {
-            String::new()
-        } else {
-            format!(" and {} more", more.len())
-        };
-        let percent = self.load_progress.map_or_else(String::new, |done| {
-            format!(" ({:.0}% loaded)", done * 100.0)
-        });
-        let late = self.lag_seconds.filter(|seconds| *seconds >= 1.0);
-        [
-            named.join(", ") + &more,
-            cell(self.subgraph.as_ref()),
-            self.phase.clone() + &percent,
-            cell(self.block),
-            cell(self.lag_blocks.map(|blocks| count(blocks, "block")))
-                + &late.map_or_else(String::new, |seconds| {
-                    format!(", {}", output::duration(seconds))
-                }),
-            cell(self.changes_per_second.map(|rate| format!("{rate:.0}"))),
-        ]
     }
 }
 

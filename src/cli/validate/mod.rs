@@ -1,25 +1,27 @@
 //! `graphtap validate`: every problem at once, and what `run` would do. It changes nothing.
 
+mod steps;
+
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use serde::Serialize;
 
-use super::output::{self, count, table};
-use super::{Access, log, read_plan};
-use crate::engine::{Action, Forecast};
+use self::steps::Step;
+use super::output::{self, count, narrow_table};
+use super::{Access, log, read_plan, refuse_namesakes};
 use crate::model::{Error, Result, printable};
 use crate::pipeline::Plan;
-use crate::plan::{Binding, BoundPlan};
 use crate::runtime::{Adoption, Options, Pipeline, Preflight};
 use crate::sink::blackhole;
 use crate::source::setup_sql;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// A pipeline file
-    file: PathBuf,
-    /// Check the file alone, with no source and no secrets
+    /// Pipeline files
+    #[arg(required = true, value_name = "FILE")]
+    files: Vec<PathBuf>,
+    /// Check the files alone, with no source and no secrets
     #[arg(long)]
     offline: bool,
     /// Print the SQL with which an administrator lets graphtap's role run pipelines
@@ -34,7 +36,7 @@ pub struct Args {
     /// Judge the source as `run --unbounded-wal` would
     #[arg(long)]
     unbounded_wal: bool,
-    /// Print JSON
+    /// Print JSON, one line for each file
     #[arg(long)]
     json: bool,
 }
@@ -78,38 +80,77 @@ struct Capacity {
     guarded: bool,
 }
 
-/// What `run` would do with one subgraph's rows in one table, topic or path.
-#[derive(Serialize)]
-struct Step {
-    target: String,
-    subgraph: String,
-    /// `load`, `reload`, `resume`, `remove` or `leave`.
-    action: &'static str,
-    detail: String,
-}
-
 pub async fn validate(args: Args, access: &Access) -> Result<()> {
+    let plans = Vec::from_iter(args.files.iter().map(|file| read_plan(file)));
     if args.print_sql {
-        read_plan(&args.file)?;
+        Error::all(plans.into_iter().filter_map(Result::err).collect())?;
         return print_sql(args.role, access).await;
     }
-    let mut validation = Validation::default();
-    let mut problems = Vec::new();
-    if let Err(error) = validation.examine(&args, access, &mut problems).await {
-        problems.push(error);
-    }
-    validation.valid = problems.is_empty();
-    let problem = |error: &Error| Problem {
-        message: log::without_passwords(&error.message).into(),
-        remedy: error.remedy.clone(),
+    let options = Options {
+        adopt: args.adopt,
+        peers: Vec::from_iter(plans.iter().flatten().filter(|_| args.adopt).cloned()),
+        unbounded_wal: args.unbounded_wal,
+        ..Options::default()
     };
-    validation.problems = problems.iter().map(problem).collect();
-    output::print(&if args.json {
-        output::json(&validation)?
-    } else {
-        validation.to_text(args.offline)
-    })?;
-    Error::all(problems)
+    let mut all = Vec::from_iter(refuse_namesakes(plans.iter().flatten()).err());
+    let (several, mut capacities) = (plans.len() > 1, Vec::new());
+    for (index, (file, plan)) in args.files.iter().zip(plans).enumerate() {
+        let (mut validation, mut problems) = (Validation::default(), Vec::new());
+        let examined = async {
+            let plan = plan?;
+            (validation.pipeline, validation.advice) =
+                (Some(plan.name.clone()), plan.notes.clone());
+            match args.offline {
+                true => Ok(()),
+                false => {
+                    validation
+                        .examine(plan, &options, access, &mut problems)
+                        .await
+                }
+            }
+        };
+        let failure = examined.await.err();
+        problems.extend(failure);
+        validation.valid = problems.is_empty();
+        let problem = |error: &Error| Problem {
+            message: log::without_passwords(&error.message).into(),
+            remedy: error.remedy.clone(),
+        };
+        validation.problems = problems.iter().map(problem).collect();
+        let file = printable(&log::without_passwords(&file.to_string_lossy()));
+        let gap = if index > 0 { "\n" } else { "" };
+        output::print(&match (args.json, several) {
+            (true, _) => output::json(&validation)?,
+            (false, true) => format!("{gap}== {file}\n{}", validation.to_text(args.offline)),
+            (false, false) => validation.to_text(args.offline),
+        })?;
+        // An error in reading a file names it already.
+        let needs_place = several && validation.pipeline.is_some();
+        all.extend(problems.into_iter().map(|problem| match needs_place {
+            true => problem.at(&file),
+            false => problem,
+        }));
+        capacities.append(&mut validation.shards);
+    }
+    all.extend(too_few_slots(capacities));
+    Error::all(all)
+}
+
+/// Each pipeline may find a free slot, and yet all together not.
+fn too_few_slots(mut shards: Vec<Capacity>) -> Vec<Error> {
+    shards.retain(|shard| !shard.has_slot && shard.free_slots > 0);
+    shards.sort_by(|a, b| a.shard.cmp(&b.shard));
+    let claims = shards.chunk_by(|a, b| a.shard == b.shard);
+    let short = claims.filter(|claims| claims.len() as i64 > claims[0].free_slots);
+    let refusal = |claims: &[Capacity]| {
+        let (shard, needed) = (&claims[0].shard, claims.len());
+        let free = count(claims[0].free_slots, "free replication slot");
+        Error::definite(format!(
+            "the shard {shard} has {free}, and these pipelines need {needed}"
+        ))
+        .remedy("raise max_replication_slots, or put their sinks in one pipeline")
+    };
+    short.map(refusal).collect()
 }
 
 async fn print_sql(role: Option<String>, access: &Access) -> Result<()> {
@@ -124,23 +165,13 @@ async fn print_sql(role: Option<String>, access: &Access) -> Result<()> {
 impl Validation {
     async fn examine(
         &mut self,
-        args: &Args,
+        mut plan: Plan,
+        options: &Options,
         access: &Access,
         problems: &mut Vec<Error>,
     ) -> Result<()> {
-        let mut plan = read_plan(&args.file)?;
-        self.pipeline = Some(plan.name.clone());
-        self.advice = plan.notes.clone();
-        if args.offline {
-            return Ok(());
-        }
         problems.extend(set_aside_sinks_without_secrets(&mut plan, access));
-        let options = Options {
-            adopt: args.adopt,
-            unbounded_wal: args.unbounded_wal,
-            ..Options::default()
-        };
-        let pipeline = Pipeline::new(plan, access.shards()?, access.secrets(), options)?;
+        let pipeline = Pipeline::new(plan, access.shards()?, access.secrets(), options.clone())?;
         let preflight = Preflight::run(&pipeline).await?;
         problems.extend(preflight.all_problems());
         self.describe(&preflight);
@@ -152,9 +183,10 @@ impl Validation {
             let losses = forecast.losses().into_iter();
             problems.extend(losses.map(|loss| loss.to_error().in_sink(&forecast.name)));
             self.adoptions.extend(forecast.adoptions);
-            if shows_steps {
-                self.add_steps(&pipeline, &forecast.plan, forecast.engine)
-                    .await?;
+            let mut destinations = pipeline.destinations.iter().filter(|_| shows_steps);
+            if let Some(destination) = destinations.find(|own| own.name == forecast.name) {
+                let steps = steps::foresee(&pipeline, destination, &forecast.plan, forecast.engine);
+                self.steps.extend(steps.await?);
             }
         }
         Ok(())
@@ -194,72 +226,16 @@ impl Validation {
         }
     }
 
-    async fn add_steps(
-        &mut self,
-        pipeline: &Pipeline,
-        plan: &BoundPlan,
-        forecast: Forecast,
-    ) -> Result<()> {
-        let mut sizes = BTreeMap::new();
-        for Binding {
-            deployment,
-            mappings,
-            ..
-        } in plan.streams.iter().map(|stream| &stream.current)
-        {
-            let rows = pipeline.catalog.estimated_rows(deployment).await?;
-            for mapping in mappings {
-                let size = rows.get(&mapping.feed.entity).copied().unwrap_or_default();
-                sizes.insert(&mapping.feed.id, (size, mapping.start_at_latest));
-            }
-        }
-        let steps = forecast.steps.into_iter().map(|step| {
-            let (rows, start_at_latest) = sizes.get(&step.feed).copied().unwrap_or_default();
-            let from = || format!("from about {}", count(rows, "row"));
-            let (action, detail) = match step.action {
-                Action::Resume { after } => ("resume", format!("after block {after}")),
-                Action::ResumeLoad => ("resume", "its load".into()),
-                Action::Load if start_at_latest => {
-                    ("load", "nothing before the present block".into())
-                }
-                Action::Load => ("load", from()),
-                Action::Reload => ("reload", from()),
-                Action::Remove => (
-                    "remove",
-                    "the rows of a feed that the file no longer has".into(),
-                ),
-                Action::Leave => ("leave", "as it is, no longer updated".into()),
-            };
-            let (target, subgraph) = (step.target, step.subgraph);
-            Step {
-                target,
-                subgraph,
-                action,
-                detail,
-            }
-        });
-        let mut steps = Vec::from_iter(steps);
-        steps.sort_by(|a, b| (&a.target, &a.subgraph).cmp(&(&b.target, &b.subgraph)));
-        self.steps.append(&mut steps);
-        Ok(())
-    }
-
     fn to_text(&self, offline: bool) -> String {
-        let mut lines = Vec::new();
-        for Subgraph {
-            subgraph,
-            deployment,
-            network,
-            shard,
-            schema,
-            pending_deployment,
-        } in &self.subgraphs
-        {
-            let pending = pending_deployment
-                .as_ref()
-                .map_or_else(String::new, |id| format!("; {id} is pending"));
-            lines.push(format!("{subgraph} is {deployment} on {network}, in {schema} of the shard {shard}{pending}."));
+        let mut parts = Vec::new();
+        if !self.subgraphs.is_empty() {
+            let rows = self.subgraphs.iter().flat_map(Subgraph::to_rows);
+            parts.push(narrow_table(
+                ["SUBGRAPH", "DEPLOYMENT", "NETWORK", "SHARD"],
+                rows,
+            ));
         }
+        let mut lines = String::new();
         for Capacity {
             shard,
             has_slot,
@@ -273,28 +249,15 @@ impl Validation {
                 count(free_senders, "free WAL sender"),
             );
             let own = if *has_slot {
-                "has its slot already"
+                "has its slot"
             } else {
                 "needs one of each"
             };
-            lines.push(format!(
-                "The shard {shard} has {slots} and {senders}. The pipeline {own}."
-            ));
+            let line = format!("Shard {shard}: {slots} and {senders}. The pipeline {own}.");
+            lines += &output::wrap("", &line);
         }
-        let mut parts = vec![output::lines(&lines)];
-        if !self.steps.is_empty() {
-            let row = |step: &Step| {
-                [
-                    step.target.clone(),
-                    step.subgraph.clone(),
-                    format!("{} {}", step.action, step.detail),
-                ]
-            };
-            parts.push(table(
-                ["TARGET", "SUBGRAPH", "RUN WOULD"],
-                self.steps.iter().map(row),
-            ));
-        }
+        parts.push(lines);
+        parts.extend(steps::summarise(&self.steps));
         if !self.adoptions.is_empty() {
             let row = |rows: &Adoption| {
                 let counts = [rows.matched, rows.inserted, rows.deleted, rows.kept];
@@ -303,11 +266,10 @@ impl Validation {
                 [rows.target.clone(), chain, matched, inserted, deleted, kept]
             };
             let heading = ["ADOPTING", "CHAIN", "MATCH", "INSERT", "DELETE", "KEEP"];
-            parts.push(table(heading, self.adoptions.iter().map(row)));
+            parts.push(narrow_table(heading, self.adoptions.iter().map(row)));
         }
-        parts.push(output::lines(&Vec::from_iter(
-            self.advice.iter().map(|advice| format!("note: {advice}")),
-        )));
+        let note = |advice| output::wrap("", &format!("note: {advice}"));
+        parts.push(self.advice.iter().map(note).collect());
         if let Some(name) = self.pipeline.as_ref().filter(|_| self.valid) {
             let scope = if offline {
                 ", as far as the file alone can tell"
@@ -321,6 +283,18 @@ impl Validation {
         }
         parts.retain(|part| !part.is_empty());
         parts.join("\n")
+    }
+}
+
+impl Subgraph {
+    fn to_rows(&self) -> Vec<[String; 4]> {
+        let current = [&self.subgraph, &self.deployment, &self.network, &self.shard];
+        let mut rows = vec![current.map(String::clone)];
+        rows.extend(self.pending_deployment.iter().map(|pending| {
+            let name = format!("{} (pending)", self.subgraph);
+            [name, pending.clone(), String::new(), String::new()]
+        }));
+        rows
     }
 }
 

@@ -1,0 +1,60 @@
+//! The part of a pipeline that a command is about.
+
+use crate::model::{Error, Result, nearest, printable};
+use crate::plan::{Deployments, bind};
+use crate::runtime::Pipeline;
+use crate::sink::{Destination, Feed};
+
+/// Tables, topics, paths and sinks, by name. None stands for all.
+#[derive(Debug, Clone, Default)]
+pub struct Targets(pub Vec<String>);
+
+/// The chosen feeds of one destination.
+pub struct Chosen<'a> {
+    pub destination: &'a Destination,
+    pub feeds: Vec<std::sync::Arc<Feed>>,
+}
+
+impl Targets {
+    pub fn includes(&self, feed: &Feed) -> bool {
+        self.0.is_empty() || self.0.contains(&feed.target) || self.0.contains(&feed.sink)
+    }
+
+    /// Only the destinations that have any. Fails if a name stands for nothing.
+    pub fn choose<'a>(
+        &self,
+        pipeline: &'a Pipeline,
+        current: &Deployments,
+    ) -> Result<Vec<Chosen<'a>>> {
+        let (mut chosen, mut known) = (Vec::new(), Vec::new());
+        for destination in &pipeline.destinations {
+            let bindings = bind(&pipeline.plan, &destination.sinks, current)?;
+            let mappings = bindings.iter().flat_map(|binding| &binding.mappings);
+            let mut feeds = Vec::from_iter(mappings.map(|mapping| mapping.feed.clone()));
+            for feed in &feeds {
+                known.extend([feed.target.clone(), feed.sink.clone()]);
+            }
+            feeds.retain(|feed| self.includes(feed));
+            if !feeds.is_empty() {
+                chosen.push(Chosen { destination, feeds });
+            }
+        }
+        let unknown = self.0.iter().filter(|name| !known.contains(name));
+        let refusal = |name: &String| {
+            let cause = format!("the pipeline has no target or sink `{}`", printable(name));
+            Error::invalid(cause).remedy(nearest(name, &known))
+        };
+        Error::all(unknown.map(refusal).collect()).map(|()| chosen)
+    }
+}
+
+/// What each subgraph of the pipeline stands for now.
+pub async fn current_deployments(pipeline: &Pipeline) -> Result<Deployments> {
+    pipeline.catalog.check().await?;
+    let mut current = Deployments::new();
+    for subgraph in pipeline.subgraphs() {
+        let now = pipeline.catalog.resolve(subgraph).await?;
+        current.insert(subgraph.label().into(), now.current);
+    }
+    Ok(current)
+}
