@@ -1,5 +1,8 @@
 //! `scripts/demo`, the first thing that a new user runs.
 
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+
 use crate::support::*;
 
 #[test]
@@ -28,4 +31,27 @@ fn the_demo_shows_changes_and_a_reorg_and_ends_matching_its_source() {
         0,
         "files left behind"
     );
+}
+
+#[test]
+fn the_demo_builds_only_the_sinks_that_it_uses() {
+    let temp = temp_dir();
+    let cargo = temp.path().join("cargo");
+    fs::write(&cargo, "#!/bin/sh\necho \"cargo $*\"\nexit 1\n").unwrap();
+    fs::set_permissions(&cargo, fs::Permissions::from_mode(0o755)).unwrap();
+    let path = format!(
+        "{}:{}",
+        temp.path().display(),
+        std::env::var("PATH").unwrap()
+    );
+    for (args, features) in [(&[][..], ""), (&["--kafka"], " --features kafka")] {
+        let mut demo = script("demo");
+        demo.args(args)
+            .env("PATH", &path)
+            .env_remove("GRAPHTAP_BIN");
+        assert_eq!(
+            String::from_utf8(demo.output().unwrap().stdout).unwrap(),
+            format!("cargo build --locked --no-default-features{features}\n")
+        );
+    }
 }

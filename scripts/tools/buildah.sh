@@ -1,0 +1,4 @@
+# shellcheck shell=bash
+# Builds and runs images without a daemon.
+
+need buildah
