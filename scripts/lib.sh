@@ -5,6 +5,9 @@ set -euo pipefail
 
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 TOOLS=$ROOT/.tools
+# Under root some servers run as nobody, who may not be able to enter the checkout.
+PUBLIC_TOOLS=$TOOLS
+((EUID != 0)) || PUBLIC_TOOLS=/opt/graphtap
 
 die() {
   echo "${0##*/}: $*" >&2
@@ -23,8 +26,7 @@ usage() {
 # set, else the newest that the system has. Prints nothing if there is none.
 postgres_bin() {
   if [[ -n ${GRAPHTAP_PG:-} ]]; then
-    # As root the server runs as nobody, who may not be able to enter the checkout.
-    if ((EUID == 0)); then echo "/opt/graphtap/postgres-$GRAPHTAP_PG/bin"; else echo "$TOOLS/postgres-$GRAPHTAP_PG/bin"; fi
+    echo "$PUBLIC_TOOLS/postgres-$GRAPHTAP_PG/bin"
   else
     { compgen -G '/usr/lib/postgresql/*/bin/initdb' || command -v initdb || true; } | sort -V | tail -n 1 | sed 's,/initdb$,,'
   fi

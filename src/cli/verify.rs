@@ -92,7 +92,7 @@ impl Verify {
                 true => "this pipeline has no sink that can be read back",
                 false => "none of these targets can be read back",
             })
-            .remedy("verify works with Postgres, Kafka and ClickHouse"));
+            .remedy("verify works with databases, search indexes and Kafka"));
         }
         Ok(())
     }

@@ -150,7 +150,10 @@ p.yaml:13:5: unknown key `topik`
 #[test]
 fn bad_sinks_are_refused_by_name() {
     for (lines, message) in [
-        ("type: mysql", "10:11: graphtap does not support `mysql`"),
+        (
+            "type: rockset",
+            "10:11: graphtap does not support `rockset`",
+        ),
         ("type: postgress", "unknown value `postgress`"),
         ("table: t", "8:3: the key `type` is missing"),
         (

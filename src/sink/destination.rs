@@ -78,8 +78,11 @@ impl Destination {
     }
 
     fn takes(&self, sink: &SinkPlan, secret: &Option<Secret>) -> bool {
-        let shares = |first: &SinkPlan| first.options.shares_destination(&sink.options);
-        self.kind == sink.kind && self.secret == *secret && self.sinks.first().is_some_and(shares)
+        let family = |sink: &SinkPlan| sink.options.family().unwrap_or(sink.kind.name);
+        let shares = |first: &SinkPlan| {
+            family(first) == family(sink) && first.options.shares_destination(&sink.options)
+        };
+        self.secret == *secret && self.sinks.first().is_some_and(shares)
     }
 
     pub fn capabilities(&self) -> Capabilities {

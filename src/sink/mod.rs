@@ -14,10 +14,15 @@ pub mod inspect;
 pub mod json;
 #[cfg(feature = "kafka")]
 mod kafka;
+#[cfg(feature = "mysql")]
+mod mysql;
+#[cfg(feature = "opensearch")]
+mod opensearch;
 mod options;
 mod postgres;
 mod print;
 pub mod protocol;
+pub mod tls;
 #[cfg(feature = "webhook")]
 mod webhook;
 
@@ -46,6 +51,10 @@ register! {
     postgres::TYPE,
     kafka::TYPE where feature = "kafka",
     clickhouse::TYPE where feature = "clickhouse",
+    mysql::TYPE where feature = "mysql",
+    opensearch::OPENSEARCH where feature = "opensearch",
+    opensearch::ELASTICSEARCH where feature = "elasticsearch",
+    postgres::HYPERTABLE,
     webhook::TYPE where feature = "webhook",
     file::TYPE where feature = "file",
     print::PRINT,

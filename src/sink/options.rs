@@ -52,6 +52,11 @@ pub trait SinkOptions: Erased + Debug + Send + Sync {
         false
     }
 
+    /// The type that this sink is a variant of, and whose destination it shares.
+    fn family(&self) -> Option<&'static str> {
+        None
+    }
+
     /// Whether one destination can serve this sink and another of the same type and secret.
     fn shares_destination(&self, _other: &AnyOptions) -> bool {
         true

@@ -20,6 +20,10 @@ mod lifecycle;
 mod loading;
 mod mirroring;
 mod monitoring;
+#[cfg(feature = "mysql")]
+mod mysql;
+#[cfg(feature = "elasticsearch")]
+mod opensearch;
 mod positions;
 mod postgres_steps;
 mod postgres_tables;

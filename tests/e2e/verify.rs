@@ -6,7 +6,7 @@ use crate::support::*;
 
 /// What differs, as `{TARGET: {KIND: [KEY...]}}`, or `{TARGET: RESULT}` without a comparison.
 #[track_caller]
-fn problems(tap: &Tap, args: &[&str]) -> Value {
+pub fn problems(tap: &Tap, args: &[&str]) -> Value {
     let output = tap.on_file(&[&["verify", "--json"], args].concat());
     let report = output.json();
     let mut problems = json!({});

@@ -9,6 +9,7 @@ use clickhouse::{Client, RowOwned, RowRead};
 use super::secret::Login;
 use super::sql::{ident, list, literal};
 use crate::model::{Error, Result, causes, printable};
+use crate::sink::tls;
 
 pub const TIMEOUT: Duration = Duration::from_secs(60);
 /// For statements that read a whole table.
@@ -192,7 +193,7 @@ impl Server {
 fn classify(error: &ClientError) -> Error {
     let reply = match error {
         ClientError::BadResponse(reply) => reply,
-        ClientError::Network(cause) if is_tls_refusal(&**cause) => {
+        ClientError::Network(cause) if tls::is_refusal(&**cause) => {
             return Error::definite(causes(error)).remedy(
                 "give the server's HTTPS port; for a private authority, set SSL_CERT_FILE",
             );
@@ -218,18 +219,4 @@ fn classify(error: &ClientError) -> Error {
         Some((_, None)) => Error::definite(message),
         None => Error::transient(message),
     }
-}
-
-/// Whether the peer has an untrusted certificate, or does not speak TLS.
-fn is_tls_refusal(error: &(dyn std::error::Error + 'static)) -> bool {
-    use rustls::Error::{InvalidCertificate, InvalidMessage};
-    // An I/O error's `source` skips the error that it wraps.
-    let wrapped = error
-        .downcast_ref::<std::io::Error>()
-        .and_then(|error| error.get_ref());
-    let cause = wrapped.map(|cause| cause as _).or(error.source());
-    matches!(
-        error.downcast_ref(),
-        Some(InvalidCertificate(_) | InvalidMessage(_))
-    ) || cause.is_some_and(is_tls_refusal)
 }

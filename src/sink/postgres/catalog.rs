@@ -26,11 +26,19 @@ static DESCRIBE: LazyLock<Arc<str>> = LazyLock::new(|| {
 const NAME_TABLE: &str =
     "select set_config('graphtap.schema', $1, true), set_config('graphtap.table', $2, true)";
 
+const DIMENSIONS: &str = "
+    select coalesce(json_agg(column_name), '[]')::text from timescaledb_information.dimensions
+    where hypertable_schema = $1::name and hypertable_name = $2::name";
+
+/// More than partition any table, and few enough to try every subset.
+const MAX_PARTITION_COLUMNS: usize = 6;
+
 #[derive(Deserialize)]
 struct Description {
     oid: u32,
     is_table: bool,
     owned: bool,
+    has_timescale: bool,
     columns: Vec<TableColumn>,
     #[serde(flatten)]
     details: Details,
@@ -47,6 +55,10 @@ pub struct Details {
     pub computed: Vec<String>,
     /// The columns whose collation takes different texts as equal.
     pub loosely_collated: Vec<String>,
+    /// The columns that decide a row's partition, or its chunk in a hypertable.
+    pub partitioned_by: Vec<String>,
+    /// The first column of each index.
+    pub index_starts: Vec<String>,
     pub unlogged: Vec<String>,
     pub foreign_partitions: Vec<String>,
     /// The tables that inherit from it and are no partitions.
@@ -127,7 +139,30 @@ pub struct Index {
     pub depended_on: bool,
 }
 
+impl Index {
+    /// What is left of the index without some of the columns that partition the table: see `partitions`.
+    fn keys_within(&self, partitioned_by: &[String]) -> Vec<Key> {
+        let mut keys = vec![self.columns.clone()];
+        let optional = partitioned_by
+            .iter()
+            .filter(|name| self.columns.contains(name));
+        for name in optional.take(MAX_PARTITION_COLUMNS) {
+            for mut key in keys.clone() {
+                key.retain(|column| column != name);
+                keys.push(key);
+            }
+        }
+        let key = |columns| Key {
+            columns,
+            primary: false,
+        };
+        keys.into_iter().skip(1).map(key).collect()
+    }
+}
+
 impl Dialect for Details {
+    const LOADS_WITHOUT_KEY: bool = true;
+
     fn quote(name: &str) -> String {
         ident(name)
     }
@@ -144,6 +179,10 @@ impl Dialect for Details {
         let opaque = column.name == GID_COLUMN && ty.full == "text";
         let collation = if opaque { " collate \"C\"" } else { "" };
         format!("{} {}{collation}", ident(&column.name), ty.full)
+    }
+
+    fn retype(column: &Column, ty: &SqlType) -> String {
+        format!("ALTER COLUMN {} TYPE {}", ident(&column.name), ty.full)
     }
 }
 
@@ -172,6 +211,11 @@ pub async fn describe(session: &mut Session, schema: &str, table: &str) -> Resul
         return Err(Error::definite(printable(&cause)).remedy("give the sink another `table`"));
     }
     let (name, mut details) = (quoted_name(schema, table), found.details);
+    if found.has_timescale {
+        let request = Request::reused(DIMENSIONS, [schema, table].map(Param::text));
+        let dimensions: Vec<String> = session.json([request]).await?;
+        details.partitioned_by.extend(dimensions);
+    }
     for root in details
         .parts
         .iter_mut()
@@ -184,6 +228,8 @@ pub async fn describe(session: &mut Session, schema: &str, table: &str) -> Resul
         columns: index.columns.clone(),
         primary: index.primary,
     };
+    let arbiters = || details.indexes.iter().filter(|index| index.arbiter);
+    let narrower = arbiters().flat_map(|index| index.keys_within(&details.partitioned_by));
     let other = |key: &ForeignKey| format!("{}.{}", key.other_schema, key.other_table);
     Ok(Some(Table {
         name,
@@ -191,16 +237,12 @@ pub async fn describe(session: &mut Session, schema: &str, table: &str) -> Resul
         storage: details.parts.iter().filter_map(stored).collect(),
         owned: found.owned,
         columns: found.columns,
-        keys: details
-            .indexes
-            .iter()
-            .filter(|i| i.arbiter)
-            .map(key)
-            .collect(),
+        keys: arbiters().map(key).chain(narrower).collect(),
         linked: details.foreign_keys.iter().map(other).collect(),
         plain: details.indexes.iter().all(|i| i.primary && !i.depended_on)
             && details.foreign_keys.is_empty()
             && details.triggers.is_empty()
+            && details.partitioned_by.is_empty()
             && details.policies.is_none(),
         registrations: Vec::new(),
         details,

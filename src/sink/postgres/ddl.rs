@@ -7,6 +7,7 @@ use tokio_postgres::error::SqlState;
 
 use super::catalog::{self, Details, Target, quoted_name};
 use super::errors::explain;
+use super::hypertable;
 use super::merge::WORK_MEM;
 use super::request::{Param, Request};
 use super::rows::{join, options, quoted_list};
@@ -124,6 +125,35 @@ pub async fn create_schema(session: &mut Session, schema: &str) -> Result<()> {
     Ok(())
 }
 
+/// A key of a partitioned table, quoted.
+fn key_with<'a>(key: &[String], partitioned_by: impl IntoIterator<Item = &'a String>) -> String {
+    let more = partitioned_by
+        .into_iter()
+        .filter(|name| !key.contains(name));
+    quoted_list(&[key, &Vec::from_iter(more.cloned())].concat())
+}
+
+/// The statement that makes the feed's new table a hypertable, if it is to be one.
+pub async fn conversion(
+    session: &mut Session,
+    feed: &Feed,
+    overrides: &Overrides,
+) -> Result<Option<String>> {
+    let (Some(table), options) = (hypertable::of(feed), options(feed)?) else {
+        return Ok(None);
+    };
+    let time = &feed.shape.columns[feed.column(&table.time_column, "timestamp_column")?];
+    let ty = overrides
+        .get(&time.name)
+        .cloned()
+        .unwrap_or_else(|| natural(time.ty));
+    let name = quoted_name(&options.schema, &options.table);
+    hypertable::conversion(session, table, &name, &ty.base)
+        .await
+        .map(Some)
+        .map_err(|error| error.at(place(feed)))
+}
+
 pub async fn create(session: &mut Session, feed: &Feed, overrides: &Overrides) -> Result<()> {
     let options = options(feed)?;
     create_schema(session, &options.schema).await?;
@@ -135,9 +165,13 @@ pub async fn create(session: &mut Session, feed: &Feed, overrides: &Overrides) -
         quoted_name(&options.schema, &options.table),
         join(columns, ", "),
     );
-    let key = quoted_list(&names(&feed.shape, &feed.key()));
+    let time = hypertable::of(feed).map(|table| &table.time_column);
+    let key = key_with(&names(&feed.shape, &feed.key()), time);
     let create = format!("create table {name} ({columns}, primary key ({key}))");
     session.run(create).await?;
+    if let Some(conversion) = conversion(session, feed, overrides).await? {
+        session.run(conversion).await?;
+    }
     // A history with true ranges is kept to be asked "as of a block", for all entities or for one.
     let range = overrides.get("block_range");
     if feed.history && range.is_some_and(|ty| ty.base == "int4range") {
@@ -174,7 +208,7 @@ pub async fn alter(session: &mut Session, target: &Target, what: Alteration<'_>)
         session,
         &target.feed,
         &table.name,
-        &quoted_list(key),
+        &key_with(key, &table.details.partitioned_by),
         newest,
     )
     .await

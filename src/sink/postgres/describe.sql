@@ -32,6 +32,11 @@ select to_json(description)::text from root, lateral (select
   array(select to_json(p) from (
     select oid::int8, pg_relation_filenode(oid)::int8 as file, {signature} as signature
     from tree part order by oid) p) as parts,
+  array(select distinct attname from tree join pg_partitioned_table on partrelid = tree.oid
+        join pg_attribute on attrelid = tree.oid and attnum = any (partattrs)) as partitioned_by,
+  exists (select from pg_extension where extname = 'timescaledb') as has_timescale,
+  array(select attname from pg_index join pg_attribute on attrelid = indrelid and attnum = indkey[0]
+        where indrelid = root.oid and indisvalid and indpred is null) as index_starts,
   quote_ident(current_user) as role,
   array(select p from unnest(array['SELECT', 'INSERT', 'UPDATE', 'DELETE']) p
         where not has_table_privilege(root.oid, p)) as missing_privileges,

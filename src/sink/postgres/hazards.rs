@@ -17,6 +17,7 @@
 //! | `SET UNLOGGED`; a foreign table as a partition; `INHERIT` | Refused | here |
 //! | Row security, its policies, `OWNER TO`, `BYPASSRLS` | Refused if a row could be hidden | here |
 //! | A rule | Refused, but for `ON DELETE DO ALSO`, which counts as a trigger | here |
+//! | Partitions by a column outside the key | A row is deleted from the partition that it leaves | `partitions` |
 //! | A trigger | Every write is read back, and one that did not arrive is refused | `writer`, `merge` |
 //! | A foreign key with `CASCADE`, `SET NULL` or `SET DEFAULT` | Refused | here |
 //! | Any other foreign key; a unique or exclusion index | A transaction's changes are one statement | `merge` |
@@ -29,6 +30,7 @@
 //! deletes leave no trace in the catalog: `verify` finds those.
 
 use super::catalog::{Action, Table, Target, contended_indexes};
+use super::{hypertable, partitions};
 use crate::database::ident;
 use crate::model::{Error, GID_COLUMN, printable};
 
@@ -117,6 +119,7 @@ fn row_security(table: &Table) -> Option<Error> {
 pub fn of_target(target: &Target) -> Vec<Error> {
     let (name, details) = (&target.table.name, &target.table.details);
     let (mut problems, key) = (of_table(&target.table), target.key().unwrap_or_default());
+    problems.extend(partitions::hazards(target).or_else(|| hypertable::hazard(target)));
     let identifying = |column: &&String| key.contains(column) || *column == GID_COLUMN;
     for column in details.loosely_collated.iter().filter(identifying) {
         problems.push(refusal(

@@ -110,7 +110,7 @@ impl Merge {
             format!("{gone} and {}", sql.arrived(source)),
             overruled(target).at(&place),
         );
-        let (mut before, mut after) = (Vec::new(), Vec::new());
+        let (mut before, mut after) = (Vec::from_iter(sql.vacate(source)), Vec::new());
         if let Some(displaced) = Displaced::of(target, sql)? {
             before = vec![displaced.hand_over(stale), displaced.before_upsert(source)];
             after = displaced.after_upsert(source);
@@ -249,12 +249,7 @@ fn on_chain(target: &Target, network: &str) -> String {
 
 /// Holds where `t` is foreign, and no other feed may yet claim it.
 fn left_to_adopt(target: &Target, adopting: &BTreeSet<String>) -> String {
-    let others = target.table.registrations.iter();
-    let waiting = others.filter(|other| other.adopting && other.feed != target.feed.id);
-    let own = &target.feed.deployment.network;
-    let networks = waiting
-        .map(|other| &other.network)
-        .chain(adopting.iter().filter(|other| *other != own));
+    let networks = target.networks_of_other_adopters(adopting);
     let theirs =
         networks.map(|network| format!(" and ({}) is not true", on_chain(target, network)));
     format!("({}{})", among(RowSet::Foreign), join(theirs, ""))

@@ -7,6 +7,7 @@
 //! | `bookkeeping` | The schema `graphtap`, and the fence |
 //! | `catalog`, `hazards`, `guard` | What a table is like, what may not be so, and noticing a change |
 //! | `ddl`, `views`, `types` | Creating and altering tables |
+//! | `partitions`, `hypertable` | Tables that are partitioned by time, and making TimescaleDB's |
 //! | `rows`, `writer`, `merge`, `displaced`, `read_back` | Writing and reading rows |
 
 mod batch;
@@ -17,8 +18,10 @@ mod displaced;
 mod errors;
 mod guard;
 mod hazards;
+mod hypertable;
 mod merge;
 mod options;
+mod partitions;
 mod read_back;
 mod request;
 mod rows;
@@ -43,6 +46,16 @@ pub static TYPE: SinkType = SinkType {
     presets: &[options::PRESET],
     capabilities: |_| CAPABILITIES,
     connect: |destination, context| Box::pin(connect(destination, context)),
+};
+
+/// The wizard does not offer it, since each entity needs its own `timestamp_column`.
+pub static HYPERTABLE: SinkType = SinkType {
+    name: "timescalehypertable",
+    options: options::HYPERTABLE_FORMAT,
+    secret: SecretKey::Required("The secret that holds the database's URL."),
+    presets: &[],
+    capabilities: TYPE.capabilities,
+    connect: TYPE.connect,
 };
 
 async fn connect(destination: &Destination, context: &Context) -> Result<Box<dyn Sink>> {

@@ -5,9 +5,9 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::checkpoint::Spell;
-use crate::config::{Node, Problem};
-use crate::model::{Column, Scalar};
-use crate::sink::{BytesAs, Preset, SinkOptions, TargetQuestion};
+use crate::config::{Columns, Node, Problem};
+use crate::model::{Column, Scalar, Type};
+use crate::sink::{AnyOptions, BytesAs, OptionsFormat, Preset, SinkOptions, TargetQuestion};
 
 pub const PRESET: Preset = Preset {
     name: "postgres",
@@ -18,7 +18,7 @@ pub const PRESET: Preset = Preset {
     secret_example: "postgresql://USER:PASSWORD@HOST:5432/DATABASE",
 };
 
-#[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Default, PartialEq, Deserialize, JsonSchema)]
 pub struct PostgresOptions {
     pub schema: String,
     /// `{entity}` stands for the entity's table name.
@@ -39,15 +39,81 @@ pub struct PostgresOptions {
     scan_autocommit: Option<bool>,
     /// No effect.
     rewrite_batched_inserts: Option<bool>,
+    #[serde(skip)]
+    pub hypertable: Option<Hypertable>,
 }
 
+#[derive(Debug, Clone, PartialEq)]
+pub struct Hypertable {
+    pub time_column: String,
+    pub key: Vec<String>,
+    /// Turns that column into a time.
+    pub function: Option<String>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct HypertableOptions {
+    schema: String,
+    /// `{entity}` stands for the entity's table name.
+    table: String,
+    /// The column that partitions the table: a time, or an integer of seconds.
+    timestamp_column: String,
+    /// The stream's key. The table's key has `timestamp_column` too.
+    primary_key: Columns,
+    /// A function of the database's that turns `timestamp_column` into a time.
+    timestamp_data_type_adapter_func_name: Option<String>,
+    /// `hex` makes every Bytes column `0x` text. The default, `raw`, is `bytea`.
+    bytes: Option<BytesAs>,
+    /// The most rows in one statement.
+    batch_size: Option<NonZeroU32>,
+    /// Postgres types by column, such as `jsonb` for a text column.
+    schema_override: Option<BTreeMap<String, String>>,
+    /// No effect: changes are written at once.
+    batch_flush_interval: Option<String>,
+    /// No effect.
+    scan_autocommit: Option<bool>,
+    /// No effect.
+    rewrite_batched_inserts: Option<bool>,
+}
+
+/// Reads the keys of a `timescalehypertable` sink as those of a Postgres sink.
+pub const HYPERTABLE_FORMAT: OptionsFormat = OptionsFormat {
+    read: |node, common_keys| {
+        let keys: HypertableOptions = node.decode_beside(common_keys)?;
+        Ok(AnyOptions::new(PostgresOptions {
+            schema: node.filled("schema", keys.schema)?,
+            table: node.filled("table", keys.table)?,
+            bytes: keys.bytes,
+            batch_size: keys.batch_size,
+            schema_override: keys.schema_override.unwrap_or_default(),
+            batch_flush_interval: keys.batch_flush_interval,
+            scan_autocommit: keys.scan_autocommit,
+            rewrite_batched_inserts: keys.rewrite_batched_inserts,
+            hypertable: Some(Hypertable {
+                time_column: keys.timestamp_column,
+                key: keys.primary_key.names(),
+                function: keys.timestamp_data_type_adapter_func_name,
+            }),
+            ..PostgresOptions::default()
+        }))
+    },
+    schema: HypertableOptions::json_schema,
+};
+
 impl PostgresOptions {
-    /// The type that `schema_override` or `bytes` gives a column.
+    /// The type that `schema_override`, `bytes` or `timestamp_column` gives a column.
     pub fn type_of(&self, column: &Column) -> Option<&str> {
         let is_hex = self.bytes == Some(BytesAs::Hex) && column.ty.scalar == Scalar::Bytes;
         let text = if column.ty.list { "text[]" } else { "text" };
         let named = self.schema_override.get(&column.name).map(String::as_str);
-        named.or(is_hex.then_some(text))
+        // Subgraphs keep times in BigInts, and TimescaleDB cannot partition by a `numeric`.
+        let is_time =
+            |table: &Hypertable| table.time_column == column.name && table.function.is_none();
+        let is_seconds =
+            self.hypertable.as_ref().is_some_and(is_time) && column.ty == Type::of(Scalar::BigInt);
+        named
+            .or(is_hex.then_some(text))
+            .or(is_seconds.then_some("bigint"))
     }
 }
 
@@ -71,6 +137,10 @@ impl SinkOptions for PostgresOptions {
             _ => "",
         };
         format!("{} {}{hex}", types.spell(), column.spell())
+    }
+
+    fn family(&self) -> Option<&'static str> {
+        Some("postgres")
     }
 
     fn alters_in_place(&self) -> bool {

@@ -3,6 +3,7 @@
 
 use super::catalog::Target;
 use super::options::PostgresOptions;
+use super::partitions::extra_columns;
 use super::types::cast;
 use crate::database::{ident, literal};
 use crate::model::{Block, Error, FeedId, GID_COLUMN, Result};
@@ -90,6 +91,8 @@ pub struct RowSql {
     conditional: Option<(usize, String)>,
     /// Holds where `t` may be left as it is, although it differs from `s`.
     taken: String,
+    /// The columns that its unique index has besides the key, since they partition it.
+    partitioning: Vec<Assignment>,
 }
 
 pub fn assignments(target: &Target) -> Vec<Assignment> {
@@ -132,6 +135,7 @@ impl RowSql {
             same_key,
             conditional: None,
             taken: "false".into(),
+            partitioning: Vec::new(),
         }
     }
 
@@ -144,6 +148,7 @@ impl RowSql {
             return Err(lost.remedy(remedy).at(place(feed)));
         }
         let mut sql = Self::new(table.clone(), assignments(target));
+        sql.partitioning = assignments_to(target, &extra_columns(target));
         if target.contested() {
             let own = among(target.own_rows());
             let conditional = options(feed)?.conditional_upsert_column.as_ref();
@@ -201,11 +206,24 @@ impl RowSql {
         )
     }
 
+    /// Deletes the rows that `source` moves to another partition, where an upsert would not find them.
+    pub fn vacate(&self, source: &str) -> Option<String> {
+        let (table, same_key) = (&self.table, &self.same_key);
+        let moves = (!self.partitioning.is_empty()).then(|| differ(&self.partitioning))?;
+        Some(format!(
+            "delete from {table} t using {source} where {same_key} and {moves}"
+        ))
+    }
+
     pub fn on_conflict(&self) -> String {
         let key = self.columns.iter().filter(|column| column.in_key);
         format!(
             "on conflict ({}) do update set {} where {}",
-            join(key.map(|column| column.name.clone()), ", "),
+            join(
+                key.chain(&self.partitioning)
+                    .map(|column| column.name.clone()),
+                ", "
+            ),
             self.list(|c| format!("{0} = excluded.{0}", c.name)),
             self.gives_way(|c| format!("excluded.{}", c.name)),
         )

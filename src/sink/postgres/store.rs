@@ -16,7 +16,7 @@ use super::rows::{RowSql, among, join, kept, numbered_columns, options, staging_
 use super::session::Session;
 use super::views::Dependents;
 use super::writer::Writer;
-use super::{batch, ddl, hazards, read_back, types};
+use super::{batch, ddl, hazards, hypertable, read_back, types};
 use crate::database::{ident, literal};
 use crate::model::{Block, Change, Error, FeedId, Result, Type, printable};
 use crate::sink::inspect::{RowSummary, Rows, Scope};
@@ -197,6 +197,7 @@ impl Tables for PostgresStore {
             ddl::check_schema(session, feed).await?;
             self.permitted.insert(feed.target.clone());
         }
+        hypertable::check_key(feed)?;
         let mut found = catalog::describe(session, &options.schema, &options.table).await?;
         if let Some(table) = &mut found
             && (claimed || bookkeeping::has_table(session, "feeds").await?)
@@ -208,6 +209,8 @@ impl Tables for PostgresStore {
     }
 
     async fn may_create(&mut self, feed: &Feed) -> Result<()> {
+        let overrides = self.overrides(feed).await?;
+        ddl::conversion(self.at(feed), feed, &overrides).await?;
         ddl::check_may_create(self.at(feed), &options(feed)?.schema).await
     }
 

@@ -19,7 +19,7 @@ const FEW_ROWS: usize = 2_000;
 
 struct Statement {
     arrays: Arrays,
-    /// One, unless it has those of [`Displaced`] around it. All take the same rows.
+    /// One, unless it has those for partitions or of [`Displaced`] around it. All take the same rows.
     sql: Vec<Arc<str>>,
     reused: bool,
     /// Reads the rows back, where a trigger could have stopped or changed them.
@@ -64,14 +64,15 @@ impl Writer {
         let source = arrays.source();
         let displaced = Displaced::of(target, &sql)?.filter(|_| !staged && !holds);
         let mut statements = vec![format!("{} {}", sql.insert(&source), sql.on_conflict())];
+        statements.splice(..0, sql.vacate(&source));
         if let Some(displaced) = &displaced {
             statements.insert(0, displaced.before_upsert(&source));
             statements.extend(displaced.after_upsert(&source));
         }
         let upsert = Statement {
             arrays,
+            reused: statements.len() == 1,
             sql: statements.into_iter().map(Arc::from).collect(),
-            reused: displaced.is_none(),
             check: checked.then(|| requirement(&sql.arrived(&source)).into()),
         };
 

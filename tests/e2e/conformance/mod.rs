@@ -23,11 +23,18 @@ macro_rules! conformance {
 
 #[cfg(feature = "clickhouse")]
 mod clickhouse;
+#[cfg(feature = "elasticsearch")]
+mod elasticsearch;
 #[cfg(feature = "file")]
 mod file;
 #[cfg(feature = "kafka")]
 mod kafka;
+#[cfg(feature = "mysql")]
+mod mysql;
+#[cfg(feature = "opensearch")]
+mod opensearch;
 mod postgres;
+mod timescalehypertable;
 #[cfg(feature = "webhook")]
 mod webhook;
 

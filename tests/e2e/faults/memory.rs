@@ -176,6 +176,24 @@ fn large_values_take_bounded_memory_into_clickhouse() {
     assert_bounded(&w, &tap.secret("C", &clickhouse.url()), 16, 10_000_000);
 }
 
+#[cfg(feature = "mysql")]
+#[test]
+fn large_values_take_bounded_memory_into_mysql() {
+    let (w, db) = (notes(), MySql::new(Flavor::MariaDb));
+    let tap = w.tap(&db.pipeline("", NOTES, &[]));
+    assert_bounded(&w, &tap.secret("MYSQL", &db.url()), 16, 10_000_000);
+}
+
+#[cfg(feature = "opensearch")]
+#[test]
+fn large_values_take_bounded_memory_into_opensearch() {
+    let (w, search) = (notes(), OpenSearch::new());
+    // Spares the server the analysis of so much text.
+    let keys = "schema_override: {body: binary}";
+    let tap = w.tap(&search.pipeline(keys, NOTES, &[]));
+    assert_bounded(&w, &tap.secret("SEARCH", &search.url()), 16, 10_000_000);
+}
+
 #[cfg(feature = "kafka")]
 #[test]
 fn large_values_take_bounded_memory_into_kafka() {

@@ -21,7 +21,7 @@
 //! | [`Imitation`] | graph-node's writes in SQL; a `Deployment` too | `deploy`, `block`, `batch`, `bulk`, `random_blocks`, `revert_to`, `truncate`, `prune_by_delete`, `prune_by_rebuild`, `graft`, `copy_to`, `remove`, `keep_writing` |
 //! | [`GraphNode`] | The real graph-node and a chain | `start`, `deploy`, `mine`, `reorg`, `sync`, `entities`, `assert_graphql` |
 //! | [`Kafka`] | A real broker | `shared`, `with`, `with_tls`, `topic`, `secret`, `records`, `crash`, `resume` |
-//! | [`ClickHouse`], [`Receiver`], [`S3`], [`Lake`] | The other sinks' peers and readers | `state`, with `Deployment::assert_latest_rows` |
+//! | [`ClickHouse`], [`MySql`], [`OpenSearch`], [`Receiver`], [`S3`], [`Lake`] | The other sinks' peers and readers | `state`, with `Deployment::assert_latest_rows` |
 //! | [`Tap`] | graphtap and a pipeline file | `secret`, `env`, `arg`, `once`, `validate`, `run`, `on_file`, `command` |
 //! | [`Running`] | A live graphtap | `catch_up`, `until`, `until_logged`, `terminate`, `kill`, `wait` |
 //! | [`Output`] | A finished one | `succeeds`, `fails`, `stdout`, `stderr`, `json_lines` |
@@ -45,6 +45,8 @@ mod lake;
 mod lifecycle;
 mod live;
 mod manual;
+mod mysql;
+mod opensearch;
 mod ordeal;
 mod pgbouncer;
 mod postgres;
@@ -68,6 +70,8 @@ pub use lake::{Lake, S3, duckdb};
 pub use lifecycle::Layout;
 pub use live::Live;
 pub use manual::examples;
+pub use mysql::{Flavor, MySql};
+pub use opensearch::OpenSearch;
 pub use ordeal::{
     lose_slot, pipeline_to, through_a_reload, through_reorgs_and_kills, write_awkward_values,
 };

@@ -75,7 +75,7 @@ fn respell(value: &mut Value, ty: &str) {
         (Value::String(hex), None) if ty == "bytea" => {
             *hex = format!("\\x{}", hex.strip_prefix("0x").unwrap())
         }
-        (Value::String(micros), None) if ty.starts_with("timestamp") => {
+        (Value::String(micros), None) if ty.starts_with("timestamp") && !micros.contains(':') => {
             *micros = chrono::DateTime::from_timestamp_micros(micros.parse().unwrap())
                 .unwrap()
                 .to_rfc3339();

@@ -9,6 +9,9 @@ use crate::model::{Column, GID_COLUMN, Type};
 
 /// A database's names and types. Its value is what only that database needs to know of a table.
 pub trait Dialect: Send + Sync + 'static {
+    /// Whether a new table fills faster if its key is built afterwards.
+    const LOADS_WITHOUT_KEY: bool;
+
     fn quote(name: &str) -> String;
 
     /// The type of a column that graphtap creates for such values.
@@ -19,6 +22,9 @@ pub trait Dialect: Send + Sync + 'static {
 
     /// A column as `CREATE TABLE` and `ADD COLUMN` take it.
     fn definition(column: &Column, ty: &SqlType) -> String;
+
+    /// The clause of `ALTER TABLE` that gives a column this type.
+    fn retype(column: &Column, ty: &SqlType) -> String;
 }
 
 /// A feed's `schema_override`, by column.

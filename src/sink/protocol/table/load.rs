@@ -32,7 +32,9 @@ pub async fn begin<S: Store>(
 ) -> Result<()> {
     discard(store, &target.feed.id, target.registration()).await?;
     let direct = may_load_directly(target) && !store.has_rows(target, RowSet::All).await?;
-    let (path, staging) = if direct {
+    let (path, staging) = if direct && !S::Details::LOADS_WITHOUT_KEY {
+        (LoadPath::Direct, None)
+    } else if direct {
         alter(store, target, Alteration::DropKey).await?;
         (LoadPath::Keyless, None)
     } else {

@@ -21,12 +21,12 @@ pub fn of_columns<D: Dialect>(target: &Target<D>) -> Vec<Error> {
     let table = &target.table;
     for (column, stored) in target.mistyped() {
         if !may_retype(target, column, stored) {
-            let (has, needs) = (&stored.ty.full, target.wanted_type(column).full);
-            let (name, quoted) = (&column.name, D::quote(&column.name));
+            let (name, wanted) = (&column.name, target.wanted_type(column));
+            let (has, needs, retype) = (&stored.ty.full, &wanted.full, D::retype(column, &wanted));
             problems.push(refusal(
                 format!("its column `{name}` is {has}, but the values are {needs}"),
                 format!(
-                    "ALTER TABLE {} ALTER COLUMN {quoted} TYPE {needs}; or have them cast, \
+                    "ALTER TABLE {} {retype}; or have them cast, \
                      with `schema_override: {{{name}: \"{has}\"}}`",
                     table.name
                 ),

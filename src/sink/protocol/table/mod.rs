@@ -3,7 +3,7 @@
 //!
 //! **Fencing.** A [`Fence`] is stored beside the checkpoint. A claim gives it a value that it never
 //! had, and a commit succeeds only if it finds the value that this writer left. That shuts out an
-//! earlier writer, and also this one if a crash took back its last commits. No lock outlives a
+//! earlier writer, and also this one if a crash took back its last commits. No lock need outlive a
 //! transaction, so a pooler may come between.
 //!
 //! **Changes to a table.** A table is examined before its first write, and watched from then on: no

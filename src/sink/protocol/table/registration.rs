@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 use crate::checkpoint::Incarnation;
 use crate::model::FeedId;
 
-/// Says that a feed writes to a table.
-#[derive(Debug, Clone, PartialEq)]
+/// Says that a feed writes to a table. A database may store it as JSON, so no field may be renamed.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Registration {
     pub feed: FeedId,
     pub pipeline: String,
@@ -18,6 +18,7 @@ pub struct Registration {
     pub created_table: bool,
     /// Its first load takes over the rows that no pipeline wrote.
     pub adopting: bool,
+    #[serde(with = "StoredIncarnation")]
     pub incarnation: Incarnation,
     /// It has finished a load into this table.
     pub loaded: bool,
@@ -30,7 +31,7 @@ pub struct Registration {
     pub unwatched_since: Option<String>,
 }
 
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct RunningLoad {
     /// Its epoch and columns.
     pub name: String,
@@ -39,14 +40,21 @@ pub struct RunningLoad {
     pub staging: Option<u64>,
 }
 
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Incarnation")]
+struct StoredIncarnation {
+    rows: String,
+    revision: String,
+}
+
 /// Where a load puts its rows.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum LoadPath {
     /// Into a staging table, which gets a key when the copy ends.
     Staged,
     /// Into the table itself, whose key is dropped while it is copied into.
     Keyless,
-    /// The same load, once the key is back.
+    /// Into the table itself, which has its key or has it back.
     Direct,
 }
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 
+use super::description::Dialect;
 use super::progress::{self, ProgressRows};
 use super::reader::Reader;
 use super::registration::{LoadPath, Registration, revised};
@@ -129,7 +130,9 @@ impl<S: Store> TableSink<S> {
     async fn apply(&mut self, feed: &Arc<Feed>, stage: Stage, changes: &[Change]) -> Result<()> {
         let path = self.feeds.get(&feed.id).and_then(|prepared| prepared.path);
         let staged = match (stage, path) {
-            (Stage::Copy, Some(path @ (LoadPath::Staged | LoadPath::Keyless))) => {
+            (Stage::Copy, Some(path))
+                if path != LoadPath::Direct || !S::Details::LOADS_WITHOUT_KEY =>
+            {
                 return self.db.store.copy(feed, path, changes).await;
             }
             (Stage::Replay, Some(LoadPath::Staged)) => true,

@@ -1,5 +1,6 @@
 //! A feed together with its table: which key its writes go by, and which rows and columns are its.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::description::{Dialect, Overrides, SqlType, Table, TableColumn};
@@ -161,6 +162,17 @@ impl<D: Dialect> Target<D> {
         key.extend(key.is_empty().then(|| own.to_owned()));
         key.retain(|name| shape.position(name).is_some() && self.table.column(name).is_some());
         key
+    }
+
+    /// The networks whose foreign rows another feed may yet adopt. `adopting` has those of this run.
+    pub fn networks_of_other_adopters<'a>(
+        &'a self,
+        adopting: &'a BTreeSet<String>,
+    ) -> impl Iterator<Item = &'a String> {
+        let others = self.table.registrations.iter();
+        let waiting = others.filter(|other| other.adopting && other.feed != self.feed.id);
+        let is_other = |network: &&String| **network != self.feed.deployment.network;
+        (waiting.map(|other| &other.network)).chain(adopting.iter().filter(is_other))
     }
 
     /// The type of a column that graphtap creates.

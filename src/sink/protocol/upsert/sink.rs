@@ -26,6 +26,8 @@ pub const CAPABILITIES: Capabilities = Capabilities {
 
 /// A rank counts claims above this many bits, and one claim's writes within them.
 const WRITE_BITS: u32 = 32;
+/// The start of 2025. A claim has 31 bits, which last 68 years.
+const CLAIMS_EPOCH: i64 = 1_735_689_600;
 /// How often a table that gets no rows is looked at.
 const OBSERVE_INTERVAL: Duration = Duration::from_secs(2);
 const TABLES_PER_OBSERVATION: usize = 32;
@@ -75,7 +77,7 @@ impl<S: UpsertStore> UpsertSink<S> {
 
     async fn open(&mut self, feed: &Arc<Feed>, create: bool) -> Result<Option<Arc<S::Table>>> {
         let table = self.store.open(feed, create).await;
-        let Some(table) = table.map_err(|error| in_table(error, &feed.target))? else {
+        let Some(table) = table.map_err(|error| in_table::<S>(error, &feed.target))? else {
             return Ok(None);
         };
         let equal = self.feeds.values().find(|(_, known)| **known == table);
@@ -94,7 +96,7 @@ impl<S: UpsertStore> UpsertSink<S> {
 
     async fn reopen(&mut self, feed: &Arc<Feed>) -> Result<Arc<S::Table>> {
         let table = self.open(feed, false).await?;
-        table.ok_or_else(|| changed(&feed.target, "was dropped or altered"))
+        table.ok_or_else(|| changed::<S>(&feed.target, "was dropped or altered"))
     }
 
     /// The rank for a write, unless another process may have taken over.
@@ -148,10 +150,10 @@ impl<S: UpsertStore> UpsertSink<S> {
                 if incarnation != Some(record.incarnation())
                     || watch.written && record.contents.is_empty()
                 {
-                    return Err(changed(target, "has lost or changed rows"));
+                    return Err(changed::<S>(target, "has lost or changed rows"));
                 }
                 if watch.definition != definition {
-                    return Err(changed(target, "was altered"));
+                    return Err(changed::<S>(target, "was altered"));
                 }
                 (watch.observed, watch.written) = (Instant::now(), false);
             }
@@ -160,11 +162,23 @@ impl<S: UpsertStore> UpsertSink<S> {
         Ok(())
     }
 
-    async fn sweep(&mut self, feed: &Arc<Feed>, sweep: Sweep<'_>) -> Result<()> {
+    async fn sweep(
+        &mut self,
+        feed: &Arc<Feed>,
+        of: &FeedId,
+        load: &Load,
+        keep: Keep,
+    ) -> Result<()> {
         self.send().await?;
         self.batches.finish().await?;
         // What hides rows from a read does not show in an observation.
         let table = self.reopen(feed).await?;
+        let sweep = Sweep {
+            feed: of,
+            version: Version::of_load(load.epoch).just_below(),
+            keep,
+            rank: self.next_rank()?,
+        };
         self.store.sweep(&table, &sweep).await
     }
 
@@ -174,12 +188,18 @@ impl<S: UpsertStore> UpsertSink<S> {
     }
 }
 
-fn in_table(error: Error, target: &str) -> Error {
-    error.at(format_args!("table `{}`", printable(target)))
+/// The clock keeps a claim above the rows' ranks when the stored one has been lost or restored.
+fn next_claim(stored: u64) -> u64 {
+    let seconds = chrono::Utc::now().timestamp() - CLAIMS_EPOCH;
+    ((stored >> WRITE_BITS) + 1).max(seconds.try_into().unwrap_or(0)) << WRITE_BITS
 }
 
-fn changed(target: &str, how: &str) -> Error {
-    Error::transient(format!("the table `{}` {how}", printable(target)))
+fn in_table<S: UpsertStore>(error: Error, target: &str) -> Error {
+    error.at(format_args!("{} `{}`", S::NOUN, printable(target)))
+}
+
+fn changed<S: UpsertStore>(target: &str, how: &str) -> Error {
+    Error::transient(format!("the {} `{}` {how}", S::NOUN, printable(target)))
 }
 
 #[async_trait]
@@ -189,7 +209,7 @@ impl<S: UpsertStore> Sink for UpsertSink<S> {
         if errors.is_empty() {
             for feed in feeds {
                 let error = self.store.open(feed, false).await.err();
-                let error = error.map(|error| in_table(error, &feed.target));
+                let error = error.map(|error| in_table::<S>(error, &feed.target));
                 errors.extend(error.filter(|error| !errors.contains(error)));
             }
         }
@@ -206,7 +226,7 @@ impl<S: UpsertStore> Sink for UpsertSink<S> {
         self.store.create_state().await?;
         let (rank, text) = self.read_state().await?;
         let (checkpoint, records) = state::decode(&text)?;
-        (self.rank, self.records) = (((rank >> WRITE_BITS) + 1) << WRITE_BITS, records);
+        (self.rank, self.records) = (next_claim(rank), records);
         let rank = self.next_rank()?;
         self.store.write_state(&self.pipeline, rank, &text).await?;
         Ok(checkpoint)
@@ -217,7 +237,7 @@ impl<S: UpsertStore> Sink for UpsertSink<S> {
         self.batches.finish().await?;
         let target = &feed.target;
         let table = self.open(feed, true).await?;
-        let table = table.ok_or_else(|| changed(target, "changed while it was being made"))?;
+        let table = table.ok_or_else(|| changed::<S>(target, "changed while it was being made"))?;
         let definition = table.definition();
         if let Some(watch) = self.watched.get_mut(target) {
             watch.definition = definition;
@@ -252,7 +272,7 @@ impl<S: UpsertStore> Sink for UpsertSink<S> {
             }
             for change in &mut changes {
                 let full = self.batches.push(&table, &change);
-                if full.map_err(|error| in_table(feed.in_row(error, &change), &feed.target))? {
+                if full.map_err(|error| in_table::<S>(feed.in_row(error, &change), &feed.target))? {
                     self.send().await?;
                     break;
                 }
@@ -268,21 +288,11 @@ impl<S: UpsertStore> Sink for UpsertSink<S> {
         keep: Keep,
         _dropped: &[String],
     ) -> Result<()> {
-        let sweep = Sweep {
-            feed: &feed.id,
-            version: Version::of_load(load.epoch).just_below(),
-            keep,
-        };
-        self.sweep(feed, sweep).await
+        self.sweep(feed, &feed.id, load, keep).await
     }
 
     async fn evict(&mut self, feed: &Arc<Feed>, gone: &FeedId, load: &Load) -> Result<()> {
-        let sweep = Sweep {
-            feed: gone,
-            version: Version::of_load(load.epoch).just_below(),
-            keep: Keep::Nothing,
-        };
-        self.sweep(feed, sweep).await
+        self.sweep(feed, gone, load, Keep::Nothing).await
     }
 
     async fn commit(&mut self, checkpoint: &Checkpoint, flush: Flush) -> Result<bool> {

@@ -19,6 +19,9 @@ pub trait UpsertStore: Send + Sync + 'static {
     type Table: UpsertTable;
     type Contents: Contents;
 
+    /// What the store calls a table.
+    const NOUN: &str = "table";
+
     /// What is wrong with the server, or with the sinks' options for these feeds. `all` says that
     /// they are all of the pipeline's.
     async fn check(&self, feeds: &[Arc<Feed>], all: bool) -> Vec<Error>;
@@ -105,6 +108,17 @@ pub trait Contents: Serialize + DeserializeOwned + Send + Sync {
     fn damage_since(&self, earlier: &Self) -> Option<Damage>;
 }
 
+/// For a store that really deletes, where no such fact tells a user's deletes from graphtap's.
+impl Contents for () {
+    fn is_empty(&self) -> bool {
+        false
+    }
+
+    fn damage_since(&self, (): &Self) -> Option<Damage> {
+        None
+    }
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Damage {
     SomeRows,
@@ -116,6 +130,8 @@ pub struct Sweep<'a> {
     pub feed: &'a FeedId,
     pub version: Version,
     pub keep: Keep,
+    /// As for [`UpsertStore::insert`].
+    pub rank: u64,
 }
 
 pub enum Scan {

@@ -3,6 +3,7 @@
 mod altered;
 mod constraints;
 mod hosted;
+mod partitions;
 mod shared;
 mod views;
 

@@ -1,0 +1,276 @@
+//! The connection: its settings, its transaction and locks, and what its errors mean.
+
+use std::time::Duration;
+
+use mysql_async::prelude::Queryable;
+use mysql_async::{Conn, Opts, Value};
+
+use super::sql::{list, literal};
+use crate::model::{Error, Result, causes, digest, printable};
+use crate::sink::tls;
+
+pub const TIMEOUT: Duration = Duration::from_secs(120);
+/// For statements that go through a whole table. Keepalives notice a peer that has gone.
+pub const SCAN_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
+
+/// Nothing is cut, rounded or hidden, whatever the server's defaults. Readers queue behind DDL that
+/// waits for a lock, so it gives up soon.
+const SETTINGS: &str = "SET NAMES utf8mb4, autocommit = 1, completion_type = 0, time_zone = '+00:00',
+    sql_mode = 'STRICT_ALL_TABLES,NO_ENGINE_SUBSTITUTION,NO_AUTO_VALUE_ON_ZERO', unique_checks = 1,
+    sql_safe_updates = 0, sql_big_selects = 1, sql_select_limit = 18446744073709551615, lock_wait_timeout = 3";
+
+/// A row as the server spells it; `None` is NULL.
+pub type Cells = Vec<Option<Vec<u8>>>;
+
+pub struct Session {
+    conn: Conn,
+    address: String,
+    in_transaction: bool,
+    /// The transaction has rows of a block, which only a checkpoint may commit.
+    pub holds_block: bool,
+    /// Those to release when the transaction ends, as literals.
+    locks: Vec<String>,
+    /// The secret's, which holds graphtap's own tables.
+    pub database: String,
+    /// Of that database on this server.
+    pub identity: String,
+    pub is_mariadb: bool,
+    /// Of a statement.
+    pub max_bytes: usize,
+}
+
+pub fn text(cell: &Option<Vec<u8>>) -> String {
+    String::from_utf8_lossy(cell.as_deref().unwrap_or_default()).into()
+}
+
+/// The name of a lock, which the whole server shares, as a literal.
+pub fn lock_name(parts: &[&str]) -> String {
+    literal(&format!("graphtap {}", digest(parts, 40)))
+}
+
+impl Session {
+    pub async fn open(options: Opts) -> Result<Self> {
+        let address = format!("{}:{}", options.ip_or_hostname(), options.tcp_port());
+        let database = options.db_name().unwrap_or_default().to_owned();
+        let conn = within(&address, Duration::from_secs(30), Conn::new(options)).await?;
+        let mut session = Self {
+            conn,
+            address,
+            in_transaction: false,
+            holds_block: false,
+            locks: Vec::new(),
+            database,
+            identity: String::new(),
+            is_mariadb: false,
+            max_bytes: 0,
+        };
+        session.run(SETTINGS, TIMEOUT).await?;
+        // Takes no gap locks, which would stall other writers.
+        let isolation = "SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED";
+        session.run(isolation, TIMEOUT).await?;
+        let about = "SELECT VERSION(), @@max_allowed_packet, @@hostname, @@port, DATABASE()";
+        if let [version, packet, place @ ..] = &session.rows(about).await?.concat()[..] {
+            session.is_mariadb = version.contains("MariaDB");
+            session.max_bytes = packet.parse::<usize>().unwrap_or(0).saturating_sub(1024);
+            session.identity = place.join(" ");
+        }
+        let no_timeout = match session.is_mariadb {
+            true => "SET max_statement_time = 0",
+            false => "SET max_execution_time = 0",
+        };
+        session.run(no_timeout, TIMEOUT).await?;
+        Ok(session)
+    }
+
+    /// Tells `a` from `A`, and from `a `.
+    pub fn exact_collation(&self) -> &'static str {
+        match self.is_mariadb {
+            true => "utf8mb4_nopad_bin",
+            false => "utf8mb4_0900_bin",
+        }
+    }
+
+    /// Returns how many rows it changed.
+    pub async fn run(&mut self, sql: &str, limit: Duration) -> Result<u64> {
+        within(&self.address, limit, self.conn.query_drop(sql)).await?;
+        Ok(self.conn.affected_rows())
+    }
+
+    /// Runs it in the open transaction, or a new one.
+    pub async fn change(&mut self, sql: &str, limit: Duration) -> Result<u64> {
+        if !self.in_transaction {
+            self.run("START TRANSACTION", TIMEOUT).await?;
+            self.in_transaction = true;
+        }
+        self.run(sql, limit).await
+    }
+
+    /// Runs DDL, which first commits the open transaction.
+    pub async fn define(&mut self, sql: &str) -> Result<()> {
+        if self.holds_block {
+            return Err(Error::transient(
+                "a table must be set up in the middle of a block",
+            ));
+        }
+        self.run(sql, SCAN_TIMEOUT).await?;
+        self.in_transaction = false;
+        Ok(())
+    }
+
+    pub async fn begin_snapshot(&mut self) -> Result<()> {
+        self.run("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ", TIMEOUT)
+            .await?;
+        self.run(
+            "START TRANSACTION WITH CONSISTENT SNAPSHOT, READ ONLY",
+            TIMEOUT,
+        )
+        .await?;
+        self.in_transaction = true;
+        Ok(())
+    }
+
+    /// `how` is `COMMIT` or `ROLLBACK`.
+    pub async fn end(&mut self, how: &str) -> Result<()> {
+        self.holds_block = false;
+        if std::mem::take(&mut self.in_transaction) {
+            self.run(how, SCAN_TIMEOUT).await?;
+        }
+        let releases = list(
+            self.locks
+                .drain(..)
+                .map(|name| format!("RELEASE_LOCK({name})")),
+        );
+        if !releases.is_empty() {
+            self.run(&format!("DO {releases}"), TIMEOUT).await?;
+        }
+        Ok(())
+    }
+
+    /// Holds the lock as long as the connection lasts.
+    pub async fn try_lock(&mut self, name: &str, seconds: u32) -> Result<bool> {
+        let sql = format!("SELECT GET_LOCK({name}, {seconds})");
+        Ok(self.rows(&sql).await?.concat() == ["1"])
+    }
+
+    /// Holds the lock until [`end`](Self::end), whatever DDL commits meanwhile.
+    pub async fn lock(&mut self, name: String) -> Result<()> {
+        if !self.locks.contains(&name) {
+            if !self.try_lock(&name, 30).await? {
+                return Err(Error::transient("another pipeline is setting it up"));
+            }
+            self.locks.push(name);
+        }
+        Ok(())
+    }
+
+    /// Streams a result of any size.
+    pub async fn for_each(
+        &mut self,
+        sql: &str,
+        limit: Duration,
+        mut take: impl FnMut(Cells) -> Result<()> + Send,
+    ) -> Result<()> {
+        let mut result = within(&self.address, limit, self.conn.query_iter(sql)).await?;
+        while let Some(row) = within(&self.address, limit, result.next()).await? {
+            let cell = |value| match value {
+                Some(Value::Bytes(bytes)) => Some(bytes),
+                _ => None,
+            };
+            take(row.unwrap_raw().into_iter().map(cell).collect())?;
+        }
+        Ok(())
+    }
+
+    /// A small result, in which NULL is the empty text.
+    pub async fn rows(&mut self, sql: &str) -> Result<Vec<Vec<String>>> {
+        let mut rows = Vec::new();
+        let take = |cells: Cells| {
+            rows.push(cells.iter().map(text).collect());
+            Ok(())
+        };
+        self.for_each(sql, TIMEOUT, take).await?;
+        Ok(rows)
+    }
+
+    /// Fails if the user lacks a privilege for the statement, which is only prepared.
+    pub async fn may(&mut self, sql: &str) -> Result<()> {
+        let prepared = async {
+            match self.conn.prep(sql).await {
+                Ok(statement) => self.conn.close(statement).await,
+                Err(mysql_async::Error::Server(error)) if !DENIED.contains(&error.code) => Ok(()),
+                Err(error) => Err(error),
+            }
+        };
+        within(&self.address, TIMEOUT, prepared).await
+    }
+}
+
+async fn within<T>(
+    address: &str,
+    limit: Duration,
+    call: impl Future<Output = mysql_async::Result<T>>,
+) -> Result<T> {
+    let result = match tokio::time::timeout(limit, call).await {
+        Ok(result) => result.map_err(|error| classify(&error)),
+        Err(_) => Err(Error::transient("it does not answer")),
+    };
+    result.map_err(|error| error.at(format_args!("MySQL at {}", printable(address))))
+}
+
+const DENIED: &[u16] = &[1044, 1142, 1143];
+
+/// Codes of the two servers' error references that may pass.
+const PASSING: &[&[u16]] = &[
+    // Out of disk, memory or connections.
+    &[
+        3, 1021, 1030, 1037, 1038, 1040, 1041, 1114, 1129, 1135, 1203, 1206, 1226,
+    ],
+    // Shutting down, killed, timed out or cut off.
+    &[
+        1047, 1053, 1152, 1158, 1159, 1160, 1161, 1180, 1184, 1317, 1927, 1969, 3024, 3032, 4031,
+    ],
+    // A lock, or a conflict in a cluster.
+    &[1020, 1205, 1213, 3058, 3100, 3101],
+    // Read-only.
+    &[1290, 1792, 1836],
+    // A table has changed, and the next connection looks at it afresh.
+    &[1050, 1054, 1146, 1412],
+];
+
+fn classify(error: &mysql_async::Error) -> Error {
+    use mysql_async::{DriverError, Error as Client};
+    let Client::Server(reply) = error else {
+        let no_tls = matches!(
+            error,
+            Client::Driver(DriverError::NoClientSslFlagFromServer)
+        );
+        return match error {
+            _ if no_tls || tls::is_refusal(error) => Error::definite(causes(error))
+                .remedy("turn on TLS in the server; for a private authority, set SSL_CERT_FILE"),
+            Client::Driver(DriverError::UnknownAuthPlugin { .. }) => Error::definite(causes(error))
+                .remedy("give the user caching_sha2_password or mysql_native_password"),
+            _ => Error::transient(causes(error)),
+        };
+    };
+    let message = format!("{:.500} (error {})", printable(&reply.message), reply.code);
+    let remedy = match reply.code {
+        code if PASSING.iter().any(|codes| codes.contains(&code)) => {
+            return Error::transient(message);
+        }
+        code if DENIED.contains(&code) => {
+            "GRANT SELECT, INSERT, UPDATE, DELETE, CREATE, ALTER, DROP ON that database TO the user"
+        }
+        1045 | 1698 => {
+            "correct the user and password in the secret, and add `ssl=true` if the user requires it"
+        }
+        1049 => "create that database, or correct the secret",
+        1227 => "GRANT PROCESS ON *.* TO the user: graphtap needs it to notice a truncated table",
+        1665 => "set binlog_format to ROW or MIXED",
+        3159 => "add `ssl=true` to the secret",
+        1048 | 1062 | 1451 | 3819 | 4025 => {
+            "the source's rows break this constraint: drop or loosen it, or leave those rows out with a transform"
+        }
+        _ => return Error::definite(message),
+    };
+    Error::definite(message).remedy(remedy)
+}

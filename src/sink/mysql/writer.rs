@@ -1,0 +1,179 @@
+//! Applies one feed's changes to its table or its staging table.
+
+use super::catalog::Target;
+use super::options::options;
+use super::session::{Session, TIMEOUT};
+use super::sql::{Name, ident, list, staging_table};
+use super::types::Slot;
+use crate::model::{Change, Error, GID_COLUMN, Op, Result, printable};
+use crate::sink::Feed;
+
+/// One statement takes about this much, or one row.
+const STATEMENT_BYTES: usize = 1 << 20;
+/// The server gives up an index for a much longer list of keys.
+const KEYS_PER_DELETE: usize = 1_000;
+
+pub struct Writer<'a> {
+    feed: &'a Feed,
+    table: String,
+    slots: Vec<Slot>,
+    /// Each slot's column, quoted, if the table has it.
+    columns: Vec<Option<String>>,
+    /// The slots that a delete goes by: `_gs_gid`, and those that lead to the row.
+    key: Vec<usize>,
+    /// The slots whose columns the table has yet to get.
+    absent: Vec<usize>,
+    max_rows: usize,
+}
+
+impl<'a> Writer<'a> {
+    /// For the staging table, or a table that graphtap has just made.
+    pub fn new(feed: &'a Feed, staged: bool) -> Result<Self> {
+        let columns = feed.shape.columns.iter().enumerate();
+        let columns = columns.map(|(n, c)| {
+            Some(if staged {
+                format!("c{n}")
+            } else {
+                ident(&c.name)
+            })
+        });
+        let max_rows = options(feed)?.batch_size;
+        Ok(Self {
+            feed,
+            table: if staged {
+                staging_table(&feed.id)
+            } else {
+                Name::of(feed)?.quoted()
+            },
+            slots: Slot::all(feed)?,
+            columns: columns.collect(),
+            key: vec![feed.shape.gid()],
+            absent: Vec::new(),
+            max_rows: max_rows.map_or(usize::MAX, |rows| rows.get() as usize),
+        })
+    }
+
+    pub fn for_table(target: &'a Target) -> Result<Self> {
+        let (mut writer, shape) = (Self::new(&target.feed, false)?, &target.feed.shape);
+        for (quoted, column) in writer.columns.iter_mut().zip(&shape.columns) {
+            quoted.take_if(|_| target.table.column(&column.name).is_none());
+        }
+        let key = target
+            .key()
+            .unwrap_or_default()
+            .iter()
+            .filter(|name| *name != GID_COLUMN);
+        writer
+            .key
+            .extend(key.filter_map(|name| shape.position(name)));
+        writer.absent.extend(
+            target
+                .missing()
+                .filter_map(|column| shape.position(&column.name)),
+        );
+        Ok(writer)
+    }
+
+    /// Of two upserts of one key, the later wins.
+    pub async fn write(&self, session: &mut Session, changes: &[Change]) -> Result<()> {
+        let (deletes, upserts): (Vec<_>, Vec<_>) = changes.iter().partition(|c| c.op == Op::Delete);
+        for deletes in deletes.chunks(self.max_rows.min(KEYS_PER_DELETE)) {
+            session.change(&self.delete(deletes), TIMEOUT).await?;
+        }
+        let columns = || self.columns.iter().flatten();
+        let head = format!(
+            "INSERT INTO {} ({}) VALUES ",
+            self.table,
+            list(columns().cloned())
+        );
+        // MySQL has deprecated the only form that MariaDB has.
+        let (alias, set) = match session.is_mariadb {
+            true => (
+                "",
+                list(columns().map(|name| format!("{name} = VALUES({name})"))),
+            ),
+            false => (
+                "AS _gs_new",
+                list(columns().map(|name| format!("{name} = _gs_new.{name}"))),
+            ),
+        };
+        let tail = format!(" {alias} ON DUPLICATE KEY UPDATE {set}");
+        let room = session.max_bytes.saturating_sub(head.len() + tail.len());
+        let (mut values, mut rows, mut row) = (String::new(), 0, String::new());
+        for change in upserts {
+            row.clear();
+            let written = self.write_row(change, room, &mut row);
+            written.map_err(|error| self.feed.in_row(error, change))?;
+            if rows == self.max_rows
+                || rows > 0 && values.len() + row.len() >= room.min(STATEMENT_BYTES)
+            {
+                session
+                    .change(&[&*head, &values, &tail].concat(), TIMEOUT)
+                    .await?;
+                (values, rows) = (String::new(), 0);
+            }
+            values.extend([if rows > 0 { "," } else { "" }, &row]);
+            rows += 1;
+        }
+        drop(row);
+        if rows > 0 {
+            session
+                .change(&[head, values, tail].concat(), TIMEOUT)
+                .await?;
+        }
+        Ok(())
+    }
+
+    fn write_row(&self, change: &Change, room: usize, out: &mut String) -> Result<()> {
+        let fields = self
+            .slots
+            .iter()
+            .zip(&self.columns)
+            .zip(change.row.fields());
+        for (n, ((slot, column), field)) in fields.enumerate() {
+            if column.is_some() {
+                out.push(if out.is_empty() { '(' } else { ',' });
+                slot.write(field, out)?;
+            } else if field.is_some() && self.absent.contains(&n) {
+                let cause = format!("the table has no column `{}`", printable(&slot.column.name));
+                return Err(
+                    Error::definite(cause).remedy("add the column again, and graphtap fills it")
+                );
+            }
+        }
+        out.push(')');
+        if out.len() > room {
+            let cause = format!(
+                "it takes {} bytes, more than the server takes at once",
+                out.len()
+            );
+            return Err(Error::definite(cause)
+                .remedy("raise max_allowed_packet, or leave the value out with a transform"));
+        }
+        Ok(())
+    }
+
+    /// `_gs_gid` decides, since the other columns' comparisons need not be exact.
+    fn delete(&self, changes: &[&Change]) -> String {
+        let mut conditions = Vec::new();
+        for &n in &self.key {
+            let (Some(slot), Some(Some(column))) = (self.slots.get(n), self.columns.get(n)) else {
+                continue;
+            };
+            let mut values = String::from("NULL");
+            for change in changes {
+                let mut value = String::from(",");
+                // A key that does not fit is in no row.
+                if slot.write(change.row.field(n), &mut value).is_ok() {
+                    values.push_str(&value);
+                }
+            }
+            conditions.push(format!("{column} IN ({values})"));
+        }
+        format!(
+            "DELETE FROM {} WHERE {}",
+            self.table,
+            conditions.join(" AND ")
+        )
+    }
+}

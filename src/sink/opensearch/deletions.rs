@@ -1,0 +1,59 @@
+//! The last day's deletes. A deleted document leaves no tombstone, so without these `verify` would
+//! take a key that went after the checkpoint for a missing one.
+
+use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use reqwest::Method;
+use serde_json::{Map, Value, json};
+
+use super::bulk::{self, Action};
+use super::cluster::Cluster;
+use super::mapping::{VERSION_FIELD, own_fields};
+use super::options::DELETIONS;
+use crate::model::{GID_COLUMN, Result};
+
+const PURGE_INTERVAL: Duration = Duration::from_secs(3600);
+
+#[derive(Default)]
+pub struct Deletions {
+    purged: Mutex<Option<Instant>>,
+}
+
+pub fn fields() -> Map<String, Value> {
+    let mut fields = own_fields();
+    fields.insert("at".into(), json!({"type": "date"}));
+    fields
+}
+
+impl Deletions {
+    pub async fn record(&self, cluster: &Cluster, actions: &[Action<'_>], rank: u64) -> Result<()> {
+        let at = chrono::Utc::now().timestamp_millis();
+        let deletes = || actions.iter().filter(|action| action.deleted);
+        let note = |delete: &Action<'_>| json!({GID_COLUMN: delete.id, VERSION_FIELD: delete.content, "at": at});
+        let notes = Vec::from_iter(deletes().map(|delete| note(delete).to_string()));
+        let notes = Vec::from_iter(deletes().zip(&notes).map(|(delete, content)| Action {
+            id: delete.id,
+            deleted: false,
+            content,
+        }));
+        bulk::write(cluster, DELETIONS, &notes, rank, |error, _| error).await?;
+        if !notes.is_empty() && self.is_purge_due() {
+            // A bounded purge ends well within the timeout, and the next goes on.
+            let query = "conflicts=proceed&max_docs=100000";
+            let request = cluster.request(Method::POST, &[DELETIONS, "_delete_by_query"], query);
+            let old = json!({"query": {"range": {"at": {"lt": "now-1d"}}}});
+            cluster.call::<Value>(request.json(&old)).await?;
+        }
+        Ok(())
+    }
+
+    fn is_purge_due(&self) -> bool {
+        let mut purged = self.purged.lock().unwrap_or_else(PoisonError::into_inner);
+        let due = purged.is_none_or(|last| last.elapsed() >= PURGE_INTERVAL);
+        if due {
+            *purged = Some(Instant::now());
+        }
+        due
+    }
+}

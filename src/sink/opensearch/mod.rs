@@ -1,0 +1,250 @@
+//! The `opensearch` and `elasticsearch` sinks: the versioned upsert protocol over the part of the
+//! REST API that both have. A document's id is its `_gs_gid`, and its external version the rank.
+
+mod bulk;
+mod cluster;
+mod definition;
+mod deletions;
+mod index;
+mod mapping;
+mod options;
+mod search;
+mod secret;
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use futures_util::future::try_join_all;
+use reqwest::Method;
+use serde_json::{Map, Value, json};
+
+use self::bulk::Action;
+use self::cluster::Cluster;
+use self::definition::Definition;
+use self::deletions::Deletions;
+use self::index::{Index, spell};
+use self::options::{CHECKPOINTS, DELETIONS, OpenSearchOptions};
+use self::search::Search;
+use self::secret::Login;
+use super::inspect::{RowSummary, Scope};
+use super::protocol::upsert::{self, Observation, Scan, Sweep, UpsertSink, UpsertStore};
+use super::{
+    Context, Destination, Feed, Keep, OptionsFormat, Preset, SecretKey, Sink, SinkType,
+    unused_overrides,
+};
+use crate::model::{BlockRange, Error, Result, digest, printable};
+
+/// The cluster indexes a request on one thread for each shard, so a large insert is sent as several.
+const LANES: usize = 4;
+const LANE_BYTES: usize = 256 << 10;
+
+pub static OPENSEARCH: SinkType = kind("opensearch", &[options::OPENSEARCH]);
+#[cfg(feature = "elasticsearch")]
+pub static ELASTICSEARCH: SinkType = kind("elasticsearch", &[options::ELASTICSEARCH]);
+
+const fn kind(name: &'static str, presets: &'static [Preset]) -> SinkType {
+    SinkType {
+        name,
+        options: OptionsFormat::of::<OpenSearchOptions>(),
+        secret: SecretKey::Required("The secret that holds the cluster's URL."),
+        presets,
+        capabilities: |_| upsert::CAPABILITIES,
+        connect: |destination, context| Box::pin(connect(destination, context)),
+    }
+}
+
+async fn connect(destination: &Destination, context: &Context) -> Result<Box<dyn Sink>> {
+    let cluster = Cluster::new(Login::parse(
+        destination.required_secret()?,
+        *destination.kind != OPENSEARCH,
+    )?)?;
+    let about: Value = cluster.call(cluster.request(Method::GET, &[], "")).await?;
+    let id = about["cluster_uuid"].as_str();
+    context.reserve(
+        id.ok_or_else(|| cluster.unexpected())?.into(),
+        &destination.name,
+    )?;
+    let deletions = Deletions::default();
+    let store = OpenSearch { cluster, deletions };
+    Ok(Box::new(UpsertSink::new(destination, context, store)))
+}
+
+struct OpenSearch {
+    cluster: Cluster,
+    deletions: Deletions,
+}
+
+impl OpenSearch {
+    async fn open_own_indexes(&self, create: bool) -> Result<()> {
+        for (name, fields) in [(CHECKPOINTS, Map::new()), (DELETIONS, deletions::fields())] {
+            let opened = Definition::open(&self.cluster, name, &fields, create, |_| Ok(())).await;
+            opened.map_err(|error| in_index(error, name))?;
+        }
+        Ok(())
+    }
+
+    async fn write(&self, index: &Index, actions: &[Action<'_>], rank: u64) -> Result<()> {
+        let blame = |mut error: Error, action: &Action<'_>| {
+            if !error.is_transient() && error.remedy.is_none() {
+                error = error.remedy("delete the index and give the field a wider type, or leave the row out with a transform");
+            }
+            let label = match action.deleted {
+                true => action.id.into(),
+                false => index.label(&action.content.parse().unwrap_or_default()),
+            };
+            error.at(format_args!("row `{:.200}`", printable(&label)))
+        };
+        let written = bulk::write(&self.cluster, &index.name, actions, rank, blame).await;
+        written.map_err(|error| in_index(error, &index.name))
+    }
+}
+
+fn in_index(error: Error, name: &str) -> Error {
+    error.at(format_args!("index `{}`", printable(name)))
+}
+
+#[async_trait]
+impl UpsertStore for OpenSearch {
+    type Table = Index;
+    type Contents = ();
+
+    const NOUN: &str = "index";
+
+    async fn check(&self, feeds: &[Arc<Feed>], all: bool) -> Vec<Error> {
+        let mut errors = Vec::from_iter(self.open_own_indexes(false).await.err());
+        if all {
+            errors.extend(unused_overrides(feeds, |options: &OpenSearchOptions| {
+                &options.schema_override
+            }));
+        }
+        errors
+    }
+
+    async fn open(&self, feed: &Feed, create: bool) -> Result<Option<Index>> {
+        let (fields, fits) = (mapping::fields(feed)?, |found: &_| {
+            mapping::check(feed, found)
+        });
+        let found = Definition::open(&self.cluster, &feed.target, &fields, create, fits).await?;
+        Ok(found.map(|found| Index::new(&feed.target, found.digest(), &feed.shape)))
+    }
+
+    async fn observe(&self, targets: &[&str]) -> Result<Vec<Observation<()>>> {
+        let found = Vec::from_iter(
+            targets
+                .iter()
+                .map(|name| Definition::find(&self.cluster, name)),
+        );
+        let observation = |(found, name): (Option<Definition>, &&str)| {
+            let found = found.ok_or_else(|| in_index(Error::transient("it was deleted"), name))?;
+            Ok(Observation {
+                id: found.id(),
+                definition: found.digest(),
+                contents: (),
+            })
+        };
+        let found = try_join_all(found).await?;
+        found.into_iter().zip(targets).map(observation).collect()
+    }
+
+    async fn insert(&self, index: &Index, rows: Vec<u8>, rank: u64) -> Result<()> {
+        let actions = Action::decode_all(&rows)?;
+        self.deletions.record(&self.cluster, &actions, rank).await?;
+        let count = rows.len().div_ceil(LANE_BYTES).clamp(1, LANES);
+        let mut lanes = vec![Vec::new(); count];
+        for action in actions {
+            // One id's writes stay in one lane, and so in order.
+            let sum: usize = action.id.bytes().map(usize::from).sum();
+            lanes[sum % count].push(action);
+        }
+        let writes = Vec::from_iter(lanes.iter().map(|lane| self.write(index, lane, rank)));
+        try_join_all(writes).await.map(drop)
+    }
+
+    async fn sweep(&self, index: &Index, sweep: &Sweep<'_>) -> Result<()> {
+        let (source, closed_by) = match sweep.keep {
+            Keep::Everything => return Ok(()),
+            Keep::Nothing => (false, None),
+            Keep::ClosedBy { column, block } => (true, Some((column, block))),
+        };
+        let is_kept = |document: &Value| {
+            closed_by.is_some_and(|(column, block)| {
+                BlockRange::parse(&index.text(document, column))
+                    .is_some_and(|range| range.closed_by(block))
+            })
+        };
+        let older = Some(json!({"lt": spell(sweep.version)}));
+        let mut search =
+            Search::start(&self.cluster, &index.name, sweep.feed, older, source.into()).await?;
+        while let Some(hits) = search.next_page().await? {
+            let stale = hits.iter().filter(|hit| !is_kept(&hit.document));
+            let deletes = Vec::from_iter(stale.map(|hit| Action {
+                id: &hit.id,
+                deleted: true,
+                content: "",
+            }));
+            self.write(index, &deletes, sweep.rank).await?;
+        }
+        Ok(())
+    }
+
+    async fn scan(
+        &self,
+        index: &Index,
+        scope: &Scope,
+        scan: &Scan,
+        visit: &mut (dyn FnMut(RowSummary) -> Result<()> + Send),
+    ) -> Result<()> {
+        let (names, versions) = match scan {
+            Scan::Live => (vec![&*index.name], None),
+            Scan::Written(versions) => {
+                let versions = json!({"gte": spell(versions.start), "lt": spell(versions.end)});
+                // In this order, since a delete is noted before it is made.
+                (vec![&*index.name, DELETIONS], Some(versions))
+            }
+        };
+        for name in names {
+            if Definition::find(&self.cluster, name).await?.is_none() {
+                continue;
+            }
+            let search = Search::start(
+                &self.cluster,
+                name,
+                &scope.feed.id,
+                versions.clone(),
+                true.into(),
+            );
+            let mut search = search.await?;
+            while let Some(hits) = search.next_page().await? {
+                for hit in hits {
+                    visit(index.summary(scope, hit.id.as_bytes(), &hit.document))?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    async fn read_state(&self, pipeline: &str) -> Result<Option<(u64, String)>> {
+        let path = [CHECKPOINTS, "_doc", &digest([pipeline], 32)];
+        let Some(found) = self.cluster.find(&path, "").await? else {
+            return Ok(None);
+        };
+        let text = found["_source"]["checkpoint"].as_str().map(String::from);
+        let state = found["_version"].as_u64().zip(text);
+        state.ok_or_else(|| self.cluster.unexpected()).map(Some)
+    }
+
+    async fn create_state(&self) -> Result<()> {
+        self.open_own_indexes(true).await
+    }
+
+    async fn write_state(&self, pipeline: &str, rank: u64, text: &str) -> Result<()> {
+        let state = Action {
+            id: &digest([pipeline], 32),
+            deleted: false,
+            content: &json!({"pipeline": pipeline, "checkpoint": text}).to_string(),
+        };
+        let written =
+            bulk::write(&self.cluster, CHECKPOINTS, &[state], rank, |error, _| error).await;
+        written.map_err(|error| in_index(error, CHECKPOINTS))
+    }
+}
