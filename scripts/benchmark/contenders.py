@@ -33,6 +33,9 @@ class Contender(ABC):
     def catch_up(self) -> Cost:
         """Delivers what was written since, and stops."""
 
+    def prepare(self) -> None:
+        """Does what comes before a measurement, and is no part of it."""
+
     def streaming(self) -> AbstractContextManager[Cost]:
         """Follows the source meanwhile. The cost is filled in at the end."""
         raise NotImplementedError

@@ -260,3 +260,17 @@ class Lab(ExitStack):
         install("clickhouse")
         port = free_port()
         return Server(self.serve("clickhouse", self.path("clickhouse"), port), port)
+
+    @cached_property
+    def mysql(self) -> Server:
+        install("mysql")
+        port = free_port()
+        return Server(self.serve("mysql", self.folder / "mysql", port, "mysql"), port)
+
+    @cached_property
+    def opensearch(self) -> Server:
+        install("opensearch")
+        port, env = free_port(), {"OPENSEARCH_JAVA_OPTS": "-Xms1G -Xmx1G -XX:+UseG1GC"}
+        server = Server(self.serve("opensearch", self.path("opensearch"), port, free_port(), env=env), port)
+        server.process.wait_until(lambda: http(f"http://{server.address}/_cluster/health?wait_for_status=yellow"))
+        return server
