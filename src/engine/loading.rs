@@ -21,6 +21,9 @@ pub async fn start_load(replica: &mut Replica, index: usize, state: &SourceState
     );
     let (pending, binding) = (replica.streams.is_pending(stream), stream.binding());
     let required = replica.streams.block_to_reach(stream).filter(|_| !staged);
+    // As when `confirmations` is raised: a load from an earlier block would send some again.
+    let only_forward = replica.writer.capabilities().only_forward;
+    let required = required.max(replica.streams.block_sent(stream).filter(|_| only_forward));
     let overwrites = !staged && replica.streams.predecessor(stream).is_some();
     if !replica.streams.running[index].may_start(state, required)? {
         return Ok(false);
@@ -63,7 +66,7 @@ pub async fn start_load(replica: &mut Replica, index: usize, state: &SourceState
             let began = binding
                 .mappings
                 .iter()
-                .map(|mapping| gate.checkpoint.held(&mapping.feed.id)?.feed.after);
+                .map(|mapping| gate.start_block(&binding, mapping));
             (losses, (position, Vec::from_iter(began)))
         })
         .await?;

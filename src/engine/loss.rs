@@ -125,6 +125,20 @@ impl Gate<'_> {
         held.filter(|held| *held >= earliest).min()
     }
 
+    /// Under `start_at: latest`, the block up to which a load leaves versions out, unless the feed is new.
+    pub fn start_block(&self, binding: &Binding, mapping: &FeedMapping) -> Option<Block> {
+        let old = self.checkpoint.held(&mapping.feed.id)?;
+        let is_same_chain = old.deployment.network == binding.deployment.key.network;
+        match old.exact_at {
+            Some(at) if self.goes_forward(mapping) => is_same_chain.then_some(at.block),
+            _ => old.feed.after,
+        }
+    }
+
+    fn goes_forward(&self, mapping: &FeedMapping) -> bool {
+        self.capabilities.only_forward && mapping.start_at_latest
+    }
+
     pub fn replacement(&self, load: &ProposedLoad<'_>, mapping: &FeedMapping) -> Replacement {
         let dropped_fields = self.dropped_fields(load.binding, mapping);
         let mut replacement = Replacement {
@@ -133,6 +147,11 @@ impl Gate<'_> {
             history_is_cut: false,
             dropped_fields: Vec::from_iter(dropped_fields.into_iter().map(|(name, _)| name)),
         };
+        if self.goes_forward(mapping) {
+            // The load has sent none of the earlier rows again, so it says nothing about them.
+            replacement.keep = Keep::Everything;
+            return replacement;
+        }
         let Some(pruned) = load.pruned.filter(|_| mapping.keeps_pruned_versions()) else {
             return replacement;
         };
@@ -196,7 +215,8 @@ impl Gate<'_> {
             .held(&mapping.feed.id)
             .filter(|_| !mapping.immutable)?;
         let (from, pruned) = (old.feed.history_from?, load.pruned?);
-        let stays = old.deployment == load.binding.deployment.key && mapping.feed.history;
+        let stays = self.goes_forward(mapping)
+            || old.deployment == load.binding.deployment.key && mapping.feed.history;
         let (held, reach) = match old.exact_at.filter(|_| stays) {
             // Another deployment's vids mean other rows, as do those after a truncate, so none of
             // the old history can stay. Nor can it in a feed that is no longer a history.
@@ -214,7 +234,8 @@ impl Gate<'_> {
     }
 
     fn unmarked_history(&self, load: &ProposedLoad<'_>, mapping: &FeedMapping) -> Option<Cause> {
-        let old = self.held_history(mapping)?;
+        let old = self.held_history(mapping);
+        let old = old.filter(|_| !self.goes_forward(mapping))?;
         let has_pruned_rows =
             old.deployment == load.binding.deployment.key && load.pruned > old.feed.history_from;
         (has_pruned_rows && !tells_pruned_rows(load, mapping, &old))

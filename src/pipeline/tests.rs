@@ -182,6 +182,11 @@ fn bad_sinks_are_refused_by_name() {
             "type: webhook\nurl: http://h\npayload_version: 2",
             "payload_version",
         ),
+        ("type: webhook", "the key `url` is missing"),
+        ("type: webhook\nurl: http://h\nurl_secret_name: U", "the URL is given twice"),
+        ("type: webhook\nurl: http://h\nenvelope: debezium\nbody_column: b", "both choose the body's form"),
+        ("type: print\nops: []", "`ops` is empty"),
+        ("type: print\nops: [create]", "use one of `insert`, `update`, `delete`"),
         ("type: file\nformat: csv\npath: gs://b", "`path` must be"),
         ("type: file\nformat: csv\npath: ' '", "`path` is empty"),
         (

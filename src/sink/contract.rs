@@ -116,6 +116,8 @@ pub struct Capabilities {
     pub stages: bool,
     /// Its readers act on each change, so a version that came and went during a gap is owed to them.
     pub keeps_events: bool,
+    /// Under `start_at: latest`, a reload adds to what was sent: it repeats no block and removes no row.
+    pub only_forward: bool,
     /// Wants a commit after this many changes, even within one source transaction.
     pub commit_every: Option<u64>,
 }

@@ -74,19 +74,30 @@ impl JsonEncoder {
             self.add_op(change.op, out);
             return Ok(());
         }
-        let (before, after) = match change.op {
-            Op::Delete => (Some(&change.row), None),
-            _ => (change.before.as_ref(), Some(&change.row)),
+        self.encode_sides(change, [r#"{"before":"#, r#","after":"#], out)?;
+        let EventId { block, cause, .. } = change.id;
+        self.write_tail(change.op, change.unix_millis, block, cause, event_id, out);
+        Ok(())
+    }
+
+    /// Appends the row before the change and the row after it, each behind its opening.
+    pub fn encode_sides(
+        &self,
+        change: &Change,
+        openings: [&str; 2],
+        out: &mut Vec<u8>,
+    ) -> Result<()> {
+        let sides = match change.op {
+            Op::Delete => [Some(&change.row), None],
+            _ => [change.before.as_ref(), Some(&change.row)],
         };
-        for (opening, row) in [(r#"{"before":"#, before), (r#","after":"#, after)] {
+        for (opening, row) in openings.into_iter().zip(sides) {
             out.extend_from_slice(opening.as_bytes());
             match row {
                 Some(row) => self.encode_row(row, out)?,
                 None => out.extend_from_slice(b"null"),
             }
         }
-        let EventId { block, cause, .. } = change.id;
-        self.write_tail(change.op, change.unix_millis, block, cause, event_id, out);
         Ok(())
     }
 

@@ -7,6 +7,7 @@ mod context;
 mod contract;
 mod destination;
 pub mod encoding;
+pub mod endpoint;
 mod feed;
 #[cfg(feature = "file")]
 mod file;

@@ -10,13 +10,15 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::encoding::{Encoding, Envelope, JsonValues};
+use super::json::JsonEncoder;
 use super::protocol::events::{
-    self, Event, EventLog, EventStream, Fence, Limits, SendError, Transport,
+    self, Event, EventFormat, EventLog, EventStream, Fence, Limits, Ops, SendError, Transport,
 };
 use super::{
     AnyOptions, Capabilities, Feed, OptionsFormat, Preset, SecretKey, SinkOptions, SinkPlan,
     SinkType, TargetQuestion,
 };
+use crate::config::{Node, Problem};
 use crate::model::{Change, Error, Result};
 
 pub static PRINT: SinkType = SinkType {
@@ -55,9 +57,16 @@ pub static BLACKHOLE: SinkType = SinkType {
 struct PrintOptions {
     envelope: Option<Envelope>,
     json_values: Option<JsonValues>,
+    /// Only these events are printed. The default is all.
+    #[serde(default)]
+    ops: Ops,
 }
 
-impl SinkOptions for PrintOptions {}
+impl SinkOptions for PrintOptions {
+    fn check(&mut self, node: &Node) -> Result<(), Problem> {
+        self.ops.check(node)
+    }
+}
 
 #[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
 struct BlackholeOptions {}
@@ -79,10 +88,15 @@ struct Print;
 
 #[async_trait]
 impl Transport for Print {
-    fn encoding(&self, feed: &Feed) -> Result<Encoding> {
+    fn format(&self, feed: &Feed) -> Result<Box<dyn EventFormat>> {
         let options: &PrintOptions = feed.options.get()?;
         let envelope = options.envelope.or(Some(Envelope::Debezium));
-        Ok(Encoding::new(envelope, options.json_values))
+        let encoding = Encoding::new(envelope, options.json_values);
+        Ok(Box::new(JsonEncoder::new(feed, encoding, true)))
+    }
+
+    fn ops(&self, feed: &Feed) -> Result<Ops> {
+        Ok(feed.options.get::<PrintOptions>()?.ops.clone())
     }
 
     async fn send(&mut self, events: &[Event<'_>]) -> Result<(), SendError> {

@@ -1,6 +1,8 @@
 //! End-to-end tests: the graphtap binary against real servers. One module per topic, and one
 //! binary for all of them, so that they link once and share a broker.
 
+#[cfg(feature = "webhook")]
+mod alerts;
 #[cfg(feature = "clickhouse")]
 mod clickhouse;
 mod commands;

@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 use std::process::Command;
 use std::time::Duration;
 
+use serde_json::{Value, json};
+
 use crate::support::*;
 
 fn pipeline(receiver: &Receiver, more_keys: &str, entity: &str) -> String {
@@ -59,7 +61,7 @@ fn a_flaky_receiver_gets_a_load_and_a_backlog_once_and_can_follow_a_reload() {
 }
 
 #[test]
-fn a_single_row_comes_with_its_headers_and_signature() {
+fn a_single_row_comes_with_its_headers_and_a_signature_by_each_key() {
     let (w, receiver) = (World::new(), Receiver::accepting());
     let keys = "one_row_per_request: true, envelope: debezium, headers: {X-Team: 7}, \
                 secret_name: AUTH, signing_secret_name: KEY";
@@ -73,7 +75,9 @@ fn a_single_row_comes_with_its_headers_and_signature() {
         .secret("KEY", "not base64!")
         .once()
         .fails(1, &["signing secret"]);
-    tap.secret("KEY", "whsec_c2VjcmV0").once().succeeds();
+    tap.secret("KEY", "whsec_c2VjcmV0 whsec_bmV3ZXI=")
+        .once()
+        .succeeds();
 
     let calls = receiver.calls();
     assert_eq!(calls.len(), 2);
@@ -96,15 +100,61 @@ fn a_single_row_comes_with_its_headers_and_signature() {
         header("webhook-timestamp"),
         calls[0].body
     );
-    let openssl = r#"printf %s "$0" | openssl dgst -sha256 -hmac secret -binary | base64"#;
-    let digest = Command::new("bash")
-        .args(["-c", openssl, &signed])
-        .output()
-        .unwrap()
-        .stdout;
+    let signatures = ["secret", "newer"].map(|key| {
+        let openssl = r#"printf %s "$0" | openssl dgst -sha256 -hmac "$1" -binary | base64"#;
+        let mut bash = Command::new("bash");
+        let digest = bash.args(["-c", openssl, &signed, key]).output().unwrap();
+        format!("v1,{}", String::from_utf8(digest.stdout).unwrap().trim())
+    });
+    assert_eq!(header("webhook-signature"), signatures.join(" "));
+}
+
+#[test]
+fn payload_version_1_wraps_rows_and_markers() {
+    let (w, receiver) = (World::new(), Receiver::accepting());
+    let tap = w.tap(&pipeline(&receiver, "payload_version: 1", "account"));
+    through_a_reload(&w, &tap);
+    let rows = Vec::from_iter(receiver.events().into_iter().map(|event| {
+        let row = &event["data"];
+        assert_eq!(
+            event,
+            json!({"metadata": {"op": row["_gs_op"]}, "data": row})
+        );
+        row.clone()
+    }));
+    assert!(rows.iter().any(|row| row["_gs_load_end"].is_object()));
+    w.subgraph
+        .assert_latest_rows("account", &rows_by_recipe(&rows));
+}
+
+#[test]
+fn a_receiver_of_goldskys_subgraph_webhooks_gets_its_form_and_its_secret() {
+    let (w, receiver) = (World::new(), Receiver::accepting());
+    let keys = "envelope: goldsky_webhook, secret_name: HOOK";
+    let tap = w.tap(&pipeline(&receiver, keys, "account"));
+    let tap = tap.secret("HOOK", "whs_01ABC");
+    let balance = |balance| set("account", "a").with("balance", balance);
+    for write in [balance(1), balance(2), remove("account", "a")] {
+        w.subgraph.block(&[write]);
+        tap.once().succeeds();
+    }
+    let summaries = receiver.calls().into_iter().map(|call| {
+        let event: Value = call.body.parse().unwrap();
+        assert_eq!(call.headers["goldsky-webhook-secret"], "whs_01ABC");
+        assert_eq!(event["id"], call.headers["webhook-id"].to_str().unwrap());
+        assert_eq!(event["data_source"], format!("demo/{}", w.subgraph.id));
+        assert_eq!(event["entity"], "account");
+        assert_eq!(event["webhook_name"], "to_account");
+        let data = &event["data"];
+        json!([event["op"], data["old"]["balance"], data["new"]["balance"]])
+    });
     assert_eq!(
-        header("webhook-signature"),
-        format!("v1,{}", String::from_utf8(digest).unwrap().trim())
+        Value::from_iter(summaries),
+        json!([
+            ["INSERT", null, "1"],
+            ["UPDATE", "1", "2"],
+            ["DELETE", "2", null]
+        ])
     );
 }
 

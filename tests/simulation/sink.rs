@@ -30,6 +30,7 @@ impl Kind {
             state_only: self != Self::Topic,
             stages: self == Self::Table,
             keeps_events: self == Self::Topic,
+            only_forward: false,
             commit_every: (self == Self::Topic).then_some(4),
         }
     }

@@ -1,13 +1,13 @@
 use std::collections::BTreeMap;
 use std::num::NonZeroU32;
 
-use reqwest::header::{HeaderName, HeaderValue};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::config::{Node, Problem};
 use crate::sink::encoding::{Encoding, Envelope, JsonValues};
-use crate::sink::{AnyOptions, Preset, SinkOptions, TargetQuestion};
+use crate::sink::protocol::events::Ops;
+use crate::sink::{AnyOptions, Preset, SinkOptions, TargetQuestion, endpoint};
 
 pub const PRESET: Preset = Preset {
     name: "webhook",
@@ -22,8 +22,10 @@ pub const PRESET: Preset = Preset {
 #[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
 pub struct WebhookOptions {
     #[schemars(extend("writeOnly" = true))]
-    pub url: String,
-    /// The secret that signs requests by the Standard Webhooks convention.
+    pub url: Option<String>,
+    /// The secret that holds the URL, in place of `url`.
+    pub url_secret_name: Option<String>,
+    /// The secret whose keys sign requests by the Standard Webhooks convention.
     pub signing_secret_name: Option<String>,
     #[serde(default)]
     #[schemars(with = "Option<BTreeMap<String, serde_json::Value>>", extend("writeOnly" = true))]
@@ -32,17 +34,31 @@ pub struct WebhookOptions {
     one_row_per_request: Option<bool>,
     /// The most rows in one request. The default is 100.
     batch_size: Option<NonZeroU32>,
-    envelope: Option<Envelope>,
+    /// Only these events are sent. The default is all.
+    #[serde(default)]
+    pub ops: Ops,
+    /// Send one request per row, whose body is the JSON in this column.
+    pub body_column: Option<String>,
+    envelope: Option<WebhookEnvelope>,
     json_values: Option<JsonValues>,
-    /// Must be 0: flat rows.
+    /// 0 (the default) sends bare rows. 1 puts each in `data`, beside `metadata`.
     payload_version: Option<u32>,
     /// No effect: changes are sent at once.
     batch_flush_interval: Option<String>,
 }
 
+#[derive(Debug, Clone, Copy, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+enum WebhookEnvelope {
+    Row,
+    Debezium,
+    GoldskyWebhook,
+}
+
 impl WebhookOptions {
     pub fn one_row_per_request(&self) -> bool {
-        self.one_row_per_request.unwrap_or(false)
+        let implied = self.body_column.is_some() || self.is_goldsky_webhook();
+        self.one_row_per_request.unwrap_or(implied)
     }
 
     pub fn rows_per_request(&self) -> usize {
@@ -52,37 +68,56 @@ impl WebhookOptions {
         }
     }
 
+    pub fn is_goldsky_webhook(&self) -> bool {
+        self.envelope == Some(WebhookEnvelope::GoldskyWebhook)
+    }
+
+    pub fn has_metadata(&self) -> bool {
+        self.payload_version == Some(1)
+    }
+
     pub fn encoding(&self) -> Encoding {
-        Encoding::new(self.envelope, self.json_values)
+        let is_debezium = self.envelope == Some(WebhookEnvelope::Debezium);
+        Encoding::new(is_debezium.then_some(Envelope::Debezium), self.json_values)
+    }
+
+    fn check_form(&self, node: &Node) -> Result<(), Problem> {
+        let has_envelope = !matches!(self.envelope, None | Some(WebhookEnvelope::Row));
+        let forms = [
+            ("envelope", has_envelope),
+            ("payload_version", self.has_metadata()),
+            ("body_column", self.body_column.is_some()),
+        ];
+        let mut chosen = forms.iter().filter(|(_, is_set)| *is_set);
+        if let (Some((first, _)), Some((second, _))) = (chosen.next(), chosen.next()) {
+            let message = format!("`{first}` and `{second}` both choose the body's form");
+            return node.refuse(second, &message, "remove one of them");
+        }
+        if self.body_column.is_some() && !self.one_row_per_request() {
+            let message = "`body_column` sends one row per request";
+            return node.refuse("one_row_per_request", message, "remove this key");
+        }
+        Ok(())
     }
 }
 
 impl SinkOptions for WebhookOptions {
     fn check(&mut self, node: &Node) -> Result<(), Problem> {
-        if self.payload_version.is_some_and(|version| version != 0) {
-            return node.refuse(
-                "payload_version",
-                "graphtap supports only `payload_version: 0`",
-                "remove the key for flat rows, or use `envelope: debezium`",
-            );
-        }
-        if !url::Url::parse(&self.url).is_ok_and(|url| matches!(url.scheme(), "http" | "https")) {
-            let remedy = "start it with http:// or https://";
-            return node.refuse("url", "`url` is not a URL", remedy);
-        }
-        for header in node.get("headers").map_or(Ok(&[][..]), Node::entries)? {
-            let value: String = header.value.decode()?;
-            if HeaderName::try_from(&header.key).is_err() || HeaderValue::try_from(value).is_err() {
-                return Err(Problem::new("this is not a valid HTTP header")
-                    .remedy("a name has no spaces, and a value no line breaks")
-                    .at(header.place));
-            }
-        }
+        endpoint::check_payload_version(node, self.payload_version)?;
+        endpoint::check_keys(node, self.url.as_deref(), self.url_secret_name.as_deref())?;
+        self.check_form(node)?;
+        self.ops.check(node)?;
         node.check_secret_name("signing_secret_name", self.signing_secret_name.as_deref())
     }
 
     fn fingerprint(&self) -> String {
-        self.encoding().fingerprint()
+        let form = match &self.body_column {
+            Some(name) => format!(" body_column {name}"),
+            None if self.is_goldsky_webhook() => " goldsky_webhook".into(),
+            None if self.has_metadata() => " payload_version 1".into(),
+            None => String::new(),
+        };
+        self.encoding().fingerprint() + &form
     }
 
     fn shares_destination(&self, _other: &AnyOptions) -> bool {

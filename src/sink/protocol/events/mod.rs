@@ -15,11 +15,13 @@
 mod fence;
 mod log;
 mod marker;
+mod ops;
 pub mod read_back;
 mod stream;
 mod transport;
 
 pub use fence::Fence;
 pub use log::{Checkpoints, EventLog, LoadEnd};
+pub use ops::Ops;
 pub use stream::EventStream;
-pub use transport::{Event, Limits, SendError, Transport, over};
+pub use transport::{Event, EventFormat, Limits, SendError, Transport, over};

@@ -4,15 +4,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use serde_json::Value;
 use tokio::time::Instant;
 
 use super::fence::Fence;
 use super::log::{EventLog, LoadEnd};
 use super::marker;
+use super::ops::Ops;
 use super::stream::EventStream;
-use crate::model::{Change, Error, FeedId, Result};
+use crate::model::{Change, Error, Op, Result};
 use crate::retry::Backoff;
-use crate::sink::encoding::Encoding;
 use crate::sink::json::{JsonEncoder, add_member};
 use crate::sink::{Capabilities, Context, Feed, Flush, Sink};
 
@@ -26,7 +27,15 @@ const RETRY_TIME_IF_ASKED: Duration = Duration::from_secs(120);
 
 #[async_trait]
 pub trait Transport: Send + 'static {
-    fn encoding(&self, feed: &Feed) -> Result<Encoding>;
+    /// Fails if the sink's keys do not fit the feed.
+    fn format(&self, feed: &Feed) -> Result<Box<dyn EventFormat>>;
+
+    fn ops(&self, feed: &Feed) -> Result<Ops>;
+
+    /// Fails if the peer is known not to take events. Sends none.
+    async fn check(&mut self) -> Result<()> {
+        Ok(())
+    }
 
     /// Returns once the peer has all of the events, of which there is at least one. It must not wait
     /// for ever on a silent peer, and may be called again after a transient error.
@@ -37,19 +46,36 @@ pub trait Transport: Send + 'static {
     }
 }
 
+/// Spells one feed's events. [`JsonEncoder`] is the usual one.
+pub trait EventFormat: Send + Sync {
+    fn write(&self, change: &Change, id: &str, out: &mut Vec<u8>) -> Result<()>;
+
+    /// Appends the marker that ends a reload, or nothing if the format has none.
+    fn write_marker(&self, delete: &Change, id: &str, end: &Value, out: &mut Vec<u8>) -> Result<()> {
+        self.write(delete, id, out)?;
+        add_member(out, marker::MEMBER, end);
+        Ok(())
+    }
+}
+
+impl EventFormat for JsonEncoder {
+    fn write(&self, change: &Change, id: &str, out: &mut Vec<u8>) -> Result<()> {
+        self.encode_standalone(change, id, out)
+    }
+}
+
 pub struct Event<'a> {
     pub id: String,
-    /// One object, with no line break.
+    /// As the transport's format wrote it.
     pub json: Vec<u8>,
+    pub feed: &'a Feed,
     pub change: &'a Change,
 }
 
-impl<'a> Event<'a> {
-    fn new(encoder: &JsonEncoder, feed: &FeedId, change: &'a Change) -> Result<Self> {
-        let (mut id, mut json) = (String::with_capacity(64), Vec::with_capacity(1024));
-        change.write_event_id(feed, &mut id);
-        encoder.encode_standalone(change, &id, &mut json)?;
-        Ok(Self { id, json, change })
+impl Event<'_> {
+    /// Names the row in an error about it.
+    pub fn blame(&self, error: Error) -> Error {
+        self.feed.in_row(error, self.change)
     }
 }
 
@@ -65,6 +91,7 @@ impl Limits {
     pub fn capabilities(self) -> Capabilities {
         Capabilities {
             keeps_events: true,
+            only_forward: true,
             commit_every: Some(self.events as u64 * BATCHES_PER_CHECKPOINT),
             ..Capabilities::default()
         }
@@ -114,16 +141,14 @@ struct JsonLog {
 
 impl JsonLog {
     /// Sends a batch, in parts if the peer finds it too large.
-    async fn deliver(&mut self, feed: &Feed, mut events: &[Event<'_>]) -> Result<()> {
+    async fn deliver(&mut self, mut events: &[Event<'_>]) -> Result<()> {
         let mut count = events.len();
         while !events.is_empty() {
             let (part, rest) = events.split_at(count.min(events.len()));
             match (self.send(part).await, part) {
                 (Ok(()), _) => events = rest,
                 (Err(SendError::Other(error)), _) => return Err(error),
-                (Err(SendError::TooLarge(error)), [one]) => {
-                    return Err(feed.in_row(error, one.change));
-                }
+                (Err(SendError::TooLarge(error)), [one]) => return Err(one.blame(error)),
                 (Err(SendError::TooLarge(_)), _) => {
                     count = part.len() / 2;
                     let bytes: usize = part.iter().map(|event| event.json.len()).sum();
@@ -156,32 +181,57 @@ impl JsonLog {
 
 #[async_trait]
 impl EventLog for JsonLog {
-    async fn append(&mut self, feed: &Arc<Feed>, changes: Vec<Change>) -> Result<()> {
-        let encoder = JsonEncoder::new(feed, self.transport.encoding(feed)?, true);
+    async fn check(&mut self, feeds: &[Arc<Feed>]) -> Vec<Error> {
+        let misfit = |feed: &Arc<Feed>| self.transport.format(feed).err();
+        let errors = Vec::from_iter(feeds.iter().find_map(misfit));
+        let refusal = self.transport.check().await.err();
+        errors.into_iter().chain(refusal).collect()
+    }
+
+    async fn append(&mut self, feed: &Arc<Feed>, mut changes: Vec<Change>) -> Result<()> {
+        let (format, ops) = (self.transport.format(feed)?, self.transport.ops(feed)?);
+        changes.retain(|change| ops.includes(change.op));
         let (mut batch, mut bytes) = (Vec::new(), 0);
         for change in &changes {
-            let event = Event::new(&encoder, &feed.id, change);
-            let event = event.map_err(|error| feed.in_row(error, change))?;
+            let mut event = Event {
+                id: String::with_capacity(64),
+                json: Vec::with_capacity(1024),
+                feed,
+                change,
+            };
+            change.write_event_id(&feed.id, &mut event.id);
+            let written = format.write(change, &event.id, &mut event.json);
+            written.map_err(|error| event.blame(error))?;
             if batch.len() >= self.limits.events || bytes + event.json.len() > self.limits.bytes {
-                self.deliver(feed, &batch).await?;
+                self.deliver(&batch).await?;
                 batch.clear();
                 bytes = 0;
             }
             bytes += event.json.len();
             batch.push(event);
         }
-        self.deliver(feed, &batch).await
+        self.deliver(&batch).await
     }
 
     async fn mark(&mut self, feed: &Arc<Feed>, end: &LoadEnd) -> Result<()> {
-        let Some(details) = marker::details(&feed.shape, end) else {
+        let sends_deletes = self.transport.ops(feed)?.includes(Op::Delete);
+        let Some(details) = marker::details(&feed.shape, end).filter(|_| sends_deletes) else {
             return Ok(());
         };
-        let delete = marker::delete(&feed.shape, end)?;
-        let encoder = JsonEncoder::new(feed, self.transport.encoding(feed)?, true);
-        let mut event = Event::new(&encoder, &end.feed, &delete)?;
-        add_member(&mut event.json, marker::MEMBER, &details);
-        self.deliver(feed, &[event]).await
+        let change = &marker::delete(&feed.shape, end)?;
+        let (format, mut id, mut json) = (self.transport.format(feed)?, String::new(), Vec::new());
+        change.write_event_id(&end.feed, &mut id);
+        format.write_marker(change, &id, &details, &mut json)?;
+        if json.is_empty() {
+            return Ok(());
+        }
+        let event = Event {
+            id,
+            json,
+            feed,
+            change,
+        };
+        self.deliver(&[event]).await
     }
 
     /// A checkpoint costs graph-node's database a write, so there is none for each block.

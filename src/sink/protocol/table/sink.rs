@@ -22,6 +22,7 @@ pub const CAPABILITIES: Capabilities = Capabilities {
     state_only: true,
     stages: true,
     keeps_events: false,
+    only_forward: false,
     commit_every: None,
 };
 

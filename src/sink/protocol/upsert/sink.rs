@@ -21,6 +21,7 @@ pub const CAPABILITIES: Capabilities = Capabilities {
     state_only: true,
     stages: false,
     keeps_events: false,
+    only_forward: false,
     commit_every: None,
 };
 

@@ -21,6 +21,7 @@ pub const CAPABILITIES: Capabilities = Capabilities {
     state_only: false,
     stages: false,
     keeps_events: true,
+    only_forward: false,
     // A few seconds of work, far within a log's limit on a transaction.
     commit_every: Some(100_000),
 };

@@ -86,7 +86,7 @@ impl Mask {
         Self(words.map(String::from).collect())
     }
 
-    fn excerpt(&self, reply: &str) -> String {
+    pub fn excerpt(&self, reply: &str) -> String {
         let mut text = String::new();
         for part in reply.split_inclusive(is_separator) {
             let word = part.trim_end_matches(is_separator);

@@ -1,0 +1,124 @@
+//! Sinks whose events each make something happen, and so must not be sent twice.
+
+use serde_json::Value;
+
+use crate::support::*;
+
+/// Posts the ids of an entity's rows that pass a condition.
+fn alert(entity: &str, condition: &str, keys: &str) -> String {
+    format!(
+        r#"
+sources:
+  rows: {{type: subgraph_entity, name: {entity}, subgraphs: [{{name: demo}}], start_at: latest}}
+transforms:
+  chosen:
+    primary_key: id
+    sql: select id, vid, cast(vid as string) as body from rows where {condition}
+sinks:
+  chat: {{type: webhook, from: chosen, url_secret_name: URL, {keys}}}
+"#
+    )
+}
+
+fn summaries(events: &[Value]) -> Vec<String> {
+    let summary = |event: &Value| format!("{} {}", event["_gs_op"], event["id"]).replace('"', "");
+    events.iter().map(summary).collect()
+}
+
+#[test]
+fn an_edit_a_gap_and_a_new_version_repeat_no_change_and_miss_none() {
+    let (w, receiver) = (World::new(), Receiver::accepting());
+    let tap = w.tap(&alert("account", "true", ""));
+    let tap = tap.secret("URL", &receiver.url());
+    w.subgraph.block(&[set("account", "old")]);
+    tap.once().succeeds();
+    w.subgraph.block(&[set("account", "a")]);
+    tap.once().succeeds();
+
+    w.subgraph.block(&[set("account", "b")]);
+    tap.edit(&alert("account", "vid >= 0", ""));
+    tap.once().succeeds();
+
+    lose_slot(&w.source);
+    let head = w.subgraph.block(&[set("account", "a")]);
+    tap.once().succeeds();
+
+    let next = w.subgraph.graft(Layout::v1(), head);
+    next.finish_copy(head);
+    next.block(&[set("account", "c")]);
+    next.block(&[remove("account", "b")]);
+    tap.once().succeeds();
+
+    tap.edit(&alert("account", "true", "").replace("latest", "latest, confirmations: 2"));
+    tap.once().succeeds();
+    next.skip_to(next.block(&[set("account", "d")]) + 2);
+    tap.once().succeeds();
+    assert_eq!(
+        summaries(&receiver.events()),
+        ["i a", "i b", "u a", "i c", "d b", "i d"]
+    );
+}
+
+#[test]
+fn each_immutable_row_is_posted_once_as_its_body_column() {
+    let (w, receiver) = (World::new(), Receiver::accepting());
+    let keys = "ops: [insert], body_column: body";
+    let tap = w.tap(&alert("transfer", "true", keys));
+    let tap = tap.secret("URL", &receiver.url());
+    w.subgraph.bulk("transfer", 1);
+    tap.once().succeeds();
+    w.subgraph.bulk("transfer", 2);
+    tap.once().succeeds();
+
+    let head = w.subgraph.bulk("transfer", 2);
+    tap.edit(&alert("transfer", "vid >= 0", keys));
+    tap.once().succeeds();
+
+    let next = w.subgraph.graft(Layout::v1(), head);
+    next.finish_copy(head);
+    next.bulk("transfer", 2);
+    tap.once().succeeds();
+    let vids = format!("select vid from {} order by 1", next.table("transfer"));
+    let vids = w.source.column(&vids);
+
+    next.revert(1);
+    tap.once().succeeds();
+    let bodies = receiver.calls().into_iter().map(|call| call.body);
+    assert_same_rows("bodies", &vids[1..], &Vec::from_iter(bodies));
+}
+
+#[test]
+fn print_shows_only_the_chosen_ops() {
+    let w = World::new();
+    let keys = "type: print, envelope: row, ops: [update, delete]";
+    let tap = w.tap(&pipeline_to(keys, &["account"], &[]));
+    w.subgraph.block(&[set("account", "a")]);
+    assert_eq!(tap.once().succeeds().stdout, "");
+    w.subgraph
+        .block(&[set("account", "a"), set("account", "b")]);
+    w.subgraph.block(&[remove("account", "b")]);
+    let printed = tap.once().succeeds().json_lines();
+    assert_eq!(summaries(&printed), ["u a", "d b"]);
+}
+
+#[test]
+fn a_wrong_url_or_body_is_named_and_nothing_is_posted() {
+    let (w, receiver) = (World::new(), Receiver::accepting());
+    let tap = w.tap("").secret("URL", &receiver.url());
+    w.subgraph.block(&[set("account", "old")]);
+    for (column, cause) in [("bdy", "nearest names are `body`"), ("vid", "is Int8")] {
+        tap.edit(&alert("account", "true", &format!("body_column: {column}")));
+        tap.once().fails(1, &[cause]);
+    }
+    tap.edit(&alert("account", "true", "body_column: id"));
+    let garbled = tap.clone().secret("URL", "hooks.example/hunter2").once();
+    garbled.fails(1, &["the secret `URL` is not a URL"]);
+    assert!(!garbled.stderr.contains("hunter2"));
+    w.assert_untouched();
+
+    tap.once().succeeds();
+    w.subgraph.block(&[set("account", "alice")]);
+    tap.once()
+        .fails(1, &["account `alice` at block", "is not JSON"]);
+    assert_eq!(receiver.call_count(), 0);
+}
