@@ -10,7 +10,18 @@ const MAX_NAME: usize = 120;
 
 /// Goldsky's types and formats that graphtap lacks.
 const NOT_BUILT: &[&str] = &[
-    "avro", "dataset", "dynamodb", "file", "handler", "kafka", "pubsub", "rockset", "sqs",
+    "avro",
+    "dataset",
+    "dynamodb",
+    "elasticsearch",
+    "file",
+    "handler",
+    "kafka",
+    "mysql",
+    "opensearch",
+    "pubsub",
+    "rockset",
+    "timescalehypertable",
 ];
 
 /// Counted from 1; line 0 is unknown.

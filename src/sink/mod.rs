@@ -1,6 +1,8 @@
 //! Where changes go. [`Sink`] is the contract; batching, retries and positions live outside it.
 
 mod bytes_as;
+#[cfg(any(feature = "file", feature = "sqs"))]
+mod aws;
 #[cfg(feature = "clickhouse")]
 mod clickhouse;
 mod context;
@@ -24,6 +26,8 @@ mod postgres;
 mod print;
 pub mod protocol;
 pub mod tls;
+#[cfg(feature = "sqs")]
+mod sqs;
 #[cfg(feature = "webhook")]
 mod webhook;
 
@@ -57,6 +61,7 @@ register! {
     opensearch::ELASTICSEARCH where feature = "elasticsearch",
     postgres::HYPERTABLE,
     webhook::TYPE where feature = "webhook",
+    sqs::TYPE where feature = "sqs",
     file::TYPE where feature = "file",
     print::PRINT,
     print::BLACKHOLE,

@@ -44,6 +44,8 @@ mod silence;
 #[cfg(feature = "kafka")]
 mod soak;
 mod sql;
+#[cfg(feature = "sqs")]
+mod sqs;
 mod support;
 mod usable_values;
 mod verify;

@@ -16,9 +16,10 @@ use tokio::sync::Mutex;
 use url::Url;
 
 use super::disk::io_error;
-use super::s3_errors::{failed, field, is_name};
+use super::s3_errors::{failed, field};
 use crate::config::{Credentials, Secret, SecretUrl};
 use crate::model::{Error, Result, causes, printable};
+use crate::sink::aws::{self, is_name};
 
 /// The smallest that S3 takes.
 const PART_BYTES: usize = 5 << 20;
@@ -66,7 +67,7 @@ impl Bucket {
     pub fn new(name: &str, secret: Option<&Secret>) -> Result<Self> {
         let builder = match secret {
             Some(secret) => from_secret(secret, name)?,
-            None => from_environment()?,
+            None => aws::from_environment("S3")?,
         };
         // S3 fails a request now and then by design, and one failure would repeat many files.
         let retry = RetryConfig {
@@ -193,28 +194,4 @@ impl Login {
             .into_iter()
             .find_map(|(name, usable)| (!usable).then_some(name))
     }
-}
-
-/// AWS's variables. An instance's metadata service is asked only if one of them names it.
-fn from_environment() -> Result<AmazonS3Builder> {
-    let builder = AmazonS3Builder::from_env();
-    let ways: [&[Key]; 5] = [
-        &[Key::AccessKeyId],
-        &[Key::WebIdentityTokenFile, Key::RoleArn],
-        &[Key::ContainerCredentialsRelativeUri],
-        &[
-            Key::ContainerCredentialsFullUri,
-            Key::ContainerAuthorizationTokenFile,
-        ],
-        &[Key::MetadataEndpoint],
-    ];
-    if ways.iter().any(|keys| {
-        keys.iter()
-            .all(|key| builder.get_config_value(key).is_some())
-    }) {
-        return Ok(builder);
-    }
-    Err(Error::definite("there are no credentials for S3").remedy(
-        "give the sink a `secret_name`, or set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY",
-    ))
 }

@@ -6,6 +6,7 @@ use object_store::RetryError;
 use object_store::client::{HttpError, HttpErrorKind};
 
 use crate::model::{Error, causes, printable};
+use crate::sink::aws::is_name;
 
 type Failure = dyn StdError + 'static;
 
@@ -71,13 +72,6 @@ pub fn field<'a>(failure: &'a Failure, name: &str) -> Option<&'a str> {
     let body = find::<RetryError>(failure)?.body()?;
     let (_, rest) = body.split_once(&format!("<{name}>"))?;
     rest.split('<').next().filter(|text| is_name(text))
-}
-
-pub fn is_name(text: &str) -> bool {
-    text.len() <= 64
-        && text
-            .chars()
-            .all(|c| c.is_ascii_alphanumeric() || ".-".contains(c))
 }
 
 fn find<T: StdError + 'static>(failure: &Failure) -> Option<&T> {

@@ -35,6 +35,8 @@ mod mysql;
 mod opensearch;
 mod postgres;
 mod timescalehypertable;
+#[cfg(feature = "sqs")]
+mod sqs;
 #[cfg(feature = "webhook")]
 mod webhook;
 
