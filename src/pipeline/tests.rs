@@ -187,7 +187,7 @@ fn bad_sinks_are_refused_by_name() {
         ("type: webhook\nurl: http://h\nenvelope: debezium\nbody_column: b", "both choose the body's form"),
         ("type: print\nops: []", "`ops` is empty"),
         ("type: print\nops: [create]", "use one of `insert`, `update`, `delete`"),
-        ("type: file\nformat: csv\npath: gs://b", "`path` must be"),
+        ("type: file\nformat: csv\npath: az://b", "`path` must be"),
         ("type: file\nformat: csv\npath: ' '", "`path` is empty"),
         (
             "type: file\nformat: csv\npath: p\nbatch_size: big",

@@ -151,6 +151,36 @@ fn a_large_load_rolls_by_size_and_uploads_in_parts() {
 }
 
 #[test]
+fn a_gs_path_is_written_with_an_hmac_key_and_never_with_awss_variables() {
+    let (w, s3) = (World::new(), S3::shared());
+    let keys = "type: file, format: parquet, path: gs://lake/google";
+    let tap = w.tap(&pipeline_to(keys, &["account"], &[]));
+    let tap = tap
+        .env("AWS_ACCESS_KEY_ID", "graphtap")
+        .env("AWS_SECRET_ACCESS_KEY", "graphtap-password")
+        .env("AWS_ENDPOINT", &format!("http://127.0.0.1:{}", s3.port));
+    tap.once().fails(1, &["no credentials for Google"]);
+
+    tap.edit(&pipeline_to(
+        &format!("{keys}, secret_name: GCS"),
+        &["account"],
+        &[],
+    ));
+    let key_file = r#"{"type": "service_account", "private_key": "hunter2"}"#;
+    let refused = tap.clone().secret("GCS", key_file).once();
+    assert!(
+        !refused
+            .fails(1, &["hmac create"])
+            .stderr
+            .contains("hunter2")
+    );
+
+    through_a_reload(&w, &tap.secret("GCS", &s3.secret()));
+    let rows = Lake(s3.download("google").path()).state();
+    w.subgraph.assert_latest_rows("account", &rows);
+}
+
+#[test]
 fn a_path_that_cannot_be_written_is_named() {
     let (w, s3) = (World::new(), S3::shared());
     w.subgraph.bulk("account", 1);

@@ -98,7 +98,7 @@ impl FileSink {
                     Arc::new(Bucket::new(name, destination.secret.as_ref())?),
                 );
             }
-            let bucket = name.and_then(|name| buckets.get(name)).cloned();
+            let bucket = name.and_then(|name| buckets.get(&name)).cloned();
             roots.insert(
                 sink.name.clone(),
                 Arc::new(Root::new(&context.pipeline, path, bucket, &fence)),

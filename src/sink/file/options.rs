@@ -14,23 +14,27 @@ use crate::sink::{Preset, SinkOptions, TargetQuestion};
 
 pub const PARQUET: Preset = Preset {
     name: "parquet",
-    label: "Parquet files, in a folder or on S3",
-    target: TargetQuestion::Path("Folder, or s3://BUCKET/PREFIX:"),
+    label: "Parquet files, in a folder, on S3 or on Google Cloud Storage",
+    target: TargetQuestion::Path("Folder, s3://BUCKET/PREFIX or gs://BUCKET/PREFIX:"),
     keys: &[("path", "{target}/{table}"), ("format", "parquet")],
-    secret_name: |path| (path.starts_with("s3") && path.contains("://")).then_some("S3_SINK"),
+    secret_name: |path| match path.split_once("://")?.0 {
+        "s3" | "s3a" => Some("S3_SINK"),
+        "gs" => Some("GCS_SINK"),
+        _ => None,
+    },
     secret_example: r#"{"type":"s3","accessKeyId":"ID","secretAccessKey":"KEY","region":"REGION"}"#,
 };
 
 pub const CSV: Preset = Preset {
     name: "csv",
-    label: "CSV files, in a folder or on S3",
+    label: "CSV files, in a folder, on S3 or on Google Cloud Storage",
     keys: &[("path", "{target}/{table}"), ("format", "csv")],
     ..PARQUET
 };
 
 #[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
 pub struct FileOptions {
-    /// A folder or `s3://bucket/prefix`. `{entity}` stands for the entity's table name.
+    /// A folder, `s3://bucket/prefix` or `gs://bucket/prefix`. `{entity}` stands for the entity's table name.
     pub path: String,
     pub format: FileFormat,
     /// Each adds a level of `by_COLUMN=value` folders.
@@ -93,10 +97,10 @@ impl SinkOptions for FileOptions {
             let bucket = rest.split('/').next().unwrap_or_default();
             let is_bucket =
                 !bucket.is_empty() && !bucket.contains(':') && !rest.contains(['@', '?']);
-            if !(scheme == "file" || matches!(scheme, "s3" | "s3a") && is_bucket) {
+            if !(scheme == "file" || matches!(scheme, "s3" | "s3a" | "gs") && is_bucket) {
                 return node.refuse(
                     "path",
-                    "`path` must be a folder or `s3://bucket/prefix`",
+                    "`path` must be a folder, `s3://bucket/prefix` or `gs://bucket/prefix`",
                     "credentials and another store's endpoint go in the secret",
                 );
             }

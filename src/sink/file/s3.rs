@@ -1,4 +1,4 @@
-//! An S3 bucket.
+//! A bucket of S3, or of Google Cloud Storage, which has the same protocol for HMAC keys.
 
 use std::fs::File;
 use std::io::Seek;
@@ -24,6 +24,7 @@ use crate::sink::aws::{self, is_name};
 /// The smallest that S3 takes.
 const PART_BYTES: usize = 5 << 20;
 const SMALL_BYTES: u64 = 1 << 20;
+const GOOGLE: &str = "https://storage.googleapis.com";
 
 pub struct Bucket {
     store: Arc<dyn ObjectStore>,
@@ -58,16 +59,25 @@ impl Credentials for Login {
     }
 }
 
-/// The bucket of an `s3://` path.
-pub fn bucket_of(path: &str) -> Option<&str> {
-    path.split_once("://")?.1.split('/').next()
+/// The scheme and the bucket of a path that has them.
+pub fn bucket_of(path: &str) -> Option<(&str, &str)> {
+    let (scheme, rest) = path.split_once("://")?;
+    Some((scheme, rest.split('/').next()?))
 }
 
 impl Bucket {
-    pub fn new(name: &str, secret: Option<&Secret>) -> Result<Self> {
-        let builder = match secret {
-            Some(secret) => from_secret(secret, name)?,
-            None => aws::from_environment("S3")?,
+    pub fn new((scheme, name): (&str, &str), secret: Option<&Secret>) -> Result<Self> {
+        let builder = match (secret, scheme) {
+            (Some(secret), _) => from_secret(secret, scheme, name)?,
+            // AWS's variables are not for Google to see.
+            (None, "gs") => {
+                return Err(
+                    Error::definite("there are no credentials for Google Cloud Storage").remedy(
+                        "give the sink a `secret_name` whose value is a service account's HMAC key",
+                    ),
+                );
+            }
+            (None, _) => aws::from_environment("S3")?,
         };
         // S3 fails a request now and then by design, and one failure would repeat many files.
         let retry = RetryConfig {
@@ -149,8 +159,16 @@ fn key(path: &str) -> Result<Path> {
 }
 
 /// Its keys are the only credentials used: with them the client asks no metadata service.
-fn from_secret(secret: &Secret, bucket: &str) -> Result<AmazonS3Builder> {
+fn from_secret(secret: &Secret, scheme: &str, bucket: &str) -> Result<AmazonS3Builder> {
+    if scheme == "gs" && secret.expose().contains("\"service_account\"") {
+        return Err(Error::definite("the secret is a service account's key file, not an HMAC key")
+            .remedy("run `gcloud storage hmac create ACCOUNT`, and give its `accessKeyId` and `secretAccessKey` as JSON"));
+    }
     let mut login = Login::parse(secret)?;
+    if scheme == "gs" {
+        login.endpoint.get_or_insert_with(|| GOOGLE.into());
+        login.region.get_or_insert_with(|| "auto".into());
+    }
     if let Some(name) = login.unusable_field() {
         let cause = format!("the secret cannot be used: its `{name}` is not valid");
         return Err(Error::definite(cause).remedy(Login::REMEDY));
@@ -193,5 +211,21 @@ impl Login {
         usable
             .into_iter()
             .find_map(|(name, usable)| (!usable).then_some(name))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_gs_path_leads_to_google() {
+        let secret = Secret::new(r#"{"accessKeyId": "GOOG1", "secretAccessKey": "key"}"#);
+        let endpoint = |scheme| {
+            let builder = from_secret(&secret, scheme, "lake").unwrap();
+            builder.get_config_value(&Key::Endpoint)
+        };
+        assert_eq!(endpoint("gs").unwrap(), "https://storage.googleapis.com");
+        assert_eq!(endpoint("s3"), None);
     }
 }

@@ -28,7 +28,9 @@ pub fn failed(path: &str, failure: &Failure) -> Error {
 
 fn refusal(status: u16, failure: &Failure) -> Error {
     let code = field(failure, "Code").unwrap_or_default();
-    let mut message = format!("S3 answered {status} {code}").trim_end().to_owned();
+    let mut message = format!("the store answered {status} {code}")
+        .trim_end()
+        .to_owned();
     if let Some(region) = field(failure, "Region") {
         message += &format!(": the bucket's region is {region}");
     }
