@@ -7,6 +7,7 @@ mod credentials;
 mod node;
 mod problem;
 mod secret;
+mod unsupported;
 pub mod yaml;
 
 pub use columns::Columns;

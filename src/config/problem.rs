@@ -4,25 +4,10 @@ use std::fmt;
 
 use serde::de;
 
+use super::unsupported::{self, KEYS, TYPES};
 use crate::model::nearest;
 
 const MAX_NAME: usize = 120;
-
-/// Goldsky's types and formats that graphtap lacks.
-const NOT_BUILT: &[&str] = &[
-    "avro",
-    "dataset",
-    "dynamodb",
-    "elasticsearch",
-    "file",
-    "handler",
-    "kafka",
-    "mysql",
-    "opensearch",
-    "pubsub",
-    "rockset",
-    "timescalehypertable",
-];
 
 /// Counted from 1; line 0 is unknown.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -65,6 +50,9 @@ impl Problem {
         name: &str,
         known: impl IntoIterator<Item = S>,
     ) -> Self {
+        if let Some(remedy) = unsupported::remedy(KEYS, name).filter(|_| what == "key") {
+            return Self::new(format!("graphtap does not support `{name}`")).remedy(remedy);
+        }
         // A slip such as `url:https://…` makes a name out of a value.
         let is_name = name.len() <= MAX_NAME && !name.contains([':', '@', '=']);
         let name = if is_name { name } else { "…" };
@@ -72,12 +60,12 @@ impl Problem {
     }
 
     pub fn unknown_choice(name: &str, known: &[&str]) -> Self {
-        let problem = if NOT_BUILT.contains(&name.to_lowercase().as_str()) {
-            Self::new(format!("graphtap does not support `{name}` here"))
-        } else {
-            Self::unknown("value", name, known)
-        };
-        problem.remedy(format!("use one of `{}`", known.join("`, `")))
+        let choices = format!("use one of `{}`", known.join("`, `"));
+        match unsupported::remedy(TYPES, name) {
+            Some(remedy) => Self::new(format!("graphtap does not support `{name}` here"))
+                .remedy(format!("{remedy}; or {choices}")),
+            None => Self::unknown("value", name, known).remedy(choices),
+        }
     }
 }
 

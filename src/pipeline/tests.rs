@@ -204,6 +204,31 @@ fn bad_sinks_are_refused_by_name() {
 }
 
 #[test]
+fn goldskys_other_keys_are_accepted_or_have_an_alternative() {
+    const FILE: &str = "type: file\nformat: csv\npath: p";
+    for lines in [
+        &format!("{FILE}\nautoCompaction: true\nshuffle_by_partition: true\nrolling_policy_check_interval: 1min"),
+        "type: kafka\ntopic: t\nsecret_name: S\nmessage_max_bytes: 1000000\nbatch_size: 10000\nbatch_flush_interval: 100",
+    ] {
+        super::parse(&with_sink(lines), "p.yaml".as_ref()).unwrap();
+    }
+    for (lines, alternative) in [
+        ("type: dynamodb", "the nearest is `sqs`"),
+        ("type: eventbridge_partner", "the nearest is `sqs`"),
+        ("type: goldskyClickhouse", "the nearest is `clickhouse`"),
+        ("type: pubsub", "the nearest is `kafka`"),
+        ("type: rockset", "the nearest is `clickhouse`"),
+        ("type: clickhouse\ntable: t\ndatabase: d", "`databaseName`"),
+        (&format!("{FILE}\ndedupTTLMinutes: 5"), "each key's last"),
+        (&format!("{FILE}\nlww_column: vid"), "each key's last"),
+    ] {
+        let error = error(&with_sink(lines));
+        assert_has(&error, "does not support");
+        assert_has(&error, alternative);
+    }
+}
+
+#[test]
 fn bad_streams_are_refused_by_name() {
     let good = with_sink("type: file\nformat: csv\npath: out");
     for (from, to, message) in [

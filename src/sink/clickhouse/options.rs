@@ -42,6 +42,9 @@ pub struct ClickHouseOptions {
     /// `batch_flush_interval`, parsed.
     #[serde(skip)]
     pub flush_interval: Duration,
+    /// Known only in order to be refused with its remedy.
+    #[schemars(skip)]
+    database: Option<String>,
 }
 
 impl ClickHouseOptions {
@@ -66,6 +69,13 @@ impl SinkOptions for ClickHouseOptions {
         }
         let interval = self.batch_flush_interval.as_deref().unwrap_or("1s");
         self.flush_interval = node.duration("batch_flush_interval", interval)?;
+        if self.database.is_some() {
+            return node.refuse(
+                "database",
+                "graphtap does not support `database`",
+                "name the database in the secret: as its `databaseName`, or as the URL's path",
+            );
+        }
         match self.append_only_mode {
             Some(false) => node.refuse(
                 "append_only_mode",

@@ -58,6 +58,13 @@ pub struct FileOptions {
     /// `schema_override`, parsed.
     #[serde(skip)]
     pub number_types: BTreeMap<String, NumberType>,
+    /// No effect: a file is never rewritten.
+    auto_compaction: Option<bool>,
+    /// No effect.
+    shuffle_by_partition: Option<bool>,
+    /// No effect.
+    #[schemars(extend("type" = ["string", "integer"]))]
+    rolling_policy_check_interval: Option<String>,
     /// `batch_size`, parsed.
     #[serde(skip)]
     pub file_size: u64,

@@ -37,6 +37,13 @@ pub struct KafkaOptions {
     data_format: Option<DataFormat>,
     /// No effect.
     parallelism: Option<u32>,
+    /// No effect: the topic's own limit applies.
+    message_max_bytes: Option<u32>,
+    /// No effect: batches are as large as the backlog and the topic allow.
+    batch_size: Option<u32>,
+    /// No effect: changes are published at once.
+    #[schemars(extend("type" = ["string", "integer"]))]
+    batch_flush_interval: Option<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
