@@ -7,7 +7,6 @@ const NEWEST: &str = "remove the key; a file sink keeps every change, and the qu
 const BLOCKS: &str = "use a `filter` on `block` or `block_range`, or `start_at: latest`";
 
 pub const TYPES: Alternatives = &[
-    ("avro", "`json` is the nearest"),
     ("dataset", SUBGRAPH),
     ("dynamodb", "the nearest is `sqs`, with a Lambda function that writes the items"),
     ("elasticsearch", "the nearest is `kafka`, with a connector"),

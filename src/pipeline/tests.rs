@@ -169,7 +169,7 @@ fn bad_sinks_are_refused_by_name() {
             "11:17: expected a number above 0",
         ),
         ("type: postgres\nbatch_size: -1", "expected a whole number"),
-        ("type: kafka\ndata_format: avro", "does not support `avro`"),
+        ("type: kafka\ntopic: t\ndata_format: avro\nenvelope: debezium", "`envelope` is only for JSON"),
         (
             "type: kafka\nupsert_mode: maybe",
             "expected `true` or `false`",

@@ -1,16 +1,18 @@
 //! One destination's topics, as the event stream protocol needs them.
 
 use std::collections::BTreeSet;
+use std::rc::Rc;
 use std::sync::Arc;
 
 use rdkafka::consumer::Consumer;
 use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 
+use super::avro::{self, Registry};
 use super::checkpoints::{self, Search};
 use super::cluster::Cluster;
 use super::errors::{TIMEOUT, classify};
-use super::format::JsonFormat;
+use super::format::{Format, avro_encoder};
 use super::prepared::{PreparedTopics, Revision};
 use super::producer::Producer;
 use super::records;
@@ -30,6 +32,7 @@ pub struct KafkaLog {
     cluster_id: String,
     checkpoints: Search,
     topics: PreparedTopics,
+    registry: Rc<Registry>,
 }
 
 impl KafkaLog {
@@ -47,6 +50,7 @@ impl KafkaLog {
             cluster_id: id.unwrap_or_else(|| settings.brokers()),
             checkpoints: Search::default(),
             topics: PreparedTopics::new(&cluster),
+            registry: Rc::new(Registry::new(settings.registry, runtime, closed)),
             cluster,
         })
     }
@@ -56,6 +60,11 @@ impl KafkaLog {
         context
             .reserve(format!("{} {topic}", self.cluster_id), name)
             .map_err(at_topic(topic))
+    }
+
+    fn check_schema(&self, feed: &Feed) -> Result<()> {
+        let check = |avro: avro::Encoder| self.registry.check(&feed.target, &avro.schema);
+        avro_encoder(feed)?.map_or(Ok(()), check)
     }
 
     fn check_topic(&self, topic: &Topic) -> Result<()> {
@@ -78,6 +87,14 @@ impl RecordLog for KafkaLog {
             .iter()
             .find_map(|feed| self.reserve(&feed.target).err())
         {
+            return vec![error];
+        }
+        let misfit = |feed: &Arc<Feed>| {
+            self.check_schema(feed)
+                .map_err(at_topic(&feed.target))
+                .err()
+        };
+        if let Some(error) = feeds.iter().find_map(misfit) {
             return vec![error];
         }
         let topics = feeds
@@ -134,6 +151,10 @@ impl RecordLog for KafkaLog {
     }
 
     fn prepare(&mut self, feed: &Feed) -> Result<Incarnation> {
+        if let Some(avro) = avro_encoder(feed)? {
+            let registered = self.registry.register(&feed.target, &avro.schema);
+            registered.map_err(at_topic(&feed.target))?;
+        }
         let producer = claimed(&mut self.producer)?;
         let incarnation = self
             .topics
@@ -151,10 +172,11 @@ impl RecordLog for KafkaLog {
         else {
             return Ok(None);
         };
-        Ok(Some(Box::new(JsonFormat::new(
+        Ok(Some(Box::new(Format::new(
             feed,
             Revision::of(of).widened,
             partitions,
+            self.registry.clone(),
         )?)))
     }
 

@@ -1,6 +1,7 @@
 //! The `kafka` sink. Records and the checkpoint commit in one transaction, so a `read_committed`
 //! consumer sees each event once. `docs/kafka.md` is its manual.
 
+mod avro;
 mod checkpoints;
 mod cluster;
 mod errors;

@@ -4,6 +4,7 @@ use std::num::NonZeroU16;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
+use crate::config::{Node, Problem};
 use crate::sink::encoding::{Encoding, Envelope, JsonValues};
 use crate::sink::{AnyOptions, Preset, SinkOptions, TargetQuestion};
 
@@ -34,6 +35,7 @@ pub struct KafkaOptions {
     #[serde(default)]
     #[schemars(with = "Option<BTreeMap<String, serde_json::Value>>", extend("writeOnly" = true))]
     pub properties: BTreeMap<String, String>,
+    /// `avro` needs a schema registry, which the secret names.
     data_format: Option<DataFormat>,
     /// No effect.
     parallelism: Option<u32>,
@@ -50,11 +52,16 @@ pub struct KafkaOptions {
 #[serde(rename_all = "snake_case")]
 enum DataFormat {
     Json,
+    Avro,
 }
 
 impl KafkaOptions {
     pub fn upsert_mode(&self) -> bool {
         self.upsert_mode.unwrap_or(true)
+    }
+
+    pub fn is_avro(&self) -> bool {
+        self.data_format == Some(DataFormat::Avro)
     }
 
     pub fn encoding(&self) -> Encoding {
@@ -63,6 +70,17 @@ impl KafkaOptions {
 }
 
 impl SinkOptions for KafkaOptions {
+    fn check(&mut self, node: &Node) -> Result<(), Problem> {
+        let key = match (self.envelope, self.json_values) {
+            _ if !self.is_avro() => return Ok(()),
+            (Some(Envelope::Debezium), _) => "envelope",
+            (_, Some(JsonValues::Goldsky)) => "json_values",
+            _ => return Ok(()),
+        };
+        let message = format!("`{key}` is only for JSON");
+        node.refuse(key, &message, "remove it, or `data_format: avro`")
+    }
+
     fn target_key(&mut self) -> Option<(&'static str, &mut String)> {
         Some(("topic", &mut self.topic))
     }
@@ -72,7 +90,12 @@ impl SinkOptions for KafkaOptions {
     }
 
     fn fingerprint(&self) -> String {
-        format!("{} {}", self.encoding().fingerprint(), self.upsert_mode())
+        let format = if self.is_avro() { " avro" } else { "" };
+        format!(
+            "{} {}{format}",
+            self.encoding().fingerprint(),
+            self.upsert_mode()
+        )
     }
 
     fn needs_distinct_keys(&self) -> bool {

@@ -7,14 +7,14 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use super::cluster::Cluster;
-use super::format::JsonFormat;
+use super::format::{partition_of, row_in_json};
 use super::tags::{self, Tag};
 use super::topic::{Topic, TopicState, at_topic};
 use super::{checkpoints, records};
 use crate::checkpoint::{Checkpoint, Incarnation};
 use crate::model::{CHAIN_COLUMN, Column, Error, Result, Scalar};
 use crate::sink::Feed;
-use crate::sink::protocol::events::read_back::{RecordFormat, text_in};
+use crate::sink::protocol::events::read_back::text_in;
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(2);
 /// The broker forgets a tag that is not committed again, by default after a week.
@@ -188,10 +188,11 @@ fn inspect(cluster: &Cluster, topic: &Topic, batch_size: usize) -> Result<TopicS
 }
 
 fn has_moved_keys(cluster: &Cluster, feed: &Feed, partitions: i32) -> Result<bool> {
-    let (format, mut moved) = (JsonFormat::new(feed, false, partitions)?, false);
+    let mut moved = false;
     if partitions > 1 {
         records::scan(cluster, &feed.target, &mut |record| {
-            moved = record.feed().is_some() && record.partition != format.partition(record.key);
+            moved =
+                record.feed().is_some() && record.partition != partition_of(record.key, partitions);
             Ok(if moved {
                 ControlFlow::Break(())
             } else {
@@ -221,18 +222,11 @@ fn has_ambiguous_keys(cluster: &Cluster, feed: &Feed) -> Result<bool> {
     let texts = columns
         .iter()
         .filter(|column| column.ty.scalar == Scalar::Text && !is_plain(column));
-    let (texts, format, mut live) = (
-        texts.count(),
-        JsonFormat::new(feed, false, 1)?,
-        BTreeSet::new(),
-    );
+    let (texts, mut live) = (texts.count(), BTreeSet::new());
     records::scan(cluster, &feed.target, &mut |record| {
         live.remove(record.key);
         if let (Some(_), Some(value)) = (record.feed(), record.live_value()) {
-            let (row, parts) = (
-                format.flat_row_in(value).0,
-                record.key.split(|byte| *byte == b':'),
-            );
+            let (row, parts) = (row_in_json(value).0, record.key.split(|byte| *byte == b':'));
             let is_empty = |column: &&Column| text_in(&row, &column.name).as_deref() == Some("");
             if texts > 1 && parts.clone().count() > columns.len()
                 || parts.clone().any(<[u8]>::is_empty) && columns.iter().any(is_empty)

@@ -2,6 +2,7 @@
 
 use serde::Deserialize;
 
+use super::avro::Address;
 use crate::config::{Credentials, Secret, SecretUrl};
 use crate::model::{Error, Result};
 
@@ -10,7 +11,6 @@ pub const PROTOCOL: &str = "security.protocol";
 /// Goldsky's JSON.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-#[expect(dead_code, reason = "the schema registry's fields are for Avro")]
 struct Json {
     bootstrap_servers: String,
     security_protocol: Option<String>,
@@ -39,7 +39,17 @@ pub fn properties(secret: &Secret) -> Result<Vec<(String, String)>> {
     // The list may begin with a scheme, as in `SASL_SSL://HOST:PORT`.
     let mut properties = from_url(&json.bootstrap_servers)?;
     let implied = json.sasl_jaas_username.as_ref().map(|_| "sasl_ssl".into());
+    let password = json.schema_registry_password.unwrap_or_default();
+    let registry_login = json
+        .schema_registry_username
+        .map(|user| format!("{user}:{password}"));
+    let keystore = json
+        .schema_registry_keystore
+        .or(json.schema_registry_key_password);
     let fields = [
+        (Address::URL, json.schema_registry_url),
+        (Address::LOGIN, registry_login),
+        (Address::KEYSTORE, keystore),
         (PROTOCOL, json.security_protocol.or(implied)),
         ("sasl.mechanisms", json.sasl_mechanism),
         ("sasl.username", json.sasl_jaas_username),

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use rdkafka::ClientConfig;
 
+use super::avro::Address;
 use super::options::KafkaOptions;
 use super::secret::{self, PROTOCOL};
 use crate::model::{Error, Result, printable};
@@ -81,6 +82,7 @@ type Properties = BTreeMap<String, String>;
 #[derive(Clone)]
 pub struct Settings {
     given: Properties,
+    pub registry: Address,
     pub context: Context,
     /// The destination's first sink.
     pub name: String,
@@ -101,6 +103,7 @@ impl Settings {
         let default_id = || default_transactional_id(&context.pipeline, destination.ordinal);
         Ok(Self {
             transactional_id: given.remove("transactional.id").unwrap_or_else(default_id),
+            registry: Address::take(&mut given),
             given,
             context: context.clone(),
             name: destination.name.clone(),

@@ -128,7 +128,7 @@ fn bad_settings_stop_with_their_cause() {
         .fails(1, &["certificate", "ssl.ca.location"]);
 
     for (keys, cause) in [
-        ("data_format: avro", "avro"),
+        ("data_format: protobuf", "protobuf"),
         ("properties: {lingr.ms: 5}", "lingr.ms"),
         ("properties: {acks: 1}", "acks"),
     ] {

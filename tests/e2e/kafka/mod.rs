@@ -1,5 +1,6 @@
 //! The Kafka sink against a real broker, read by kcat.
 
+mod avro;
 mod faults;
 mod records;
 mod reloads;

@@ -21,7 +21,7 @@
 //! | [`Imitation`] | graph-node's writes in SQL; a `Deployment` too | `deploy`, `block`, `batch`, `bulk`, `random_blocks`, `revert_to`, `truncate`, `prune_by_delete`, `prune_by_rebuild`, `graft`, `copy_to`, `remove`, `keep_writing` |
 //! | [`GraphNode`] | The real graph-node and a chain | `start`, `deploy`, `mine`, `reorg`, `sync`, `entities`, `assert_graphql` |
 //! | [`Kafka`] | A real broker | `shared`, `with`, `with_tls`, `topic`, `secret`, `records`, `crash`, `resume` |
-//! | [`ClickHouse`], [`MySql`], [`OpenSearch`], [`Receiver`], [`Queue`], [`S3`], [`Lake`] | The other sinks' peers and readers | `state`, with `Deployment::assert_latest_rows` |
+//! | [`ClickHouse`], [`MySql`], [`OpenSearch`], [`Receiver`], [`Queue`], [`Registry`], [`S3`], [`Lake`] | The other sinks' peers and readers | `state`, with `Deployment::assert_latest_rows` |
 //! | [`Tap`] | graphtap and a pipeline file | `secret`, `env`, `arg`, `once`, `validate`, `run`, `on_file`, `command` |
 //! | [`Running`] | A live graphtap | `catch_up`, `until`, `until_logged`, `terminate`, `kill`, `wait` |
 //! | [`Output`] | A finished one | `succeeds`, `fails`, `stdout`, `stderr`, `json_lines` |
@@ -53,6 +53,7 @@ mod postgres;
 mod process;
 mod proxy;
 mod receiver;
+mod registry;
 mod spelled;
 mod sqs;
 mod tap;
@@ -80,6 +81,7 @@ pub use pgbouncer::PgBouncer;
 pub use process::{PATIENCE, Process, eventually, free_port, install, script, temp_dir};
 pub use proxy::Proxy;
 pub use receiver::{Receiver, rows_by_recipe};
+pub use registry::Registry;
 pub use sqs::Queue;
 pub use tap::{Output, Running, Tap};
 pub use terminal::Terminal;

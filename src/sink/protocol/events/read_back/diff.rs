@@ -12,7 +12,7 @@ use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
 use super::encoder::{Buffers, Encoder, members, split_slot};
-use super::record_log::{Headers, Record, RecordLog};
+use super::record_log::{Headers, NO_ROW, Record, RecordLog};
 use crate::compare::{Entry, Side, fingerprint};
 use crate::model::{BlockRange, Error, FeedId, Result, Row, printable};
 use crate::sink::{Keep, Load};
@@ -202,12 +202,12 @@ fn held_rows(
                 .push(&slot, &rank, [])
                 .map(|_| ControlFlow::Continue(()));
         };
-        let (row, is_current) = encoder.format.flat_row_in(value);
+        let (row, is_current) = encoder.format.flat_row_in(value)?;
         let hash = fingerprint(if is_current { &row } else { &[] });
         let needed: &[u8] = match record.feed() {
             _ if encoder.format.has_tombstones() && !encoder.feed.history => &[],
             // Another program's value need not be a row at all.
-            None if members(&row).is_empty() => br#"{"_gs_gid":null}"#,
+            None if members(&row).is_empty() => NO_ROW,
             _ => &row,
         };
         held.push(&slot, &rank, [Some(&hash[..]), Some(needed)])
@@ -263,11 +263,10 @@ impl<'a> Output<'a> {
 
     fn remove(&mut self, held: &Entry) -> Result<()> {
         let (row, mut buffers) = (held.field(1).unwrap_or_default(), Buffers::default());
-        self.append(
-            &self
-                .encoder
-                .removal(held.key(), row, self.load, &mut buffers),
-        )
+        let record = self
+            .encoder
+            .removal(held.key(), row, self.load, &mut buffers)?;
+        self.append(&record)
     }
 
     fn append(&mut self, record: &Record<'_>) -> Result<()> {

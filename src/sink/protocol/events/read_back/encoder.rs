@@ -55,7 +55,7 @@ impl Encoder {
         row: &[u8],
         load: &Load,
         out: &'a mut Buffers,
-    ) -> Record<'a> {
+    ) -> Result<Record<'a>> {
         let (key, partition) = split_slot(slot);
         // One key can be removed from several partitions, and each event needs an id of its own.
         let is_home = partition == self.format.partition(key);
@@ -65,15 +65,15 @@ impl Encoder {
         let has_value = !self.format.has_tombstones();
         if has_value {
             self.format
-                .write_removal(row, load.block, &out.event_id, &mut out.value);
+                .write_removal(row, load.block, &out.event_id, &mut out.value)?;
         }
         let block = (&mut out.block, load.block);
-        Record {
+        Ok(Record {
             partition,
             key,
             value: has_value.then_some(&out.value),
             headers: self.headers(&out.event_id, Op::Delete, Cause::Load, block),
-        }
+        })
     }
 
     fn headers<'a>(

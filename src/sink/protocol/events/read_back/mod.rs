@@ -15,5 +15,5 @@ mod summaries;
 mod thread;
 
 pub use encoder::text_in;
-pub use record_log::{FirstLoads, Headers, Record, RecordFormat, RecordLog, Visitor};
+pub use record_log::{FirstLoads, Headers, NO_ROW, Record, RecordFormat, RecordLog, Visitor};
 pub use thread::{CAPABILITIES, over_records};

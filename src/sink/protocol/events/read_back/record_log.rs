@@ -12,6 +12,9 @@ use crate::sink::Feed;
 /// resume. The log stores this with each checkpoint.
 pub type FirstLoads = BTreeMap<FeedId, u32>;
 
+/// Stands for the flat row in a value that holds none.
+pub const NO_ROW: &[u8] = br#"{"_gs_gid":null}"#;
+
 pub type Visitor<'a> = dyn FnMut(&Record<'_>) -> Result<ControlFlow<()>> + 'a;
 
 /// A method that has a namesake in [`Sink`](crate::sink::Sink) has its contract too.
@@ -55,12 +58,18 @@ pub trait RecordFormat {
     fn write_value(&self, change: &Change, event_id: &str, out: &mut Vec<u8>) -> Result<()>;
 
     /// The value of a delete whose last row, a flat one, was read back.
-    fn write_removal(&self, row: &[u8], block: Block, event_id: &str, out: &mut Vec<u8>);
+    fn write_removal(
+        &self,
+        row: &[u8],
+        block: Block,
+        event_id: &str,
+        out: &mut Vec<u8>,
+    ) -> Result<()>;
 
     fn flat_row(&self, row: &Row) -> Result<Vec<u8>>;
 
     /// The flat row in a value, and whether the value is spelled as this format would spell it.
-    fn flat_row_in(&self, value: &[u8]) -> (Vec<u8>, bool);
+    fn flat_row_in(&self, value: &[u8]) -> Result<(Vec<u8>, bool)>;
 }
 
 pub struct Record<'a> {

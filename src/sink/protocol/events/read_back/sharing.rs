@@ -50,7 +50,7 @@ fn could_collide(log: &dyn RecordLog, feed: &Feed, ours: &[Arc<Feed>]) -> Result
             return Ok(ControlFlow::Break(()));
         }
         if let (Some(_), Some(value), false) = (record.feed(), record.live_value(), collides) {
-            let chain = text_in(&format.flat_row_in(value).0, CHAIN_COLUMN);
+            let chain = text_in(&format.flat_row_in(value)?.0, CHAIN_COLUMN);
             collides = !by_chain || chain.as_ref() == Some(&feed.deployment.network);
         }
         Ok(ControlFlow::Continue(()))

@@ -28,7 +28,7 @@ pub fn stored(
             // It counts only if compaction has taken what was there before.
             (Some(true), _) if is_later(record.headers) => bare(RowStatus::Unknown, i128::MIN),
             (Some(true), Some(value)) => {
-                let (row, is_current) = encoder.format.flat_row_in(value);
+                let (row, is_current) = encoder.format.flat_row_in(value)?;
                 let row: &[u8] = if is_current { &row } else { b"{}" };
                 summarise(encoder, scope, (record.key, record.partition), row, rank)
             }
@@ -52,7 +52,7 @@ pub fn foreign(log: &dyn RecordLog, encoder: &Encoder, scope: &Scope) -> Result<
             ..RowSummary::default()
         };
         if let (None, Some(value)) = (record.feed(), record.value) {
-            let (row, _) = encoder.format.flat_row_in(value);
+            let (row, _) = encoder.format.flat_row_in(value)?;
             found.block_range = scope
                 .range_column
                 .and_then(|column| encoder.text_in(&row, column));
