@@ -8,16 +8,27 @@ const BLOCKS: &str = "use a `filter` on `block` or `block_range`, or `start_at: 
 
 pub const TYPES: Alternatives = &[
     ("dataset", SUBGRAPH),
-    ("dynamodb", "the nearest is `sqs`, with a Lambda function that writes the items"),
+    (
+        "dynamodb",
+        "the nearest is `sqs`, with a Lambda function that writes the items",
+    ),
     ("elasticsearch", "the nearest is `kafka`, with a connector"),
-    ("eventbridge_partner", "the nearest is `sqs`, which EventBridge Pipes can read"),
+    (
+        "eventbridge_partner",
+        "the nearest is `sqs`, which EventBridge Pipes can read",
+    ),
     ("file", SUBGRAPH),
-    ("goldskyclickhouse", "the nearest is `clickhouse`, with a server of your own"),
-    ("handler", "the nearest is a `webhook` sink"),
+    (
+        "goldskyclickhouse",
+        "the nearest is `clickhouse`, with a server of your own",
+    ),
     ("kafka", SUBGRAPH),
     ("mysql", "the nearest is `postgres`"),
     ("opensearch", "the nearest is `kafka`, with a connector"),
-    ("pubsub", "the nearest is `kafka`, which Pub/Sub can import from, or `webhook`"),
+    (
+        "pubsub",
+        "the nearest is `kafka`, which Pub/Sub can import from, or `webhook`",
+    ),
     ("rockset", "the nearest is `clickhouse`"),
     ("timescalehypertable", "the nearest is `postgres`"),
 ];
@@ -35,6 +46,8 @@ pub const KEYS: Alternatives = &[
 pub fn remedy(alternatives: Alternatives, name: &str) -> Option<&'static str> {
     let letters = |name: &str| name.replace('_', "").to_lowercase();
     let name = letters(name);
-    let found = alternatives.iter().find(|(known, _)| letters(known) == name);
+    let found = alternatives
+        .iter()
+        .find(|(known, _)| letters(known) == name);
     found.map(|(_, remedy)| *remedy)
 }

@@ -106,17 +106,16 @@ pub struct Deployment {
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct Transform {
-    #[serde(rename = "type")]
-    _kind: Option<TransformKind>,
+pub struct SqlTransform {
     /// A SELECT over other streams, in Flink's spelling.
     pub sql: String,
     /// `id` keeps the latest version of each entity, and `vid` every version.
     pub primary_key: Columns,
 }
 
-#[derive(Deserialize, JsonSchema)]
+#[derive(Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum TransformKind {
     Sql,
+    Handler,
 }

@@ -18,6 +18,7 @@ mod sink;
     feature = "webhook"
 ))]
 mod tests;
+mod transform;
 
 pub use parse::{is_deployment_id, parse, read};
 pub use plan::*;

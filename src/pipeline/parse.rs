@@ -5,11 +5,11 @@ use std::io::Read;
 use std::path::Path;
 
 use super::format::{
-    DroppedFields, EntityNames, EntitySource, HOSTING_KEYS, Source, Transform, TransformKind,
+    DroppedFields, EntityNames, EntitySource, HOSTING_KEYS, Source,
 };
 use super::plan::{Entities, Plan, SourcePlan, SubgraphRef, TransformPlan};
 use super::report::{MAX_PROBLEMS, report};
-use super::sink;
+use super::{sink, transform};
 use crate::config::yaml::{self, MAX_BYTES};
 use crate::config::{Content, Entry, Node, Place, Problem, canonical};
 use crate::model::{Block, Error, Result, printable};
@@ -106,6 +106,7 @@ impl Reader {
         let sinks = self.section(&mut root, "sinks", |reader, item| {
             let mut sink = sink::read(&item.node)?;
             reader.check_input(&sink, &item.node)?;
+            sink.handlers = transform::handlers_of(&sink.from, &transforms);
             let unnamed = format!("{}_{}", sink.kind.name, sink.from);
             sink.name = match &item.name {
                 Some(name) => name.clone(),
@@ -318,18 +319,7 @@ impl Reader {
 
     fn transform(&mut self, Item { name, node }: &Item) -> Result<TransformPlan, Problem> {
         let name = self.declare(name.as_deref().ok_or_else(unnamed)?)?;
-        // Another type's keys would otherwise be reported first.
-        if let Some(kind) = node.get("type") {
-            kind.decode::<Option<TransformKind>>()?;
-        }
-        let transform: Transform = node.decode()?;
-        let primary_key = transform.primary_key.names();
-        node.filled("primary_key", primary_key.concat())?;
-        Ok(TransformPlan {
-            name,
-            sql: transform.sql,
-            primary_key,
-        })
+        transform::read(name, node)
     }
 
     fn check_input(&self, sink: &SinkPlan, node: &Node) -> Result<(), Problem> {

@@ -1,7 +1,7 @@
 //! A pipeline, whichever dialect it was written in. Every stream that a sink reads exists;
 //! the SQL is not checked here.
 
-use crate::sink::SinkPlan;
+use crate::sink::{Handler, SinkPlan};
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Plan {
@@ -55,4 +55,6 @@ pub struct TransformPlan {
     pub name: String,
     pub sql: String,
     pub primary_key: Vec<String>,
+    /// If there is one, `sql` selects its input.
+    pub handler: Option<Handler>,
 }

@@ -9,8 +9,8 @@ use schemars::transform::RecursiveTransform;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde_json::{Value, json};
 
-use super::format::{HOSTING_KEYS, Source, Transform};
-use crate::sink::{SecretKey, SinkType, TYPES};
+use super::format::{HOSTING_KEYS, Source, SqlTransform};
+use crate::sink::{Handler, SecretKey, SinkType, TYPES};
 
 /// A graphtap pipeline: subgraph entities, through optional SQL, into sinks.
 #[derive(JsonSchema)]
@@ -25,6 +25,26 @@ struct Pipeline {
     sources: BTreeMap<String, Source>,
     transforms: Option<BTreeMap<String, Transform>>,
     sinks: BTreeMap<String, Sink>,
+}
+
+/// SQL, which needs no `type`, or a handler.
+struct Transform;
+
+impl JsonSchema for Transform {
+    fn schema_name() -> Cow<'static, str> {
+        "Transform".into()
+    }
+
+    fn json_schema(generator: &mut SchemaGenerator) -> Schema {
+        let mut sql = SqlTransform::json_schema(generator).to_value();
+        sql["properties"]["type"] = json!({ "const": "sql", "type": "string" });
+        let mut handler = Handler::json_schema(generator).to_value();
+        handler["properties"]["type"] = json!({ "const": "handler", "type": "string" });
+        if let Some(required) = handler["required"].as_array_mut() {
+            required.push("type".into());
+        }
+        json_schema!({ "oneOf": [sql, handler] })
+    }
 }
 
 /// Any of the registered sinks.

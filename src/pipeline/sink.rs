@@ -24,6 +24,7 @@ pub fn read(node: &Node) -> Result<SinkPlan, Problem> {
         kind,
         secret_name,
         options,
+        handlers: Vec::new(),
     })
 }
 

@@ -169,7 +169,10 @@ fn bad_sinks_are_refused_by_name() {
             "11:17: expected a number above 0",
         ),
         ("type: postgres\nbatch_size: -1", "expected a whole number"),
-        ("type: kafka\ntopic: t\ndata_format: avro\nenvelope: debezium", "`envelope` is only for JSON"),
+        (
+            "type: kafka\ntopic: t\ndata_format: avro\nenvelope: debezium",
+            "`envelope` is only for JSON",
+        ),
         (
             "type: kafka\nupsert_mode: maybe",
             "expected `true` or `false`",
@@ -183,10 +186,19 @@ fn bad_sinks_are_refused_by_name() {
             "payload_version",
         ),
         ("type: webhook", "the key `url` is missing"),
-        ("type: webhook\nurl: http://h\nurl_secret_name: U", "the URL is given twice"),
-        ("type: webhook\nurl: http://h\nenvelope: debezium\nbody_column: b", "both choose the body's form"),
+        (
+            "type: webhook\nurl: http://h\nurl_secret_name: U",
+            "the URL is given twice",
+        ),
+        (
+            "type: webhook\nurl: http://h\nenvelope: debezium\nbody_column: b",
+            "both choose the body's form",
+        ),
         ("type: print\nops: []", "`ops` is empty"),
-        ("type: print\nops: [create]", "use one of `insert`, `update`, `delete`"),
+        (
+            "type: print\nops: [create]",
+            "use one of `insert`, `update`, `delete`",
+        ),
         ("type: file\nformat: csv\npath: az://b", "`path` must be"),
         ("type: file\nformat: csv\npath: ' '", "`path` is empty"),
         (
@@ -207,7 +219,9 @@ fn bad_sinks_are_refused_by_name() {
 fn goldskys_other_keys_are_accepted_or_have_an_alternative() {
     const FILE: &str = "type: file\nformat: csv\npath: p";
     for lines in [
-        &format!("{FILE}\nautoCompaction: true\nshuffle_by_partition: true\nrolling_policy_check_interval: 1min"),
+        &format!(
+            "{FILE}\nautoCompaction: true\nshuffle_by_partition: true\nrolling_policy_check_interval: 1min"
+        ),
         "type: kafka\ntopic: t\nsecret_name: S\nmessage_max_bytes: 1000000\nbatch_size: 10000\nbatch_flush_interval: 100",
     ] {
         super::parse(&with_sink(lines), "p.yaml".as_ref()).unwrap();
@@ -254,7 +268,7 @@ fn bad_streams_are_refused_by_name() {
         (
             "sinks:",
             "transforms: {t: {url: u, type: handler}}\nsinks:",
-            "does not support `handler`",
+            "the key `from` is missing",
         ),
         (
             "sinks:",

@@ -8,7 +8,7 @@ use super::inputs::{Deployments, SourceTable, input_columns, source_tables, wild
 use crate::checkpoint::Spell;
 use crate::model::{Column, Deployment, Error, FeedId, Result, StreamKey, digest};
 use crate::pipeline::Plan;
-use crate::sink::{Feed, SinkPlan};
+use crate::sink::{Feed, Handler, SinkPlan};
 use crate::transform::Compiler;
 
 /// A stream's feeds when it follows one deployment.
@@ -77,7 +77,8 @@ pub fn bind(plan: &Plan, sinks: &[SinkPlan], deployments: &Deployments) -> Resul
             }
         }
         (feed.shared, feed.keys_overlap) = sharing;
-        mapping.fingerprint = fingerprint(&mapping);
+        let sink = sinks.iter().find(|sink| sink.name == mapping.feed.sink);
+        mapping.fingerprint = fingerprint(&mapping, sink.map_or(&[], |sink| &sink.handlers));
         let binding = Binding {
             key: key.clone(),
             deployment,
@@ -124,6 +125,12 @@ fn sink_mappings(
     stream
         .check_networks(&networks.collect::<Result<Vec<_>>>()?)
         .map_err(|error| error.at(format!("transform `{}`", sink.from)))?;
+    let range_column = stream.range_column.filter(|index| {
+        let name = &stream.shape.columns[*index].name;
+        sink.handlers
+            .iter()
+            .all(|handler| handler.keeps_as_range(name))
+    });
     let mut mappings = Vec::new();
     for branch in &stream.branches {
         let (source, columns) = (source(branch.source)?, inputs(branch.source)?);
@@ -165,7 +172,7 @@ fn sink_mappings(
                 field_indexes,
                 sql: branch.transform.clone(),
                 key: branch.key.clone(),
-                range_column: stream.range_column,
+                range_column,
                 vid_column: stream.vid_column,
                 volatile: stream.volatile.clone(),
                 start_at_latest: source.start_at_latest,
@@ -173,6 +180,7 @@ fn sink_mappings(
                 takes_every_field: stream.takes_every_field,
                 fields: names
                     .filter(|name| stream.shape.position(name).is_some())
+                    .filter(|name| sink.handlers.iter().all(|handler| handler.passes(name)))
                     .collect(),
                 fingerprint: String::new(),
             };
@@ -187,13 +195,14 @@ fn sink_mappings(
 }
 
 /// Digests whatever decides the rows that the sink holds, so that only such edits cause a reload.
-fn fingerprint(mapping: &FeedMapping) -> String {
+fn fingerprint(mapping: &FeedMapping, handlers: &[Handler]) -> String {
     let feed = &mapping.feed;
     let mut parts = vec![
         mapping.sql.fingerprint(),
         feed.options.fingerprint(),
         mapping.start_at_latest.to_string(),
     ];
+    parts.extend(handlers.iter().map(Handler::fingerprint));
     // Without a reload, old records would keep their form.
     if !feed.options.alters_in_place() {
         parts.extend(

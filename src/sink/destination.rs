@@ -4,6 +4,7 @@ use futures_util::future::BoxFuture;
 
 use super::context::Context;
 use super::contract::{Capabilities, Sink};
+use super::handler::{Handled, Handler};
 use super::options::{AnyOptions, OptionsFormat, Preset, SecretKey, SinkOptions};
 use crate::config::{Secret, Secrets};
 use crate::model::{Error, Result};
@@ -42,6 +43,8 @@ pub struct SinkPlan {
     pub kind: &'static SinkType,
     pub secret_name: Option<String>,
     pub options: AnyOptions,
+    /// Those that its rows pass through, in order. The last one is `from`.
+    pub handlers: Vec<Handler>,
 }
 
 /// The sinks that share one connection, one transaction and one checkpoint.
@@ -90,7 +93,12 @@ impl Destination {
     }
 
     pub async fn connect(&self, context: &Context) -> Result<Box<dyn Sink>> {
-        (self.kind.connect)(self, context).await
+        let sink = (self.kind.connect)(self, context).await?;
+        let handlers = self
+            .sinks
+            .iter()
+            .map(|sink| (sink.name.clone(), sink.handlers.clone()));
+        Ok(Handled::around(sink, handlers.collect(), &context.secrets))
     }
 
     /// The first sink's options.

@@ -13,6 +13,7 @@ pub mod endpoint;
 mod feed;
 #[cfg(feature = "file")]
 mod file;
+mod handler;
 pub mod inspect;
 pub mod json;
 #[cfg(feature = "kafka")]
@@ -26,6 +27,7 @@ mod postgres;
 mod print;
 pub mod protocol;
 pub mod tls;
+mod send_error;
 #[cfg(feature = "sqs")]
 mod sqs;
 #[cfg(feature = "webhook")]
@@ -37,6 +39,7 @@ pub use context::Context;
 pub use contract::{Capabilities, Flush, Keep, Load, Sink, Stage};
 pub use destination::{Destination, SinkPlan, SinkType};
 pub use feed::{Feed, unused_overrides};
+pub use handler::Handler;
 pub use options::{
     AnyOptions, ENTITY_PLACEHOLDER, OptionsFormat, Preset, SecretKey, SinkOptions, TargetQuestion,
 };

@@ -81,6 +81,7 @@ pub fn blackhole(name: &str, from: &str) -> SinkPlan {
         kind: &BLACKHOLE,
         secret_name: None,
         options: AnyOptions::new(BlackholeOptions {}),
+        handlers: Vec::new(),
     }
 }
 

@@ -113,6 +113,14 @@ impl<'a> StreamGraph<'a> {
             if !self.definitions.contains_key(&*read.text) {
                 return Err(sql.point(read.at, self.unknown(&read.text)));
             }
+            if let Some(Definition::Transform(input)) = self.definitions.get(&*read.text)
+                && input.handler.is_some()
+                && transform.handler.is_none()
+            {
+                return Err(sql
+                    .error(read.at, "SQL cannot read a handler's rows")
+                    .remedy("put the SQL before the handler, or in a view in the sink"));
+            }
             if self.path.len() > NESTING {
                 return Err(too_deep());
             }

@@ -14,6 +14,7 @@ mod everyday;
 mod faults;
 #[cfg(feature = "file")]
 mod file;
+mod handler;
 mod harness;
 mod help;
 #[cfg(feature = "kafka")]

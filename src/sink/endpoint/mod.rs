@@ -10,7 +10,7 @@ use reqwest::{Client, RequestBuilder, Response, Url, redirect};
 use serde::Deserialize;
 
 pub use self::reply::Mask;
-use super::protocol::events::SendError;
+use super::send_error::SendError;
 use crate::config::{Credentials, Node, Problem, Secret, Secrets};
 use crate::model::{Error, Result, causes};
 

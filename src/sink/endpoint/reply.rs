@@ -10,7 +10,7 @@ use reqwest::header::RETRY_AFTER;
 use reqwest::{Response, Url};
 
 use crate::model::{Error, printable};
-use crate::sink::protocol::events::SendError;
+use crate::sink::send_error::SendError;
 
 const SHOWN_CHARACTERS: usize = 200;
 const READ_BYTES: usize = 4096;
@@ -34,7 +34,9 @@ pub async fn refusal(mut response: Response, origin: &str, mask: &Mask) -> SendE
             let remedy = "raise the endpoint's limit, or select fewer columns in a transform";
             return SendError::TooLarge(stop(remedy));
         }
-        400 | 415 | 422 => retry("check `envelope`, `json_values` and `one_row_per_request`"),
+        400 | 415 | 422 => retry(
+            "check `one_row_per_request`, `json_values` and the other keys that shape the body",
+        ),
         401 | 403 | 407 | 431 | 511 => retry("check the sink's `headers` and secrets"),
         404 | 405 | 414 | 421 | 426 | 501 => retry("check that `url` takes POST requests"),
         _ => Error::transient(&message),

@@ -31,6 +31,7 @@ fn plan(transforms: &[(&str, &str, &str)]) -> Plan {
         clears_dropped_fields: false,
     };
     let transform = |&(name, sql, key): &(&str, &str, &str)| TransformPlan {
+        handler: None,
         name: name.into(),
         sql: sql.into(),
         primary_key: key.split(", ").map(String::from).collect(),

@@ -24,4 +24,6 @@ pub use fence::Fence;
 pub use log::{Checkpoints, EventLog, LoadEnd};
 pub use ops::Ops;
 pub use stream::EventStream;
-pub use transport::{Event, EventFormat, Limits, SendError, Transport, over};
+pub use transport::{Event, EventFormat, Limits, Transport, over};
+
+pub use crate::sink::send_error::SendError;

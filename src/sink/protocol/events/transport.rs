@@ -15,6 +15,7 @@ use super::stream::EventStream;
 use crate::model::{Change, Error, Op, Result};
 use crate::retry::Backoff;
 use crate::sink::json::{JsonEncoder, add_member};
+use crate::sink::send_error::SendError;
 use crate::sink::{Capabilities, Context, Feed, Flush, Sink};
 
 /// Bounds what a crash repeats.
@@ -38,7 +39,8 @@ pub trait Transport: Send + 'static {
     }
 
     /// Returns once the peer has all of the events, of which there is at least one. It must not wait
-    /// for ever on a silent peer, and may be called again after a transient error.
+    /// for ever on a silent peer, and may be called again after a transient error. A batch that is too
+    /// large is split.
     async fn send(&mut self, events: &[Event<'_>]) -> Result<(), SendError>;
 
     fn limits(&self) -> Limits {
@@ -51,7 +53,13 @@ pub trait EventFormat: Send + Sync {
     fn write(&self, change: &Change, id: &str, out: &mut Vec<u8>) -> Result<()>;
 
     /// Appends the marker that ends a reload, or nothing if the format has none.
-    fn write_marker(&self, delete: &Change, id: &str, end: &Value, out: &mut Vec<u8>) -> Result<()> {
+    fn write_marker(
+        &self,
+        delete: &Change,
+        id: &str,
+        end: &Value,
+        out: &mut Vec<u8>,
+    ) -> Result<()> {
         self.write(delete, id, out)?;
         add_member(out, marker::MEMBER, end);
         Ok(())
@@ -104,18 +112,6 @@ impl Default for Limits {
             events: 10_000,
             bytes: 1_000_000,
         }
-    }
-}
-
-pub enum SendError {
-    /// The batch is split. The error is reported only if a single event is too large.
-    TooLarge(Error),
-    Other(Error),
-}
-
-impl From<Error> for SendError {
-    fn from(error: Error) -> Self {
-        Self::Other(error)
     }
 }
 

@@ -1,0 +1,332 @@
+//! A sink behind its handlers. The engine sees the feeds as they go in, and the sink as they come out.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use futures_util::{StreamExt, TryStreamExt, stream};
+
+use super::call::{Caller, in_handler};
+use super::layout::Layout;
+use super::options::Handler;
+use crate::checkpoint::{Checkpoint, Incarnation};
+use crate::config::Secrets;
+use crate::model::{Block, Change, DeploymentKey, Error, FeedId, Result, RowBuilder};
+use crate::sink::contract::{Flush, Keep, Load, Sink, Stage};
+use crate::sink::feed::Feed;
+use crate::sink::inspect::{Inspect, Reading, RowSummary, Rows, Scope};
+
+const REQUESTS_IN_FLIGHT: usize = 8;
+/// Of the rows in one request, and of the answered ones that wait to be written.
+const BATCH_BYTES: usize = 1 << 20;
+
+pub struct Handled {
+    sink: Box<dyn Sink>,
+    secrets: Secrets,
+    /// By sink name, in the order that rows pass through them.
+    handlers: HashMap<String, Vec<Handler>>,
+    /// By transform name. Made at first use, so that `verify` needs no handler's secret.
+    callers: HashMap<String, Arc<Caller>>,
+    routes: HashMap<(FeedId, DeploymentKey), Arc<Route>>,
+}
+
+/// One feed's way through its handlers, of which there may be none.
+struct Route {
+    input: Arc<Feed>,
+    steps: Vec<(Handler, Layout)>,
+    output: Arc<Feed>,
+}
+
+impl Route {
+    fn unchanged(&self, column: usize) -> Option<usize> {
+        let mut layouts = self.steps.iter().map(|(_, layout)| layout);
+        layouts.try_fold(column, |column, layout| layout.unchanged(column))
+    }
+
+    /// No handler is asked again, so whatever one may have changed cannot be compared.
+    fn scope(&self, scope: &Scope) -> Scope {
+        let computable =
+            (0..self.input.shape.columns.len()).filter(|n| !scope.volatile.contains(n));
+        let computable = Vec::from_iter(computable.filter_map(|n| self.unchanged(n)));
+        let columns = 0..self.output.shape.columns.len();
+        Scope {
+            feed: self.output.clone(),
+            volatile: columns.filter(|n| !computable.contains(n)).collect(),
+            range_column: scope.range_column.and_then(|n| self.unchanged(n)),
+            ..scope.clone()
+        }
+    }
+
+    fn unanswered(&self, mut changes: Vec<Change>) -> Vec<Change> {
+        let mut builder = RowBuilder::default();
+        for (_, layout) in &self.steps {
+            for change in &mut changes {
+                change.row = layout.unanswered(&change.row, &mut builder);
+            }
+        }
+        changes
+    }
+}
+
+impl Handled {
+    /// Returns the sink itself if nothing that it gets passes through a handler.
+    pub fn around(
+        sink: Box<dyn Sink>,
+        handlers: HashMap<String, Vec<Handler>>,
+        secrets: &Secrets,
+    ) -> Box<dyn Sink> {
+        if handlers.values().all(Vec::is_empty) {
+            return sink;
+        }
+        Box::new(Self {
+            sink,
+            secrets: secrets.clone(),
+            handlers,
+            callers: HashMap::new(),
+            routes: HashMap::new(),
+        })
+    }
+
+    fn route(&mut self, feed: &Arc<Feed>) -> Result<Arc<Route>> {
+        let key = (feed.id.clone(), feed.deployment.clone());
+        if let Some(known) = self
+            .routes
+            .get(&key)
+            .filter(|known| Arc::ptr_eq(&known.input, feed))
+        {
+            return Ok(known.clone());
+        }
+        let (mut steps, mut output) = (Vec::new(), feed.clone());
+        for handler in self.handlers.get(&feed.sink).into_iter().flatten() {
+            let layout = Layout::new(handler, Feed::clone(&output)).map_err(in_handler(handler))?;
+            output = Arc::new(layout.output.clone());
+            steps.push((handler.clone(), layout));
+        }
+        let input = feed.clone();
+        let route = Arc::new(Route {
+            input,
+            steps,
+            output,
+        });
+        self.routes.insert(key, route.clone());
+        Ok(route)
+    }
+
+    fn output(&mut self, feed: &Arc<Feed>) -> Result<Arc<Feed>> {
+        Ok(self.route(feed)?.output.clone())
+    }
+
+    /// One for each of the route's steps.
+    fn callers(&mut self, route: &Route) -> Result<Vec<Arc<Caller>>> {
+        let caller = |(handler, _): &(Handler, Layout)| {
+            if let Some(known) = self.callers.get(&handler.name) {
+                return Ok(known.clone());
+            }
+            let new = Arc::new(Caller::new(handler, &self.secrets).map_err(in_handler(handler))?);
+            self.callers.insert(handler.name.clone(), new.clone());
+            Ok(new)
+        };
+        route.steps.iter().map(caller).collect()
+    }
+
+    fn inner(&mut self) -> Result<&mut dyn Inspect> {
+        let inner = self.sink.inspect();
+        inner.ok_or_else(|| Error::definite("the sink cannot be read back"))
+    }
+}
+
+fn batches(changes: Vec<Change>, rows: usize) -> Vec<Vec<Change>> {
+    let (mut batches, mut bytes) = (Vec::<Vec<Change>>::new(), 0);
+    for change in changes {
+        bytes += change.size();
+        match batches.last_mut() {
+            Some(last) if last.len() < rows && bytes <= BATCH_BYTES => last.push(change),
+            _ => {
+                bytes = change.size();
+                batches.push(vec![change]);
+            }
+        }
+    }
+    batches
+}
+
+async fn rewrite(
+    route: &Route,
+    callers: &[Arc<Caller>],
+    mut batch: Vec<Change>,
+) -> Result<Vec<Change>> {
+    for ((handler, layout), caller) in route.steps.iter().zip(callers) {
+        let rewritten = caller.rewrite(layout, &mut batch).await;
+        rewritten.map_err(in_handler(handler))?;
+    }
+    Ok(batch)
+}
+
+#[deny(
+    clippy::missing_trait_methods,
+    reason = "a default would hide the sink's own method"
+)]
+#[async_trait]
+impl Sink for Handled {
+    async fn check(&mut self, feeds: &[Arc<Feed>]) -> Vec<Error> {
+        let output = |feed| {
+            let route = self.route(feed)?;
+            self.callers(&route).map(|_| route.output.clone())
+        };
+        let outputs: Result<Vec<_>> = feeds.iter().map(output).collect();
+        match outputs {
+            Ok(outputs) => self.sink.check(&outputs).await,
+            Err(error) => vec![error],
+        }
+    }
+
+    async fn checkpoint(&mut self) -> Result<Option<Checkpoint>> {
+        self.sink.checkpoint().await
+    }
+
+    async fn claim(&mut self) -> Result<Option<Checkpoint>> {
+        self.sink.claim().await
+    }
+
+    async fn prepare(&mut self, feed: &Arc<Feed>) -> Result<Incarnation> {
+        let route = self.route(feed)?;
+        let incarnation = self.sink.prepare(&route.output).await?;
+        match route.steps.last().filter(|_| self.sink.needs_old_rows(&route.output)) {
+            None => Ok(incarnation),
+            Some((handler, _)) => Err(in_handler(handler)(
+                Error::definite(format!(
+                    "{} finds a row by more than its key, but a handler's earlier answers are not kept",
+                    feed.target
+                ))
+                .remedy("key and sort the table by the `primary_key` alone"),
+            )),
+        }
+    }
+
+    fn needs_old_rows(&self, feed: &Feed) -> bool {
+        let handlers = self.handlers.get(&feed.sink);
+        handlers.is_none_or(Vec::is_empty) && self.sink.needs_old_rows(feed)
+    }
+
+    async fn begin_load(&mut self, feed: &Arc<Feed>, load: &Load, resume: bool) -> Result<bool> {
+        let output = self.output(feed)?;
+        self.sink.begin_load(&output, load, resume).await
+    }
+
+    async fn write(&mut self, feed: &Arc<Feed>, stage: Stage, changes: Vec<Change>) -> Result<()> {
+        let route = self.route(feed)?;
+        let sizes = route
+            .steps
+            .iter()
+            .map(|(handler, _)| handler.rows_per_request());
+        let Some(rows) = sizes.max() else {
+            return self.sink.write(feed, stage, changes).await;
+        };
+        let callers = self.callers(&route)?;
+        let calls = batches(changes, rows).into_iter();
+        let calls = Vec::from_iter(calls.map(|batch| rewrite(&route, &callers, batch)));
+        let mut answers = stream::iter(calls).buffered(REQUESTS_IN_FLIGHT);
+        let (mut answered, mut bytes) = (Vec::new(), 0);
+        while let Some(batch) = answers.try_next().await? {
+            if bytes > BATCH_BYTES {
+                self.sink
+                    .write(&route.output, stage, std::mem::take(&mut answered))
+                    .await?;
+                bytes = 0;
+            }
+            bytes += batch.iter().map(Change::size).sum::<usize>();
+            answered.extend(batch);
+        }
+        self.sink.write(&route.output, stage, answered).await
+    }
+
+    async fn end_copy(&mut self, feed: &Arc<Feed>, load: &Load) -> Result<()> {
+        let output = self.output(feed)?;
+        self.sink.end_copy(&output, load).await
+    }
+
+    async fn finish_load(
+        &mut self,
+        feed: &Arc<Feed>,
+        load: &Load,
+        mut keep: Keep,
+        dropped: &[String],
+    ) -> Result<()> {
+        let route = self.route(feed)?;
+        if let Keep::ClosedBy { column, .. } = &mut keep {
+            let moved = route.unchanged(*column);
+            *column =
+                moved.ok_or_else(|| Error::definite("a handler has dropped the block range"))?;
+        }
+        self.sink
+            .finish_load(&route.output, load, keep, dropped)
+            .await
+    }
+
+    async fn abandon_load(&mut self, feed: &FeedId) -> Result<()> {
+        self.sink.abandon_load(feed).await
+    }
+
+    async fn evict(&mut self, feed: &Arc<Feed>, gone: &FeedId, load: &Load) -> Result<()> {
+        let output = self.output(feed)?;
+        self.sink.evict(&output, gone, load).await
+    }
+
+    async fn commit(&mut self, checkpoint: &Checkpoint, flush: Flush) -> Result<bool> {
+        self.sink.commit(checkpoint, flush).await
+    }
+
+    async fn probe(&mut self) -> Result<()> {
+        self.sink.probe().await
+    }
+
+    async fn forget(&mut self) -> Result<Option<&'static str>> {
+        self.sink.forget().await
+    }
+
+    fn inspect(&mut self) -> Option<&mut dyn Inspect> {
+        self.sink.inspect()?;
+        Some(self)
+    }
+}
+
+#[deny(
+    clippy::missing_trait_methods,
+    reason = "a default would hide the sink's own method"
+)]
+#[async_trait]
+impl Inspect for Handled {
+    async fn rows(&mut self, scope: &Scope) -> Result<Reading<Rows>> {
+        let scope = self.route(&scope.feed)?.scope(scope);
+        self.inner()?.rows(&scope).await
+    }
+
+    async fn expect(&mut self, scope: &Scope, changes: Vec<Change>) -> Result<Vec<RowSummary>> {
+        let route = self.route(&scope.feed)?;
+        self.inner()?
+            .expect(&route.scope(scope), route.unanswered(changes))
+            .await
+    }
+
+    async fn digests(&mut self, scope: &Scope, pruned: Block) -> Result<Reading<Vec<String>>> {
+        if self.route(&scope.feed)?.steps.is_empty() {
+            return self.inner()?.digests(scope, pruned).await;
+        }
+        Ok(Reading {
+            checkpoint: None,
+            content: None,
+        })
+    }
+
+    async fn foreign_rows(&mut self, scope: &Scope) -> Result<Rows> {
+        let scope = self.route(&scope.feed)?.scope(scope);
+        self.inner()?.foreign_rows(&scope).await
+    }
+
+    async fn adoption_keys(&mut self, scope: &Scope, rows: Vec<Change>) -> Result<Vec<Vec<u8>>> {
+        let route = self.route(&scope.feed)?;
+        self.inner()?
+            .adoption_keys(&route.scope(scope), route.unanswered(rows))
+            .await
+    }
+}
