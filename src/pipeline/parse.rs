@@ -4,9 +4,7 @@ use std::collections::{BTreeSet, HashSet};
 use std::io::Read;
 use std::path::Path;
 
-use super::format::{
-    DroppedFields, EntityNames, EntitySource, HOSTING_KEYS, Source,
-};
+use super::format::{DroppedFields, EntityNames, EntitySource, HOSTING_KEYS, Source};
 use super::plan::{Entities, Plan, SourcePlan, SubgraphRef, TransformPlan};
 use super::report::{MAX_PROBLEMS, report};
 use super::{sink, transform};

@@ -1,8 +1,8 @@
 //! Where changes go. [`Sink`] is the contract; batching, retries and positions live outside it.
 
-mod bytes_as;
 #[cfg(any(feature = "file", feature = "sqs"))]
 mod aws;
+mod bytes_as;
 #[cfg(feature = "clickhouse")]
 mod clickhouse;
 mod context;

@@ -1,6 +1,6 @@
 //! Sinks whose events each make something happen, and so must not be sent twice.
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::support::*;
 
@@ -85,6 +85,31 @@ fn each_immutable_row_is_posted_once_as_its_body_column() {
     tap.once().succeeds();
     let bodies = receiver.calls().into_iter().map(|call| call.body);
     assert_same_rows("bodies", &vids[1..], &Vec::from_iter(bodies));
+}
+
+#[test]
+fn the_example_posts_each_large_transfer_once() {
+    let (w, receiver) = (World::new(), Receiver::accepting());
+    let example = include_str!("../../config/chat-alert.yaml");
+    let tap = w.tap(example).secret("CHAT_URL", &receiver.url());
+    let mut ids = 10..;
+    let mut transfer = |amount: u32| {
+        let write = set("transfer", &format!("\\x{}", ids.next().unwrap()));
+        let write = write.with("from", "\"alice\"").with("to", "bob");
+        w.subgraph.block(&[write.with("amount", amount)])
+    };
+    for amount in [9_000_000, 5, 2_000_000] {
+        w.subgraph.skip_to(transfer(amount) + 3);
+        tap.once().succeeds();
+    }
+    transfer(8_000_000);
+    tap.once().succeeds();
+    w.subgraph.revert(1);
+    w.subgraph.skip_to(transfer(7) + 3);
+    tap.edit(&example.replace("1000000", "1"));
+    tap.once().succeeds();
+    let texts = ["2000000", "7"].map(|n| json!({"text": format!("\"alice\" sent {n} to bob")}));
+    assert_eq!(receiver.events(), texts);
 }
 
 #[test]
