@@ -12,7 +12,6 @@ pub const TYPES: Alternatives = &[
         "dynamodb",
         "the nearest is `sqs`, with a Lambda function that writes the items",
     ),
-    ("elasticsearch", "the nearest is `kafka`, with a connector"),
     (
         "eventbridge_partner",
         "the nearest is `sqs`, which EventBridge Pipes can read",
@@ -23,14 +22,11 @@ pub const TYPES: Alternatives = &[
         "the nearest is `clickhouse`, with a server of your own",
     ),
     ("kafka", SUBGRAPH),
-    ("mysql", "the nearest is `postgres`"),
-    ("opensearch", "the nearest is `kafka`, with a connector"),
     (
         "pubsub",
         "the nearest is `kafka`, which Pub/Sub can import from, or `webhook`",
     ),
     ("rockset", "the nearest is `clickhouse`"),
-    ("timescalehypertable", "the nearest is `postgres`"),
 ];
 
 pub const KEYS: Alternatives = &[

@@ -26,10 +26,10 @@ mod options;
 mod postgres;
 mod print;
 pub mod protocol;
-pub mod tls;
 mod send_error;
 #[cfg(feature = "sqs")]
 mod sqs;
+pub mod tls;
 #[cfg(feature = "webhook")]
 mod webhook;
 

@@ -103,6 +103,9 @@ fn the_example_sends_only_its_columns_and_keeps_many_batches_in_order() {
     let example = include_str!("../../config/handler.yaml");
     let tap = w.tap(&example.replace("3000", &endpoint.port.to_string()));
     w.subgraph.bulk("account", 2500);
+    let preview = tap.command(&["preview", "pipeline.yaml", "labelled"]);
+    preview.succeeds().logs(&["calls no handler"]);
+    assert_eq!(endpoint.call_count(), 0);
     tap.once()
         .succeeds()
         .logs(&["`lable` in its replies is no column"]);

@@ -106,6 +106,14 @@ impl Preview {
             }
         }
         parts.sort_keys();
+        let transforms = &self.plan.transforms;
+        if transforms
+            .iter()
+            .any(|own| own.name == stream && own.handler.is_some())
+        {
+            let name = printable(stream);
+            tracing::warn!("{name}: a preview calls no handler, so these are the rows before any");
+        }
         for (title, feeds) in &parts {
             let (
                 feed,

@@ -34,9 +34,9 @@ mod mysql;
 #[cfg(feature = "opensearch")]
 mod opensearch;
 mod postgres;
-mod timescalehypertable;
 #[cfg(feature = "sqs")]
 mod sqs;
+mod timescalehypertable;
 #[cfg(feature = "webhook")]
 mod webhook;
 
