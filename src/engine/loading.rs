@@ -164,18 +164,20 @@ pub async fn finish_load(replica: &mut Replica, index: usize) -> Result<bool> {
             .finish_load(&mapping.feed, &load, keep, dropped)
             .await?;
     }
-    for ((_, record), replacement) in replica.streams.running[index]
-        .feeds
-        .iter_mut()
-        .zip(replacements)
-    {
+    let (feeds, mut cut) = (&mut replica.streams.running[index].feeds, Vec::new());
+    let label = feeds.label();
+    for ((_, record), replacement) in feeds.iter_mut().zip(replacements) {
         record.history_from = replacement.history_from;
-        if let Some(block) = record.history_from.filter(|_| replacement.history_is_cut) {
-            let (subgraph, target) = (&binding.key.subgraph, &record.target);
-            tracing::warn!(
-                "{subgraph}: the source has pruned older versions, so the history in {target} begins at block {block}"
-            );
-        }
+        let start = record.history_from.filter(|_| replacement.history_is_cut);
+        cut.extend(start.map(|block| (block, record.target.as_str())));
+    }
+    cut.sort_unstable();
+    for alike in cut.chunk_by(|a, b| a.0 == b.0) {
+        let (block, targets) = (alike[0].0, Vec::from_iter(alike.iter().map(|own| own.1)));
+        let targets = super::loss::list(&targets);
+        tracing::warn!(
+            "{label}: the source has pruned older versions, so the history in {targets} begins at block {block}"
+        );
     }
     let joined = replica.streams.promote(index);
     replica.reconcile(&[]).await?;

@@ -417,7 +417,7 @@ pub fn former_feeds<'a>(
     retired.filter(move |old| old.feed.target == target && !plan.has_feed(&old.feed.id))
 }
 
-fn list(targets: &[&str]) -> String {
+pub fn list(targets: &[&str]) -> String {
     match targets {
         [] => String::new(),
         [only] => (*only).into(),

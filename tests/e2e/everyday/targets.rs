@@ -135,3 +135,29 @@ fn delete_offers_to_remove_the_checkpoint_topic() {
     a.tap.once().succeeds();
     assert!(a.is_exact());
 }
+
+#[cfg(feature = "webhook")]
+#[test]
+fn a_reload_sends_a_webhook_its_rows_again_but_none_from_before_its_start() {
+    let w = World::new();
+    w.subgraph.block(&[set("account", "old")]);
+    let (all, alerts) = (Receiver::accepting(), Receiver::accepting());
+    let source = "type: subgraph_entity, name: account, subgraphs: [{name: demo}]";
+    let tap = w.tap(&format!(
+        "sources: {{every: {{{source}}}, new: {{{source}, start_at: latest}}}}
+sinks:
+  all: {{type: webhook, from: every, url: '{}'}}
+  alerts: {{type: webhook, from: new, url: '{}'}}",
+        all.url(),
+        alerts.url()
+    ));
+    let sent = |to: &Receiver, id: &str| to.events().iter().filter(|it| it["id"] == id).count();
+    tap.once().succeeds();
+    let mut run = tap.run();
+    w.subgraph.block(&[set("account", "new")]);
+    run.until("the alert is sent", || sent(&alerts, "new") == 1);
+    on(&tap, "reload", &["all"]).succeeds();
+    assert_eq!((sent(&all, "old"), sent(&alerts, "new")), (2, 1));
+    on(&tap, "reload", &["alerts"]).succeeds();
+    assert_eq!((sent(&all, "old"), sent(&alerts, "old")), (2, 0));
+}
