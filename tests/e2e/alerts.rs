@@ -107,7 +107,9 @@ fn the_example_posts_each_large_transfer_once() {
     w.subgraph.revert(1);
     w.subgraph.skip_to(transfer(7) + 3);
     tap.edit(&example.replace("1000000", "1"));
+    tap.validate().succeeds().prints(&["has not been sent"]);
     tap.once().succeeds();
+    tap.on_file(&["reload"]).succeeds();
     let texts = ["2000000", "7"].map(|n| json!({"text": format!("\"alice\" sent {n} to bob")}));
     assert_eq!(receiver.events(), texts);
 }

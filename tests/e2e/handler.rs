@@ -147,6 +147,47 @@ fn chained_handlers_reshape_a_history_that_keeps_its_pruned_versions() {
 }
 
 #[test]
+fn no_event_shows_a_value_that_the_handler_has_replaced() {
+    let (w, endpoint) = (World::new(), handler(|_| json!({"balance": 0})));
+    let file = pipeline(
+        "account",
+        &endpoint,
+        "primary_key: id, payload_columns: balance",
+    );
+    let tap = w.tap(&file.replace("sinks:", "sinks:\n  events: {type: print, from: t}"));
+    let (balance, mut events) = (|n| set("account", "a").with("balance", n), Vec::new());
+    for write in [balance(1), balance(2), remove("account", "a")] {
+        w.subgraph.block(&[write]);
+        events.extend(tap.once().succeeds().json_lines());
+    }
+    let sides = events.iter().map(|event| {
+        let (before, after) = (&event["before"], &event["after"]);
+        json!([before["id"], before["balance"], after["balance"]])
+    });
+    let expected = json!([[null, null, "0"], ["a", null, "0"], ["a", null, null]]);
+    assert_eq!(Value::from_iter(sides), expected);
+}
+
+#[cfg(feature = "clickhouse")]
+#[test]
+fn a_sink_that_finds_rows_by_a_handlers_column_is_refused() {
+    let (w, endpoint, store) = (World::new(), handler(|row| row), ClickHouse::new());
+    w.subgraph.bulk("account", 3);
+    let file = pipeline("account", &endpoint, "primary_key: id");
+    let file = file.replace("postgres", "clickhouse");
+    let tap = w.tap(&file.replace("schema: public", "primary_key_override: 'balance, id'"));
+    let tap = tap.secret("SINK", &store.url());
+    tap.once().fails(1, &["finds a row by more than its key"]);
+    assert_eq!(endpoint.call_count(), 0);
+
+    tap.edit(&file.replace("schema: public, table: account", "table: by_key"));
+    through_a_reload(&w, &tap);
+    w.subgraph
+        .assert_latest_rows("account", &store.state("by_key"));
+    tap.on_file(&["verify"]).succeeds();
+}
+
+#[test]
 fn a_wrong_file_or_reply_is_named_and_nothing_is_written() {
     let (w, unused) = (World::new(), Receiver::accepting());
     w.subgraph

@@ -63,13 +63,15 @@ pub async fn foresee(
             (action, detail, Work::Read { rows })
         };
         let other = |action, detail: &str| (action, detail.into(), Work::Other);
+        let is_latest = mapping.is_some_and(|mapping| mapping.start_at_latest);
         let (action, detail, work) = match step.action {
             Action::Resume { after } => ("resume", format!("after block {after}"), Work::Resume),
             Action::ResumeLoad => other("resume", "its load"),
-            Action::Load if mapping.is_some_and(|mapping| mapping.start_at_latest) => {
-                other("load", "nothing before the present block")
-            }
+            Action::Load if is_latest => other("load", "nothing before the present block"),
             Action::Load => read("load"),
+            Action::Reload if is_latest && destination.capabilities().only_forward => {
+                other("resume", "with only the blocks that it has not been sent")
+            }
             Action::Reload => read("reload"),
             Action::Remove => other("remove", "the rows of a feed that the file no longer has"),
             Action::Leave => other("leave", "as it is, no longer updated"),
