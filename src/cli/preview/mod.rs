@@ -29,8 +29,8 @@ pub struct Args {
     /// The most rows to show of each stream
     #[arg(long, value_name = "ROWS", default_value_t = 10)]
     limit: usize,
-    /// How long to look for each stream's rows
-    #[arg(long, value_name = "DURATION", default_value = "600ms", value_parser = humantime::parse_duration)]
+    /// How long to search each stream from its start
+    #[arg(long, value_name = "DURATION", default_value = "300ms", value_parser = humantime::parse_duration)]
     patience: Duration,
     /// Print one row per line, as JSON
     #[arg(long)]

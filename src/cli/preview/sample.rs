@@ -11,6 +11,8 @@ use crate::source::{PostgresSource, Source};
 /// A busy entity's first versions have all been replaced, and a filter often asks for recent ones.
 /// So where the start of a table has too few rows, this many versions at its end are read too.
 const TAIL_VERSIONS: u32 = 5000;
+/// Those take milliseconds. On a busy source, a late answer is better than an empty one.
+const TAIL_PATIENCE: Duration = Duration::from_secs(3);
 const MOST_BYTES: usize = 64 << 20;
 
 #[derive(Default)]
@@ -42,7 +44,7 @@ impl Sample {
         patience: Duration,
     ) -> Result<Self> {
         let (mut sample, mut turns) = (Self::default(), Vec::new());
-        let share = patience.min(Duration::from_secs(86_400)) / (2 * feeds.len()).max(1) as u32;
+        let share = patience.min(Duration::from_secs(86_400)) / feeds.len().max(1) as u32;
         for &(binding, mapping) in feeds {
             let head = source.state(&binding.deployment).await?;
             let Some(head) = head.and_then(|state| state.head) else {
@@ -71,7 +73,7 @@ impl Sample {
             if !sample.search(&mut search, share).await? {
                 let skips = tail > search.next_vid;
                 search.next_vid = search.next_vid.max(tail);
-                if !sample.search(&mut search, share).await? || skips {
+                if !sample.search(&mut search, TAIL_PATIENCE).await? || skips {
                     sample.cut_short.get_or_insert(
                         "only a part of its rows was searched; --patience allows more time",
                     );

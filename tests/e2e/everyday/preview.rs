@@ -92,7 +92,7 @@ fn it_is_quick_on_a_table_whose_first_million_versions_are_replaced() {
     ));
     let timed = |sql| {
         let (tap, start) = (with_sql(&w, sql), Instant::now());
-        let output = preview(&tap, &["shaped", "--json", "--patience=100ms"]);
+        let output = preview(&tap, &["shaped", "--json", "--patience=50ms"]);
         // Other tests share the machine.
         assert!(start.elapsed() < Duration::from_secs(5));
         output
