@@ -157,7 +157,8 @@ pub struct Preset {
     pub name: &'static str,
     pub label: &'static str,
     pub target: TargetQuestion,
-    /// The keys to write. `{target}` is the answer, and `{table}` the entity's table name.
+    /// The keys to write. `{target}` is the answer, `{table}` the entity's table name, and `{key}`
+    /// the stream's key.
     pub keys: &'static [(&'static str, &'static str)],
     /// The secret's name to offer, if this answer needs a secret.
     pub secret_name: fn(target: &str) -> Option<&'static str>,

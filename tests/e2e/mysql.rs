@@ -28,6 +28,7 @@ on_both! {
     it_follows_changes_to_its_table_and_a_new_version,
     a_table_that_cannot_stay_exact_is_named_before_any_write,
     goldskys_rows_are_adopted_in_place,
+    pipelines_share_a_table_whose_types_widen,
     bad_settings_are_named,
 }
 
@@ -213,6 +214,85 @@ fn goldskys_rows_are_adopted_in_place(flavor: Flavor) {
         db.run("SELECT id, note FROM account ORDER BY id"),
         ["a\tkept", "b\tmine"]
     );
+}
+
+fn pipelines_share_a_table_whose_types_widen(flavor: Flavor) {
+    let layout = |ty: &str, column: &str| {
+        Layout::entity(
+            "Note",
+            "note",
+            &format!("fee: {ty}"),
+            &format!("fee {column}"),
+        )
+    };
+    let (w, db) = (
+        World::on(Postgres::start(), layout("Int", "integer")),
+        MySql::new(flavor),
+    );
+    let other = Imitation::deploy_with(&w.source, "other", layout("Int", "integer").on("base"));
+    let yaml = db.pipeline("", &["note"], &[]);
+    let [first, second] = [
+        yaml.clone(),
+        format!(
+            "name: second\n{}",
+            yaml.replace("name: demo", "name: other")
+        ),
+    ]
+    .map(|yaml| w.tap(&yaml).secret("MYSQL", &db.url()));
+    let fees = || {
+        db.try_run("SELECT id, fee FROM note ORDER BY id, LENGTH(fee), fee")
+            .unwrap_or_default()
+    };
+    w.subgraph.block(&[
+        set("note", "a").with("fee", 1),
+        set("note", "b").with("fee", 1),
+    ]);
+    other.block(&[set("note", "a").with("fee", 2)]);
+    first.once().succeeds();
+    let mut run = second.run();
+    run.until("it has joined", || fees() == ["a\t1", "a\t2", "b\t1"]);
+
+    let (next, huge) = (
+        Imitation::deploy_with(&w.source, "demo", layout("BigInt", "numeric")),
+        "9".repeat(78),
+    );
+    next.skip_to(3);
+    next.block(&[set("note", "a").with("fee", &huge)]);
+    first.once().succeeds();
+    other.block(&[set("note", "c").with("fee", 3)]);
+    run.until("it has gone on", || {
+        fees() == ["a\t2", &format!("a\t{huge}"), "c\t3"]
+    });
+    assert_eq!(problems(&first, &[]), json!({}));
+    assert_eq!(problems(&second, &[]), json!({}));
+}
+
+#[test]
+fn a_write_that_the_server_refuses_commits_nothing_and_a_read_only_spell_passes() {
+    let (w, db, tap) = setup(Flavor::MySql, "", &["account", "pool"], &[]);
+    w.subgraph.block(&[set("account", "a")]);
+    tap.once().succeeds();
+    db.run("ALTER TABLE account ADD CONSTRAINT polite CHECK (name <> 'rude')");
+    tap.once().succeeds();
+    w.subgraph.block(&[
+        set("account", "b").with("name", "rude"),
+        set("pool", "\\x01"),
+    ]);
+    tap.once()
+        .fails(1, &[".account`", "polite", "drop or loosen it"]);
+    let seen = "SELECT block_number, (SELECT COUNT(*) FROM pool) FROM graphtap_progress";
+    assert_eq!(db.run(seen), ["1\t0"]);
+
+    db.run(&format!(
+        "ALTER TABLE account DROP CHECK polite; ALTER DATABASE {} READ ONLY = 1",
+        db.database
+    ));
+    let mut run = tap.run();
+    run.until_logged("read only");
+    db.run(&format!("ALTER DATABASE {} READ ONLY = 0", db.database));
+    run.until("it has caught up", || {
+        db.run(seen) == ["2\t1"] && agrees(&w.subgraph, &db)
+    });
 }
 
 fn bad_settings_are_named(flavor: Flavor) {

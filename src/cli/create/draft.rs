@@ -136,8 +136,12 @@ impl Draft {
     }
 
     fn sink_entries(&self, stream: &str, table: &str) -> Vec<(&'static str, String)> {
+        let own_key = match self.keep {
+            Keep::Latest => "id",
+            Keep::History => "vid",
+        };
         let fill = |&(key, value): &(&'static str, &str)| {
-            let value = value.replace("{table}", table);
+            let value = value.replace("{table}", table).replace("{key}", own_key);
             (key, value.replace("{target}", &self.target))
         };
         [

@@ -100,7 +100,7 @@ pub async fn claim(session: &mut Session, pipeline: &str) -> Result<Fence> {
     );
     session.change(&claim, TIMEOUT).await?;
     let fence = stored_fence(session, &pipeline).await?;
-    session.end("COMMIT").await?;
+    session.commit().await?;
     fence.map(Fence).ok_or_else(fenced)
 }
 

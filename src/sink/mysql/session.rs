@@ -1,9 +1,12 @@
 //! The connection: its settings, its transaction and locks, and what its errors mean.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use mysql_async::prelude::Queryable;
 use mysql_async::{Conn, Opts, Value};
+use tokio::sync::{Mutex, OwnedMutexGuard};
+use tokio::task::JoinSet;
 
 use super::sql::{list, literal};
 use crate::model::{Error, Result, causes, digest, printable};
@@ -23,7 +26,11 @@ const SETTINGS: &str = "SET NAMES utf8mb4, autocommit = 1, completion_type = 0, 
 pub type Cells = Vec<Option<Vec<u8>>>;
 
 pub struct Session {
-    conn: Conn,
+    conn: Arc<Mutex<Conn>>,
+    /// At most one statement, which the server runs while the next is made.
+    queued: JoinSet<Result<()>>,
+    /// Of a queued statement. Every call repeats it until the rollback, so no commit can pass it.
+    failure: Option<Error>,
     address: String,
     in_transaction: bool,
     /// The transaction has rows of a block, which only a checkpoint may commit.
@@ -54,7 +61,9 @@ impl Session {
         let database = options.db_name().unwrap_or_default().to_owned();
         let conn = within(&address, Duration::from_secs(30), Conn::new(options)).await?;
         let mut session = Self {
-            conn,
+            conn: Arc::new(Mutex::new(conn)),
+            queued: JoinSet::new(),
+            failure: None,
             address,
             in_transaction: false,
             holds_block: false,
@@ -90,19 +99,48 @@ impl Session {
         }
     }
 
-    /// Returns how many rows it changed.
-    pub async fn run(&mut self, sql: &str, limit: Duration) -> Result<u64> {
-        within(&self.address, limit, self.conn.query_drop(sql)).await?;
-        Ok(self.conn.affected_rows())
+    /// Waits for the queued statement.
+    pub async fn settle(&mut self) -> Result<()> {
+        if let Some(ended) = self.queued.join_next().await {
+            let panicked = |error| Err(Error::definite(format!("a statement failed: {error}")));
+            self.failure = ended.unwrap_or_else(panicked).err();
+        }
+        self.failure.clone().map_or(Ok(()), Err)
     }
 
-    /// Runs it in the open transaction, or a new one.
-    pub async fn change(&mut self, sql: &str, limit: Duration) -> Result<u64> {
+    async fn conn(&mut self) -> Result<OwnedMutexGuard<Conn>> {
+        self.settle().await?;
+        Ok(self.conn.clone().lock_owned().await)
+    }
+
+    /// Returns how many rows it changed.
+    pub async fn run(&mut self, sql: &str, limit: Duration) -> Result<u64> {
+        let mut conn = self.conn().await?;
+        within(&self.address, limit, conn.query_drop(sql)).await?;
+        Ok(conn.affected_rows())
+    }
+
+    async fn begin(&mut self) -> Result<()> {
         if !self.in_transaction {
             self.run("START TRANSACTION", TIMEOUT).await?;
             self.in_transaction = true;
         }
+        Ok(())
+    }
+
+    /// Runs it in the open transaction, or a new one.
+    pub async fn change(&mut self, sql: &str, limit: Duration) -> Result<u64> {
+        self.begin().await?;
         self.run(sql, limit).await
+    }
+
+    /// Starts a [`change`](Self::change), and leaves its error to the next call.
+    pub async fn queue(&mut self, sql: String) -> Result<()> {
+        self.begin().await?;
+        let (mut conn, address) = (self.conn().await?, self.address.clone());
+        self.queued
+            .spawn(async move { within(&address, TIMEOUT, conn.query_drop(sql)).await });
+        Ok(())
     }
 
     /// Runs DDL, which first commits the open transaction.
@@ -129,8 +167,17 @@ impl Session {
         Ok(())
     }
 
-    /// `how` is `COMMIT` or `ROLLBACK`.
-    pub async fn end(&mut self, how: &str) -> Result<()> {
+    pub async fn commit(&mut self) -> Result<()> {
+        self.end("COMMIT").await
+    }
+
+    pub async fn rollback(&mut self) -> Result<()> {
+        self.queued.join_next().await;
+        self.failure = None;
+        self.end("ROLLBACK").await
+    }
+
+    async fn end(&mut self, how: &str) -> Result<()> {
         self.holds_block = false;
         if std::mem::take(&mut self.in_transaction) {
             self.run(how, SCAN_TIMEOUT).await?;
@@ -152,7 +199,7 @@ impl Session {
         Ok(self.rows(&sql).await?.concat() == ["1"])
     }
 
-    /// Holds the lock until [`end`](Self::end), whatever DDL commits meanwhile.
+    /// Holds the lock until `commit` or `rollback`, whatever DDL commits meanwhile.
     pub async fn lock(&mut self, name: String) -> Result<()> {
         if !self.locks.contains(&name) {
             if !self.try_lock(&name, 30).await? {
@@ -170,7 +217,8 @@ impl Session {
         limit: Duration,
         mut take: impl FnMut(Cells) -> Result<()> + Send,
     ) -> Result<()> {
-        let mut result = within(&self.address, limit, self.conn.query_iter(sql)).await?;
+        let mut conn = self.conn().await?;
+        let mut result = within(&self.address, limit, conn.query_iter(sql)).await?;
         while let Some(row) = within(&self.address, limit, result.next()).await? {
             let cell = |value| match value {
                 Some(Value::Bytes(bytes)) => Some(bytes),
@@ -194,9 +242,10 @@ impl Session {
 
     /// Fails if the user lacks a privilege for the statement, which is only prepared.
     pub async fn may(&mut self, sql: &str) -> Result<()> {
+        let mut conn = self.conn().await?;
         let prepared = async {
-            match self.conn.prep(sql).await {
-                Ok(statement) => self.conn.close(statement).await,
+            match conn.prep(sql).await {
+                Ok(statement) => conn.close(statement).await,
                 Err(mysql_async::Error::Server(error)) if !DENIED.contains(&error.code) => Ok(()),
                 Err(error) => Err(error),
             }
@@ -232,7 +281,7 @@ const PASSING: &[&[u16]] = &[
     // A lock, or a conflict in a cluster.
     &[1020, 1205, 1213, 3058, 3100, 3101],
     // Read-only.
-    &[1290, 1792, 1836],
+    &[1290, 1792, 1836, 3989],
     // A table has changed, and the next connection looks at it afresh.
     &[1050, 1054, 1146, 1412],
 ];

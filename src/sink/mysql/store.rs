@@ -29,6 +29,8 @@ pub struct MySqlStore {
     session: Session,
     context: Context,
     guard: Guard,
+    /// The place of the last write, whose error may be yet to come.
+    writing: String,
     /// Statements for the next `flush`, each with its feed.
     held: Vec<(Arc<Feed>, String)>,
     /// The feeds whose staging tables go once the transaction commits.
@@ -45,6 +47,7 @@ impl MySqlStore {
             session,
             context: context.clone(),
             guard: Guard::default(),
+            writing: String::new(),
             held: Vec::new(),
             merged: Vec::new(),
         }
@@ -58,6 +61,23 @@ impl MySqlStore {
     fn hold(&mut self, target: &Target, statements: impl IntoIterator<Item = String>) {
         self.held
             .extend(statements.into_iter().map(|sql| (target.feed.clone(), sql)));
+    }
+
+    async fn settle(&mut self) -> Result<()> {
+        let settled = self.session.settle().await;
+        settled.map_err(|error| error.at(&self.writing))
+    }
+
+    async fn send(&mut self, feed: &Feed, writer: &Writer<'_>, changes: &[Change]) -> Result<()> {
+        let place = place(feed);
+        if place != self.writing {
+            self.settle().await?;
+            self.writing = place;
+        }
+        writer
+            .write(&mut self.session, changes)
+            .await
+            .map_err(at(feed))
     }
 
     async fn may_write(&mut self, table: &str) -> Result<()> {
@@ -84,7 +104,7 @@ impl Bookkeeping for MySqlStore {
     async fn commit(&mut self, commit: Commit<'_>) -> Result<()> {
         self.guard.check(&mut self.session, false).await?;
         bookkeeping::save(&mut self.session, &self.context.pipeline, &commit).await?;
-        self.session.end("COMMIT").await?;
+        self.session.commit().await?;
         for feed in std::mem::take(&mut self.merged) {
             self.drop_staging(&feed).await?;
         }
@@ -94,7 +114,7 @@ impl Bookkeeping for MySqlStore {
     async fn rollback(&mut self) -> Result<()> {
         self.held.clear();
         self.merged.clear();
-        self.session.end("ROLLBACK").await
+        self.session.rollback().await
     }
 
     async fn probe(&mut self, fence: Fence) -> Result<Vec<Progress>> {
@@ -295,11 +315,7 @@ impl Tables for MySqlStore {
         if !staged {
             self.guard.note_write(&Name::of(feed)?);
         }
-        let writer = Writer::new(feed, staged)?;
-        writer
-            .write(&mut self.session, changes)
-            .await
-            .map_err(at(feed))
+        self.send(feed, &Writer::new(feed, staged)?, changes).await
     }
 
     async fn write(
@@ -311,14 +327,13 @@ impl Tables for MySqlStore {
         if staged {
             return self.copy(&target.feed, LoadPath::Staged, changes).await;
         }
-        self.flush().await?;
+        if !self.held.is_empty() {
+            self.flush().await?;
+        }
         self.guard.note_write(&target.table.details.name);
         self.session.holds_block = true;
-        let writer = Writer::for_table(target)?;
-        writer
-            .write(&mut self.session, changes)
+        self.send(&target.feed, &Writer::for_table(target)?, changes)
             .await
-            .map_err(at(&target.feed))
     }
 
     async fn delete(&mut self, table: &str, rows: RowSet<'_>) -> Result<()> {
@@ -359,6 +374,7 @@ impl Tables for MySqlStore {
     }
 
     async fn flush(&mut self) -> Result<()> {
+        self.settle().await?;
         for (feed, sql) in std::mem::take(&mut self.held) {
             self.guard.note_write(&Name::of(&feed)?);
             self.session

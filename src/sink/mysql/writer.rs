@@ -2,7 +2,7 @@
 
 use super::catalog::Target;
 use super::options::options;
-use super::session::{Session, TIMEOUT};
+use super::session::Session;
 use super::sql::{Name, ident, list, staging_table};
 use super::types::Slot;
 use crate::model::{Change, Error, GID_COLUMN, Op, Result, printable};
@@ -78,7 +78,7 @@ impl<'a> Writer<'a> {
     pub async fn write(&self, session: &mut Session, changes: &[Change]) -> Result<()> {
         let (deletes, upserts): (Vec<_>, Vec<_>) = changes.iter().partition(|c| c.op == Op::Delete);
         for deletes in deletes.chunks(self.max_rows.min(KEYS_PER_DELETE)) {
-            session.change(&self.delete(deletes), TIMEOUT).await?;
+            session.queue(self.delete(deletes)).await?;
         }
         let columns = || self.columns.iter().flatten();
         let head = format!(
@@ -99,27 +99,32 @@ impl<'a> Writer<'a> {
         };
         let tail = format!(" {alias} ON DUPLICATE KEY UPDATE {set}");
         let room = session.max_bytes.saturating_sub(head.len() + tail.len());
-        let (mut values, mut rows, mut row) = (String::new(), 0, String::new());
+        let (mut sql, mut rows, mut row) = (head.clone(), 0, String::new());
         for change in upserts {
             row.clear();
+            // Growing would double a large row.
+            row.reserve(change.row.encoded().len() * 9 / 8 + head.len() + tail.len());
             let written = self.write_row(change, room, &mut row);
             written.map_err(|error| self.feed.in_row(error, change))?;
-            if rows == self.max_rows
-                || rows > 0 && values.len() + row.len() >= room.min(STATEMENT_BYTES)
-            {
+            let is_full = sql.len() + row.len() >= room.min(STATEMENT_BYTES);
+            if rows == self.max_rows || rows > 0 && is_full {
                 session
-                    .change(&[&*head, &values, &tail].concat(), TIMEOUT)
+                    .queue(std::mem::replace(&mut sql, head.clone()) + &tail)
                     .await?;
-                (values, rows) = (String::new(), 0);
+                rows = 0;
             }
-            values.extend([if rows > 0 { "," } else { "" }, &row]);
-            rows += 1;
+            if row.len() >= STATEMENT_BYTES {
+                // It is copied on its way, so nothing else is made meanwhile.
+                row.insert_str(0, &head);
+                session.queue(std::mem::take(&mut row) + &tail).await?;
+                session.settle().await?;
+            } else {
+                sql.extend([if rows > 0 { "," } else { "" }, &row]);
+                rows += 1;
+            }
         }
-        drop(row);
         if rows > 0 {
-            session
-                .change(&[head, values, tail].concat(), TIMEOUT)
-                .await?;
+            session.queue(sql + &tail).await?;
         }
         Ok(())
     }

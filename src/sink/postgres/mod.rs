@@ -48,12 +48,11 @@ pub static TYPE: SinkType = SinkType {
     connect: |destination, context| Box::pin(connect(destination, context)),
 };
 
-/// The wizard does not offer it, since each entity needs its own `timestamp_column`.
 pub static HYPERTABLE: SinkType = SinkType {
     name: "timescalehypertable",
     options: options::HYPERTABLE_FORMAT,
     secret: SecretKey::Required("The secret that holds the database's URL."),
-    presets: &[],
+    presets: &[options::HYPERTABLE_PRESET],
     capabilities: TYPE.capabilities,
     connect: TYPE.connect,
 };

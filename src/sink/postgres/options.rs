@@ -18,6 +18,18 @@ pub const PRESET: Preset = Preset {
     secret_example: "postgresql://USER:PASSWORD@HOST:5432/DATABASE",
 };
 
+pub const HYPERTABLE_PRESET: Preset = Preset {
+    name: "timescale",
+    label: "TimescaleDB hypertables, for entities with a `timestamp`",
+    keys: &[
+        ("schema", "{target}"),
+        ("table", "{table}"),
+        ("timestamp_column", "timestamp"),
+        ("primary_key", "{key}"),
+    ],
+    ..PRESET
+};
+
 #[derive(Debug, Clone, Default, PartialEq, Deserialize, JsonSchema)]
 pub struct PostgresOptions {
     pub schema: String,

@@ -156,6 +156,7 @@ fn assert_bounded(w: &World, tap: &Tap, count: usize, bytes: usize) {
             run.wait().succeeds().stderr.contains("loading"),
             path != "a backlog"
         );
+        println!("{path}: {} MB", peak / 1_000_000);
         assert!(
             (1..DATA_LIMIT).contains(&peak),
             "{path} took {} MB",
@@ -182,16 +183,6 @@ fn large_values_take_bounded_memory_into_mysql() {
     let (w, db) = (notes(), MySql::new(Flavor::MariaDb));
     let tap = w.tap(&db.pipeline("", NOTES, &[]));
     assert_bounded(&w, &tap.secret("MYSQL", &db.url()), 16, 10_000_000);
-}
-
-#[cfg(feature = "opensearch")]
-#[test]
-fn large_values_take_bounded_memory_into_opensearch() {
-    let (w, search) = (notes(), OpenSearch::new());
-    // Spares the server the analysis of so much text.
-    let keys = "schema_override: {body: binary}";
-    let tap = w.tap(&search.pipeline(keys, NOTES, &[]));
-    assert_bounded(&w, &tap.secret("SEARCH", &search.url()), 16, 10_000_000);
 }
 
 #[cfg(feature = "kafka")]

@@ -123,6 +123,11 @@ fn a_hypertable_is_created_with_its_time_in_the_key() {
     tap.once().succeeds();
     w.assert_mirrored(&["tick", "pool"], &[]);
 
+    let create = "create past --subgraph demo --entities tick --keep history --sink timescale --target public --secret SINK";
+    tap.command(&Vec::from_iter(create.split(' '))).succeeds();
+    tap.command(&["run", "--once", "past.yaml"]).succeeds();
+    w.assert_mirrored(&[], &["tick"]);
+
     let accounts = |keys: &str| {
         let sink = format!("type: timescaleHypertable, schema: public, secret_name: SINK, {keys}");
         w.tap(&format!(
@@ -164,7 +169,8 @@ fn a_hypertable_is_created_with_its_time_in_the_key() {
         [
             "account balance 604800",
             "adapted balance seconds",
-            "tick timestamp"
+            "tick timestamp",
+            "tick_history timestamp"
         ]
     );
 }
