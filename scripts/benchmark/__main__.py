@@ -14,6 +14,8 @@ from functools import partial
 from pathlib import Path
 
 from . import workloads
+from .distance import distance
+from .idle import idle
 from .indexing import indexing
 from .lab import ROOT, Failure, Lab, install
 from .latency import latency
@@ -35,10 +37,12 @@ WORKLOADS: dict[str, tuple[Workload, str]] = {
     "memory": (workloads.memory, "one transaction of 1,000,000 updates and a stalled sink"),
     "tenfold": (workloads.tenfold, "100,000 rows beside 1,000,000"),
     "wide": (workloads.wide, "50 tables beside 500"),
+    "idle": (idle, "one subgraph moving beside 199 idle ones"),
+    "distance": (distance, "30 tables, with the source or the sink far away"),
     "indexing": (indexing, "the real graph-node, with and without graphtap"),
 }
 # The others run the same code on other numbers.
-TINY = ["load", "backlog", "latency", "memory", "wide", "indexing"]
+TINY = ["load", "backlog", "latency", "memory", "wide", "idle", "distance", "indexing"]
 
 
 def arguments() -> argparse.Namespace:

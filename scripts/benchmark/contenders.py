@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
-from .lab import Database, Failure, Lab, Process, http, post, wait_for
+from .lab import Failure, Lab, Process, http, post, wait_for
 from .source import Source
 from .targets import Blackhole, Tables, Target, Topic
 
@@ -54,12 +54,12 @@ class Contender(ABC):
 class Pipeline:
     """A pipeline file, and the graphtap processes that run it."""
 
-    def __init__(self, target: Target, source: Database, definition: Mapping[str, object]) -> None:
+    def __init__(self, target: Target, source_url: str, definition: Mapping[str, object]) -> None:
         self.lab = target.lab
         self.file = self.lab.folder / f"{target.name}.yaml"
         self.file.write_text(json.dumps(definition))
         self.usage = self.file.with_suffix(".usage")
-        self.env = {"GRAPHTAP_SOURCE": source.url, "SINK": target.secret}
+        self.env = {"GRAPHTAP_SOURCE": source_url, "SINK": target.secret}
 
     def run(self, command: str, *options: str) -> Cost:
         timed = ("/usr/bin/time", "-o", self.usage, "-f", "%U %S %M")
@@ -83,7 +83,7 @@ class Pipeline:
 class Graphtap(Contender):
     """With default settings."""
 
-    def __init__(self, label: str, source: Source, target: Target, where: str | None = None) -> None:
+    def __init__(self, label: str, source: Source, target: Target, where: str | None = None, url: str = "") -> None:
         super().__init__(label, source, target)
         self.where = where
         deployments = range(1, source.layout.deployments + 1)
@@ -98,9 +98,8 @@ class Graphtap(Contender):
             if where
         }
         sinks = {f"copy{n}": {"from": f"some{n}" if where else f"pools{n}", **target.sink(n)} for n in deployments}
-        self.pipeline = Pipeline(
-            target, source.database, {"sources": sources, "transforms": transforms, "sinks": sinks}
-        )
+        definition = {"sources": sources, "transforms": transforms, "sinks": sinks}
+        self.pipeline = Pipeline(target, url or source.database.url, definition)
 
     def load(self) -> Cost:
         return self.pipeline.run("run", "--once")
@@ -122,7 +121,7 @@ class Graphtap(Contender):
 
 def publish(source: Source) -> None:
     if not source.database.value("select exists (select from pg_publication where pubname = 'peers')"):
-        source.database.run("create publication peers for table sgd1.pool, subgraphs.head")
+        source.database.run(f"create publication peers for table {', '.join(source.layout.all_tables())}, subgraphs.head")
 
 
 def create_slot(source: Source, name: str) -> None:
@@ -133,15 +132,16 @@ def create_slot(source: Source, name: str) -> None:
 class BuiltIn(Contender):
     """Postgres's logical replication, in binary, into a table whose only index is its vid key."""
 
-    def __init__(self, label: str, source: Source, lab: Lab) -> None:
+    def __init__(self, label: str, source: Source, lab: Lab, url: str = "") -> None:
+        self.url = url or source.database.url
         self.tables = Tables(lab, progress="subgraphs.head", history=True)
         super().__init__(label, source, self.tables)
         self.database = self.tables.database
         publish(source)
         columns = """select string_agg(format('%%I %%s', attname, atttypid::regtype), ', ' order by attnum)
                      from pg_attribute where attrelid = %s::regclass and attnum > 0"""
-        for table, key in (("sgd1.pool", "vid"), ("subgraphs.head", "id")):
-            self.database.run(f"create schema {table.partition('.')[0]}")
+        for table, key in {**dict.fromkeys(source.layout.all_tables(), "vid"), "subgraphs.head": "id"}.items():
+            self.database.run(f"create schema if not exists {table.partition('.')[0]}")
             self.database.run(f"create table {table} ({source.database.value(columns, table)}, primary key ({key}))")
 
     def wait_for_states(self, states: str) -> None:
@@ -154,8 +154,8 @@ class BuiltIn(Contender):
 
     def load(self) -> Cost:
         start = time.perf_counter()
-        url = self.source.database.url
-        self.database.run(f"create subscription {self.name} connection '{url}' publication peers with (binary = true)")
+        subscription = f"{self.name} connection '{self.url}' publication peers"
+        self.database.run(f"create subscription {subscription} with (binary = true)")
         self.wait_for_states("fsr")
         cost = Cost(time.perf_counter() - start)
         # A table becomes ready only when the log moves on.

@@ -61,7 +61,7 @@ def indexing(lab: Lab, options: Options) -> Iterator[Section]:
         target = Tables(lab)
         source = {"type": "subgraph_entity", "name": "*", "subgraphs": [{"name": "bench"}]}
         definition = {"sources": {"everything": source}, "sinks": {"copy": {"from": "everything", **target.sink(1)}}}
-        pipeline = Pipeline(target, node.database, definition)
+        pipeline = Pipeline(target, node.database.url, definition)
         pipeline.run("run", "--once")
         with pipeline.running() as process:
             measure("with graphtap")

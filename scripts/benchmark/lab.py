@@ -184,6 +184,9 @@ class Database:
     def value(self, sql: str, *params: object) -> Any:
         return self.row(sql, *params)[0]
 
+    def wal_position(self) -> int:
+        return int(self.value("select pg_current_wal_insert_lsn() - '0/0'"))
+
     def close(self) -> None:
         self.connection.close()
 

@@ -1,5 +1,6 @@
 """A database with graph-node's own tables, filled by bulk SQL in its pattern."""
 
+import itertools
 import re
 import string
 from collections.abc import Iterable
@@ -40,9 +41,17 @@ class Layout:
     tables: int = 1
     """In each deployment."""
     all_indexes: bool = True
+    first_table: int | None = None
+    """Its entities, if it has more than the others."""
+    idle: int = 0
+    """How many of the deployments get no blocks."""
+
+    def rows(self, table: str) -> int:
+        return self.first_table if self.first_table and table == "pool" else self.entities
 
     def table_names(self) -> list[str]:
-        return ["pool"] + [f"pool_{letter}" for letter in string.ascii_lowercase[: self.tables - 1]]
+        suffixes = map("".join, itertools.product(string.ascii_lowercase, repeat=2))
+        return ["pool"] + [f"pool_{suffix}" for suffix in itertools.islice(suffixes, self.tables - 1)]
 
     def all_tables(self) -> list[str]:
         return [f"sgd{n}.{table}" for n in range(1, self.deployments + 1) for table in self.table_names()]
@@ -51,11 +60,11 @@ class Layout:
 class Source:
     """Its own server, so that no contender reads another's log."""
 
-    def __init__(self, lab: Lab, layout: Layout) -> None:
+    def __init__(self, lab: Lab, layout: Layout, *settings: str) -> None:
         self.layout = layout
-        self.server = Postgres(lab)
+        self.server = Postgres(lab, *settings)
         self.database = self.server.database("graph")
-        self.head = (layout.entities + 999) // 1000
+        self.head = (layout.rows("pool") + 999) // 1000
         self.first_update = self.head + 1
         self.digests: dict[tuple[str, str], tuple[object, ...]] = {}
 
@@ -75,7 +84,8 @@ class Source:
             run(f"create schema sgd{deployment}")
             run(REGISTER.format(id=deployment, schema=schema))
             for table in tables:
-                for statement in (create, f"call bench.create_entities('sgdN.pool', {self.layout.entities})", *indexes):
+                fill = f"call bench.create_entities('sgdN.pool', {self.layout.rows(table)})"
+                for statement in (create, fill, *indexes):
                     run(statement.replace("sgdN", f"sgd{deployment}").replace("pool", table))
             run(f"call bench.move_head({deployment}, {self.head})")
         run("vacuum analyze")
@@ -83,7 +93,7 @@ class Source:
     def block_sql(self, per_block: int, block: str) -> Iterable[str]:
         """One transaction for each deployment, without its COMMIT."""
         run = f"{self.layout.entities}, {self.first_update}, {per_block}, {block}"
-        for n in range(1, self.layout.deployments + 1):
+        for n in range(1, self.layout.deployments - self.layout.idle + 1):
             updates = (f"call bench.update_entities('sgd{n}.{table}', {run});" for table in self.layout.table_names())
             yield f"{''.join(updates)} call bench.move_head({n}, {block});"
 
@@ -118,9 +128,6 @@ class Source:
 
     def updates(self) -> int:
         return int(self.database.value("select count(*) from sgd1.pool where vid >= %s", self.first_update << 32))
-
-    def wal_position(self) -> int:
-        return int(self.database.value("select pg_current_wal_insert_lsn() - '0/0'"))
 
     def expect_table(self, table: str, where: str, found: tuple[object, ...]) -> None:
         if (table, where) not in self.digests:

@@ -62,13 +62,14 @@ class Tables(Target):
     def sink(self, deployment: int) -> dict[str, object]:
         return {"type": "postgres", "schema": f"sgd{deployment}", "table": "{entity}", "secret_name": "SINK"}
 
-    def block(self) -> int | None:
-        block: int | None = self.database.value(f"select min(block_number) from {self.progress}")
+    def block(self, idle: int = 0) -> int | None:
+        """The lowest, but for those of the idle deployments."""
+        block: int | None = self.database.value(f"select block_number from {self.progress} order by 1 offset {idle}")
         return block
 
     def check(self, source: Source, where: str = "true") -> None:
-        if self.block() != source.head:
-            raise Failure(f"the sink is at block {self.block()}, and the source at {source.head}")
+        if (block := self.block(source.layout.idle)) != source.head:
+            raise Failure(f"the sink is at block {block}, and the source at {source.head}")
         rows = where if self.history else f"upper_inf(block_range) and {where}"
         for table in source.layout.all_tables():
             source.expect_table(table, rows, digest(self.database, table))

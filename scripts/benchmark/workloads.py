@@ -137,9 +137,10 @@ def backlog(
     wal, per_update = Section("WAL written for that backlog"), "bytes per update"
 
     def write(source: Source) -> None:
-        start = source.wal_position()
+        start = source.database.wal_position()
         source.write_backlog(updates, per_block)
-        wal.add("with graphtap" if source is ours else "without", per_update, (source.wal_position() - start) / updates)
+        written = source.database.wal_position() - start
+        wal.add("with graphtap" if source is ours else "without", per_update, written / updates)
 
     each({contender.source for contender in into_postgres + into_kafka + into_others + reorged}, write)
     wal.compare("with graphtap", "without", per_update)

@@ -1,10 +1,10 @@
 //! Reads what a range of blocks did, from the tables and in one snapshot.
 
+use futures_util::future::join;
 use tokio_postgres::Client;
 
-use super::head;
 use super::relation::Relation;
-use super::transaction::{begin, copy_and_end, end};
+use super::transaction::{begin, copy_and_end, end, prepare};
 use crate::interpret::VersionEvent;
 use crate::model::{Block, Result};
 use crate::source::{BlockRangeRead, BlockRangeRequest, BlockRangeTable};
@@ -20,22 +20,24 @@ pub async fn read(client: &Client, request: &BlockRangeRequest) -> Result<BlockR
         .iter()
         .map(|part| Relation::of(&request.deployment, part.table));
     let relations = relations.collect::<Result<Vec<_>>>()?;
-    begin(client, &relations.iter().collect::<Vec<_>>(), "").await?;
-    let state = head::require(client, &request.deployment).await?;
-    if !state.can_read_as_of(request.after) || state.head.as_ref().is_none_or(|h| h.block < through)
-    {
-        end(client).await?;
-        return Ok(BlockRangeRead::Refused(state));
-    }
     let (mut parts, mut all_selects) = (Vec::new(), Vec::new());
     for (part, relation) in request.tables.iter().zip(&relations) {
         all_selects.extend(selects(relation, part.net, after, through));
         parts.resize(all_selects.len(), *part);
     }
+    let relations = Vec::from_iter(&relations);
+    let state = begin(client, &request.deployment, &relations, "");
+    let (state, statements) = join(state, prepare(client, &all_selects)).await;
+    let (state, statements) = (state?, statements?);
+    if !state.can_read_as_of(request.after) || state.head.as_ref().is_none_or(|h| h.block < through)
+    {
+        end(client).await?;
+        return Ok(BlockRangeRead::Refused(state));
+    }
 
     let splittable = through - after > 1;
     let (mut events, mut could_sort) = (Sorter::default(), true);
-    let is_whole = copy_and_end(client, &all_selects, splittable, |index, version| {
+    let is_whole = copy_and_end(client, &statements, splittable, |index, version| {
         let BlockRangeTable { table, net } = parts[index];
         let pushed = version
             .events_within(table, after, through)

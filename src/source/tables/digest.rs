@@ -2,9 +2,9 @@
 
 use std::ops::RangeInclusive;
 
+use futures_util::future::join3;
 use tokio_postgres::Client;
 
-use super::head;
 use super::relation::{Relation, wanted};
 use super::transaction::{begin, end};
 use crate::database::{classify, column, digest_of, ident, literal};
@@ -91,9 +91,15 @@ async fn ask<T: tokio_postgres::types::FromSqlOwned>(
     relation: &Relation<'_>,
     sql: &str,
 ) -> Result<(Option<T>, SourceState)> {
-    begin(client, &[relation], "set local enable_sort = off;").await?;
-    let state = head::require(client, deployment).await?;
-    let row = client.query_typed(sql, &[]).await.map_err(classify)?.pop();
-    end(client).await?;
+    let relations = [relation];
+    let state = begin(
+        client,
+        deployment,
+        &relations,
+        "set local enable_sort = off;",
+    );
+    let (state, rows, ended) = join3(state, client.query_typed(sql, &[]), end(client)).await;
+    let (state, row) = (state?, rows.map_err(classify)?.pop());
+    ended?;
     Ok((row.map_or(Ok(None), |row| column(&row, 0))?, state))
 }

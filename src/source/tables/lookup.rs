@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use futures_util::future::join;
 use tokio_postgres::Client;
 
-use super::head;
 use super::relation::{Relation, malformed};
-use super::transaction::{begin, copy_and_end};
+use super::transaction::{begin, copy_and_end, prepare};
 use crate::database::literal;
 use crate::model::{Deployment, Error, Result, Row, Value, Xid};
 use crate::source::{Ending, Found, SourceState};
@@ -37,11 +37,16 @@ pub async fn still_live(
             values.collect::<Result<Vec<_>>>()?.join(", ")
         ));
     }
-    begin(client, &relations.iter().collect::<Vec<_>>(), "").await?;
-    let state = head::require(client, deployment).await?;
+    let relations = Vec::from_iter(&relations);
+    let (state, statements) = join(
+        begin(client, deployment, &relations, ""),
+        prepare(client, &selects),
+    )
+    .await;
+    let (state, statements) = (state?, statements?);
     let (tables, mut found) = (Vec::from_iter(asked.into_keys()), Vec::new());
     let mut bytes = 0;
-    let is_whole = copy_and_end(client, &selects, false, |index, mut version| {
+    let is_whole = copy_and_end(client, &statements, false, |index, mut version| {
         if endings.len() > 1 {
             bytes += version.fields.encoded().len();
         }

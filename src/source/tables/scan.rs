@@ -1,11 +1,13 @@
 //! Reads whole tables as of a block, in chunks of a few megabytes, each in a short transaction.
 
+use futures_util::future::join3;
 use tokio::sync::mpsc;
-use tokio_postgres::Client;
+use tokio_postgres::types::Type;
+use tokio_postgres::{Client, Statement};
 
 use super::head;
 use super::relation::{Relation, wanted};
-use super::transaction::{begin, copy_and_end};
+use super::transaction::{begin, copy_and_end, prepare};
 use crate::database::{classify, column};
 use crate::interpret::Version;
 use crate::model::{Error, Result, ScanCursor};
@@ -31,6 +33,7 @@ pub async fn scan(
             index,
             part,
             relation: Relation::of(&scan.deployment, part.table)?,
+            statements: Vec::new(),
             vids: None,
             rows: fixed_rows.unwrap_or(FIRST_CHUNK_ROWS),
         };
@@ -60,6 +63,8 @@ struct TableReader<'a> {
     index: usize,
     part: &'a ScanTable,
     relation: Relation<'a>,
+    /// The copy, once it is prepared.
+    statements: Vec<Statement>,
     /// The lowest and highest at the first chunk. Whatever is written later comes through the log.
     vids: Option<(i64, i64)>,
     /// How many rows of the table the next chunk covers, wanted or not.
@@ -75,38 +80,52 @@ impl TableReader<'_> {
             let state = head::require(client, &scan.deployment).await?;
             return Ok((self.chunk(Vec::new(), None, state), 0));
         }
-        begin(client, &[&self.relation], "set local enable_sort = off;").await?;
-        let state = head::require(client, &scan.deployment).await?;
-        let sql = format!(
-            "select coalesce(min(vid), 0), coalesce(max(vid), 0),
-                    (select vid from {0} where vid >= '{from}'::int8 order by vid offset {1} limit 1)
-               from {0}",
+        // The chunk's bounds reach the copy as settings, so that one round trip takes it all.
+        // `is true` hides the condition from the indexes, so that the primary key drives the read.
+        if self.statements.is_empty() {
+            let select = format!(
+                "{} where vid between current_setting('graphtap.first')::int8
+                                  and current_setting('graphtap.last')::int8
+                      and ({}) is true order by vid",
+                self.relation.select(usize::MAX),
+                wanted(&self.relation, self.part, scan.block),
+            );
+            self.statements = prepare(client, &[select]).await?;
+        }
+        let bounds = format!(
+            "select low, high, next, set_config('graphtap.first', $1::text, true),
+                    set_config('graphtap.last', least(next - 1, coalesce($2, high))::text, true)
+               from (select coalesce(min(vid), 0), coalesce(max(vid), 0),
+                            (select vid from {0} where vid >= $1 order by vid offset {1} limit 1)
+                       from {0}) found (low, high, next)",
             self.relation.name, self.rows
         );
-        let row = client.query_typed_one(&sql, &[]).await.map_err(classify)?;
-        let (_, last) = *self
-            .vids
-            .get_or_insert((column(&row, 0)?, column(&row, 1)?));
-        let mut next = column::<Option<i64>>(&row, 2)?.filter(|next| *next <= last);
-        // `is true` hides the condition from the indexes, so that the primary key drives the read.
-        let select = format!(
-            "{} where vid between '{from}'::int8 and '{}'::int8 and ({}) is true order by vid",
-            self.relation.select(usize::MAX),
-            next.map_or(last, |next| next - 1),
-            wanted(&self.relation, self.part, scan.block),
-        );
+        let highest = self.vids.map(|(_, highest)| highest);
+        let parameters = [(&from as _, Type::INT8), (&highest as _, Type::INT8)];
 
         let (mut versions, mut bytes, mut is_cut) = (Vec::new(), 0, false);
         let splittable = self.rows > 1;
-        let is_whole = copy_and_end(client, &[select], splittable, |_, version| {
+        let relations = [&self.relation];
+        let state = begin(
+            client,
+            &scan.deployment,
+            &relations,
+            "set local enable_sort = off;",
+        );
+        let copy = copy_and_end(client, &self.statements, splittable, |_, version| {
             is_cut = bytes > MOST_CHUNK_BYTES;
             if !is_cut {
                 bytes += size_of::<Version>() + version.fields.encoded().len();
                 versions.push(version.as_of(scan.block));
             }
             Ok(())
-        })
-        .await?;
+        });
+        let (state, bounds, is_whole) =
+            join3(state, client.query_typed_one(&bounds, &parameters), copy).await;
+        let (state, bounds, is_whole) = (state?, bounds.map_err(classify)?, is_whole?);
+        let vids = (column(&bounds, 0)?, column(&bounds, 1)?);
+        let (_, last) = *self.vids.get_or_insert(vids);
+        let mut next = column::<Option<i64>>(&bounds, 2)?.filter(|next| *next <= last);
         if !is_whole && !splittable {
             return Err(Error::transient(
                 "the source cancelled a read of its tables",

@@ -1,28 +1,44 @@
 //! Transactions that read entity tables without holding up graph-node.
+//!
+//! A statement is sent when its future is first polled, so futures that are joined take one round
+//! trip together, and run in their order.
 
 use std::pin::pin;
 
-use futures_util::future::{join_all, maybe_done};
+use futures_util::future::{join, join_all, maybe_done};
 use futures_util::{TryStreamExt, poll};
 use tokio_postgres::error::SqlState;
-use tokio_postgres::{Client, CopyOutStream};
+use tokio_postgres::{Client, CopyOutStream, Statement};
 
+use super::head;
 use super::relation::{Relation, parse};
 use crate::database::classify;
 use crate::interpret::Version;
-use crate::model::{Error, Result};
+use crate::model::{Deployment, Error, Result};
+use crate::source::SourceState;
 
 /// How long a read that could be split may keep its tables locked.
 const SPLITTABLE: &str = "set local statement_timeout = '5s'";
 
+/// Begins a transaction, and returns the deployment's state in its snapshot.
+pub(super) async fn begin(
+    client: &Client,
+    deployment: &Deployment,
+    relations: &[&Relation<'_>],
+    settings: &str,
+) -> Result<SourceState> {
+    let (locked, state) = join(
+        lock(client, relations, settings),
+        head::require(client, deployment),
+    )
+    .await;
+    locked.and(state)
+}
+
 /// Locks before the snapshot is taken: a snapshot older than a prune rebuild would see only part of
 /// the new table. The lock timeout is below the deadlock timeout, so graph-node is never the victim,
 /// and Postgres ends the transaction itself should graphtap stall in it.
-pub(super) async fn begin(
-    client: &Client,
-    relations: &[&Relation<'_>],
-    settings: &str,
-) -> Result<()> {
+async fn lock(client: &Client, relations: &[&Relation<'_>], settings: &str) -> Result<()> {
     let names: Vec<&str> = relations
         .iter()
         .map(|relation| relation.name.as_str())
@@ -50,25 +66,29 @@ pub(super) async fn end(client: &Client) -> Result<()> {
     client.batch_execute("rollback").await.map_err(classify)
 }
 
-/// Hands each version that the selects give to `take`, with its select's index, and ends the
+/// The statements that copy what these selects give. Preparing them touches no table.
+pub(super) async fn prepare(client: &Client, selects: &[String]) -> Result<Vec<Statement>> {
+    let prepare = async |select| {
+        let sql = format!("copy ({select}) to stdout (format binary)");
+        client.prepare(&sql).await.map_err(classify)
+    };
+    join_all(selects.iter().map(prepare))
+        .await
+        .into_iter()
+        .collect()
+}
+
+/// Hands each version that the statements give to `take`, with its statement's index, and ends the
 /// transaction. Returns false if a statement was cancelled, as a `splittable` one is when it is slow.
 ///
 /// All the statements are sent at once. That saves round trips, and on a slow network the server
 /// does not sit idle in the transaction while its last rows are on their way.
 pub(super) async fn copy_and_end(
     client: &Client,
-    selects: &[String],
+    statements: &[Statement],
     splittable: bool,
     mut take: impl FnMut(usize, Version) -> Result<()>,
 ) -> Result<bool> {
-    let prepare = async |select| {
-        let sql = format!("copy ({select}) to stdout (format binary)");
-        client.prepare(&sql).await.map_err(classify)
-    };
-    let statements = join_all(selects.iter().map(prepare)).await;
-    let statements = statements.into_iter().collect::<Result<Vec<_>>>()?;
-
-    // A statement is sent when its future is first polled.
     let mut limit = pin!(maybe_done(client.batch_execute(if splittable {
         SPLITTABLE
     } else {
@@ -76,7 +96,7 @@ pub(super) async fn copy_and_end(
     })));
     let _ = poll!(&mut limit);
     let mut copies = Vec::new();
-    for statement in &statements {
+    for statement in statements {
         let mut copy = Box::pin(maybe_done(client.copy_out(statement)));
         let _ = poll!(&mut copy);
         copies.push(copy);

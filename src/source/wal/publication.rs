@@ -7,6 +7,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::fmt;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use futures_util::future::join_all;
 use tokio_postgres::Row;
 use tokio_postgres::error::SqlState;
 use tokio_postgres::types::ToSql;
@@ -37,6 +38,10 @@ const SIGNATURE_KEY: &str = "concat_ws(' ', 'signature', $1, t.schema_name, t.ta
 const REWRITE_KEY: &str = "rewrite ";
 const OR_UPDATE: &str =
     "on conflict (pipeline, destination) do update set checkpoint = excluded.checkpoint";
+
+/// So many tables' transactions are sent in one round trip. Each may wait a moment for its lock,
+/// and meanwhile holds up the connection.
+const MENDED_AT_ONCE: usize = 4;
 
 /// A table, by schema and name.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -248,28 +253,34 @@ impl Publication<'_> {
     /// Returns whether it changed anything.
     async fn mend(&self, inspections: &[Inspection]) -> Result<bool> {
         let mut changed = false;
-        for found in inspections {
-            let table = &found.table;
-            match (&found.condition, &found.unrecorded) {
-                (Condition::Carried(_), None) => continue,
-                (Condition::Carried(_), Some(signature)) => {
-                    let sql = self.record_sql(table, &literal(signature));
-                    self.db.execute(&sql).await?;
-                }
-                (Condition::Untapped, _) => self.tap_one(table, "").await?,
-                (Condition::Rewritten, _) => {
-                    tracing::warn!("a column of {table} was altered, which the WAL does not show");
-                    let key = literal(&format!("{REWRITE_KEY}{}", table.schema));
-                    let record = format!(
-                        "insert into graphtap.positions values ({}, {key}, gen_random_uuid()) {OR_UPDATE}",
-                        literal(self.pipeline)
-                    );
-                    self.tap_one(table, &record).await?;
-                }
+        for some in inspections.chunks(MENDED_AT_ONCE) {
+            for mended in join_all(some.iter().map(|found| self.mend_one(found))).await {
+                changed |= mended?;
             }
-            changed = true;
         }
         Ok(changed)
+    }
+
+    async fn mend_one(&self, found: &Inspection) -> Result<bool> {
+        let table = &found.table;
+        match (&found.condition, &found.unrecorded) {
+            (Condition::Carried(_), None) => return Ok(false),
+            (Condition::Carried(_), Some(signature)) => {
+                let sql = self.record_sql(table, &literal(signature));
+                self.db.execute(&sql).await?;
+            }
+            (Condition::Untapped, _) => self.tap_one(table, "").await?,
+            (Condition::Rewritten, _) => {
+                tracing::warn!("a column of {table} was altered, which the WAL does not show");
+                let key = literal(&format!("{REWRITE_KEY}{}", table.schema));
+                let record = format!(
+                    "insert into graphtap.positions values ({}, {key}, gen_random_uuid()) {OR_UPDATE}",
+                    literal(self.pipeline)
+                );
+                self.tap_one(table, &record).await?;
+            }
+        }
+        Ok(true)
     }
 
     /// The signature is taken under the table's lock, so no write falls between it and the tap.
