@@ -10,7 +10,7 @@ use crate::support::*;
 fn verify_gives_a_verdict_between_frequent_reorgs() {
     for confirmations in [0, 10] {
         let w = World::new();
-        w.subgraph.bulk("account", 400);
+        w.subgraph.bulk("account", 2000);
         w.subgraph.skip_to(20);
         let keys = format!("subgraphs: [{{name: demo}}], confirmations: {confirmations}");
         let tap = w.tap(&mirror_of(&keys, &["account"], &[]));
@@ -22,7 +22,7 @@ fn verify_gives_a_verdict_between_frequent_reorgs() {
                 while !stop.load(Ordering::Relaxed) {
                     (0..4).for_each(|_| _ = w.subgraph.block(&[set("account", "busy")]));
                     w.subgraph.revert(2);
-                    std::thread::sleep(std::time::Duration::from_millis(60));
+                    std::thread::sleep(std::time::Duration::from_millis(30));
                 }
             });
             let verdicts = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {

@@ -1,6 +1,6 @@
 //! Which of two rows wins, when writes repeat or come late.
 
-use super::{Setup, TABLE};
+use super::{SINK, Setup, TABLE};
 use crate::support::*;
 
 #[test]
@@ -28,19 +28,32 @@ fn an_insert_that_repeats_another_is_stored() {
     s.clickhouse.run(&format!(
         "{TABLE} SETTINGS non_replicated_deduplication_window = 100"
     ));
-    s.tap.once().succeeds();
+    // A sink that is away keeps the WAL, so that the block is repeated and not reloaded.
+    let away = Proxy::to(s.w.postgres.port);
+    let tap = s.tap.clone().secret("SINK", &s.w.sink.url_via(&away));
+    tap.edit(&format!(
+        "{}\n  away: {{type: postgres, from: account, schema: public, table: account, secret_name: SINK}}",
+        pipeline_to(SINK, &["account"], &[]).trim_end()
+    ));
+    tap.once().succeeds();
+    away.refuse();
     s.clickhouse
         .run("CREATE TABLE DB.saved ENGINE = Log AS SELECT * FROM DB.graphtap_checkpoints FINAL");
     s.w.subgraph.block(&[set("account", "a").with("name", "x")]);
-    s.tap.once().succeeds();
+    let deliver = || {
+        let mut run = tap.run();
+        run.until("the row is right", || s.is_exact());
+        assert!(!run.terminate().stderr.contains("loading"));
+    };
+    deliver();
     s.clickhouse.run(
         "INSERT INTO DB.account SELECT * REPLACE ('y' AS name) FROM DB.account WHERE id = 'a'",
     );
     s.clickhouse.run("TRUNCATE TABLE DB.graphtap_checkpoints");
     s.clickhouse
         .run("INSERT INTO DB.graphtap_checkpoints SELECT * FROM DB.saved");
-    s.tap.once().succeeds();
-    s.assert_exact();
+    assert!(!s.is_exact());
+    deliver();
 }
 
 #[test]
