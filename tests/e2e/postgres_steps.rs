@@ -230,6 +230,42 @@ fn a_table_serves_while_it_reloads_and_only_differences_are_written() {
 }
 
 #[test]
+fn a_first_load_keeps_its_key_until_it_is_large_and_resumes_on_either_side() {
+    let (_postgres, db) = sink_database();
+    let has_key = || db.has("pg_index where indrelid = 'note'::regclass");
+    let ids = Vec::from_iter((0..10_010).map(|n| format!("n{n}")));
+    let rows = Vec::from_iter((1..).zip(ids.iter().map(String::as_str)));
+    let mut writer = Writer::start(&db, "p");
+    writer.begin(false);
+    for (rows, keyed) in [(&rows[..5], true), (&rows[5..], false)] {
+        writer.write(Stage::Copy, rows);
+        writer.commit().unwrap();
+        assert_eq!(has_key(), keyed);
+        writer = Writer::start(&db, "p");
+        assert!(writer.begin(true));
+    }
+    writer.end_copy();
+    writer.finish();
+    assert!(has_key());
+    assert_eq!(db.count("note"), rows.len());
+}
+
+#[test]
+fn a_load_never_drops_a_key_that_another_pipeline_has_come_to_use() {
+    let (_postgres, db) = sink_database();
+    let mut first = Writer::start(&db, "first");
+    first.begin(false);
+    first.write(Stage::Copy, &[(1, "a"), (2, "stale")]);
+    first.commit().unwrap();
+    drop(first);
+    Writer::start(&db, "second").load(&[(7, "a")]);
+    let mut first = Writer::start(&db, "first");
+    assert!(!first.begin(true));
+    first.load(&[(3, "a"), (4, "a")]);
+    assert_eq!(notes(&db), "a4 a7");
+}
+
+#[test]
 fn a_pipeline_joins_a_table_during_its_first_load() {
     let (_postgres, db) = sink_database();
     let mut first = Writer::start(&db, "first");

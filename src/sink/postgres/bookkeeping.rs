@@ -3,6 +3,7 @@
 use std::sync::{Arc, LazyLock};
 
 use serde::{Deserialize, Serialize};
+use tokio_postgres::Row;
 use tokio_postgres::error::SqlState;
 
 use super::catalog;
@@ -281,25 +282,24 @@ struct FeedRow {
     unwatched_since: Option<String>,
 }
 
-const ROUTES: [(&str, LoadPath); 3] = [
+const ROUTES: [(&str, LoadPath); 4] = [
     ("staging", LoadPath::Staged),
+    ("keyed", LoadPath::Keyed),
     ("keyless", LoadPath::Keyless),
     ("direct", LoadPath::Direct),
 ];
 
-/// The registrations whose `column` is `value`, and whose table still has its name.
-pub async fn registrations(
-    session: &mut Session,
-    column: &str,
-    value: &str,
-) -> Result<Vec<Registration>> {
+/// For the registrations whose `column` is `value`, and whose table still has its name.
+pub fn registrations_request(column: &str, value: &str) -> Request {
     let sql = format!(
         "select coalesce(json_agg(f), '[]')::text from graphtap.feeds f
          where {column} = $1 and relation = to_regclass(target)"
     );
-    let rows: Vec<FeedRow> = session
-        .json([Request::reused(sql, [Param::text(value)])])
-        .await?;
+    Request::reused(sql, [Param::text(value)])
+}
+
+pub fn registrations(session: &Session, reply: &[Row]) -> Result<Vec<Registration>> {
+    let rows: Vec<FeedRow> = session.parse(reply)?;
     let registration = |row: FeedRow| {
         if row.format != FORMAT {
             let cause = format!(

@@ -3,6 +3,7 @@
 use std::sync::{Arc, LazyLock};
 
 use serde::Deserialize;
+use tokio_postgres::Row;
 
 use super::guard::{BINDS_ROLE, IS_CHILD, Part, SIGNATURE};
 use super::request::{Param, Request};
@@ -199,11 +200,25 @@ pub async fn exists(session: &mut Session, schema: &str, table: &str) -> Result<
 
 /// The table, without its registrations.
 pub async fn describe(session: &mut Session, schema: &str, table: &str) -> Result<Option<Table>> {
-    let requests = [
+    let reply = session.read(requests(schema, table)).await?;
+    described(session, schema, table, &reply).await
+}
+
+pub fn requests(schema: &str, table: &str) -> Vec<Request> {
+    vec![
         Request::reused(NAME_TABLE, [schema, table].map(Param::text)),
         Request::reused(DESCRIBE.clone(), []),
-    ];
-    let Some(found) = session.json::<Option<Description>>(requests).await? else {
+    ]
+}
+
+/// From the reply to the last of the [`requests`].
+pub async fn described(
+    session: &mut Session,
+    schema: &str,
+    table: &str,
+    reply: &[Row],
+) -> Result<Option<Table>> {
+    let Some(found) = session.parse::<Option<Description>>(reply)? else {
         return Ok(None);
     };
     if !found.is_table {

@@ -168,7 +168,7 @@ pub async fn create(session: &mut Session, feed: &Feed, overrides: &Overrides) -
     let time = hypertable::of(feed).map(|table| &table.time_column);
     let key = key_with(&names(&feed.shape, &feed.key()), time);
     let create = format!("create table {name} ({columns}, primary key ({key}))");
-    session.run(create).await?;
+    session.change(Request::once(create, [])).await?;
     if let Some(conversion) = conversion(session, feed, overrides).await? {
         session.run(conversion).await?;
     }

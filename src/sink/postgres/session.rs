@@ -290,29 +290,35 @@ impl Session {
         Ok(())
     }
 
-    /// The rows of the last request. All take one round trip, in the open transaction or their own.
+    /// The rows of the last request.
     pub async fn read(&mut self, requests: impl IntoIterator<Item = Request>) -> Result<Vec<Row>> {
         let requests = Vec::from_iter(requests);
+        Ok(self.read_each(requests).await?.pop().unwrap_or_default())
+    }
+
+    /// The rows of each request. All take one round trip, in the open transaction or their own.
+    pub async fn read_each(&mut self, requests: Vec<Request>) -> Result<Vec<Vec<Row>>> {
         for request in &requests {
             self.make_ready(request).await?;
         }
-        let alone = self.begin(false).await?;
+        let (alone, asked) = (self.begin(false).await?, requests.len());
         for request in requests {
             self.push_request(request).await?;
         }
-        let mut replies = self.queued.len();
+        let replies = self.queued.len();
         if alone {
             self.end("commit").await?;
         }
         let mut rows = Vec::new();
-        while replies > 0 {
+        for _ in 0..replies {
             match self.wait_for_oldest().await {
-                Ok(reply) => (rows, replies) = (reply, replies - 1),
+                Ok(reply) => rows.push(reply),
                 Err(error) if alone => return self.rollback().await.and(Err(error)),
                 Err(error) => return Err(error),
             }
         }
-        self.drain().await.map(|()| rows)
+        self.drain().await?;
+        Ok(rows.split_off(replies.saturating_sub(asked)))
     }
 
     /// The first value of the last request, which is JSON as text. No row is `null`.
@@ -321,6 +327,11 @@ impl Session {
         requests: impl IntoIterator<Item = Request>,
     ) -> Result<T> {
         let rows = self.read(requests).await?;
+        self.parse(&rows)
+    }
+
+    /// The same, of rows that have been read.
+    pub fn parse<T: DeserializeOwned>(&self, rows: &[Row]) -> Result<T> {
         let text = rows.first().map(|row| column::<Option<&str>>(row, 0));
         let text = text.transpose()?.flatten().unwrap_or("null");
         serde_json::from_str(text)

@@ -30,6 +30,8 @@ pub struct PostgresStore {
     session: Session,
     context: Context,
     claimed: bool,
+    /// Whether `graphtap.feeds` has been found to exist.
+    has_feeds: bool,
     guard: Guard,
     /// The tables that have been found to belong to no one else.
     permitted: HashSet<String>,
@@ -47,6 +49,7 @@ impl PostgresStore {
             session,
             context: context.clone(),
             claimed: false,
+            has_feeds: false,
             guard: Guard::default(),
             permitted: HashSet::new(),
             resolved: HashMap::new(),
@@ -133,8 +136,9 @@ impl Bookkeeping for PostgresStore {
     }
 
     async fn registration(&mut self, feed: &FeedId) -> Result<Option<Registration>> {
-        let found = bookkeeping::registrations(self.session.at(PLACE), "feed", &feed.0).await;
-        Ok(found?.pop())
+        let request = bookkeeping::registrations_request("feed", &feed.0);
+        let reply = self.session.at(PLACE).read([request]).await?;
+        Ok(bookkeeping::registrations(&self.session, &reply)?.pop())
     }
 
     async fn register(&mut self, registration: &Registration) -> Result<()> {
@@ -190,7 +194,7 @@ impl Tables for PostgresStore {
     }
 
     async fn describe(&mut self, feed: &Feed) -> Result<Option<Table>> {
-        let (options, claimed) = (options(feed)?, self.claimed);
+        let options = options(feed)?;
         let session = self.session.at(place(feed));
         ddl::check_names(feed)?;
         if !self.permitted.contains(&feed.target) {
@@ -198,12 +202,23 @@ impl Tables for PostgresStore {
             self.permitted.insert(feed.target.clone());
         }
         hypertable::check_key(feed)?;
-        let mut found = catalog::describe(session, &options.schema, &options.table).await?;
-        if let Some(table) = &mut found
-            && (claimed || bookkeeping::has_table(session, "feeds").await?)
+        self.has_feeds = self.has_feeds || bookkeeping::has_table(session, "feeds").await?;
+        let (schema, table) = (&options.schema, &options.table);
+        let mut requests = catalog::requests(schema, table);
+        if self.has_feeds {
+            requests.insert(
+                0,
+                bookkeeping::registrations_request("target", &table_name(feed)?),
+            );
+        }
+        let mut replies = session.read_each(requests).await?;
+        let reply = replies.pop().unwrap_or_default();
+        let mut found = catalog::described(session, schema, table, &reply).await?;
+        if let Some((table, reply)) = found
+            .as_mut()
+            .zip(replies.first().filter(|_| self.has_feeds))
         {
-            table.registrations =
-                bookkeeping::registrations(session, "target", &table.name).await?;
+            table.registrations = bookkeeping::registrations(session, reply)?;
         }
         Ok(found)
     }

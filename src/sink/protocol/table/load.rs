@@ -4,7 +4,7 @@ use super::description::Dialect;
 use super::registration::{LoadPath, Registration, RunningLoad};
 use super::setup::{alter, problems, register};
 use super::store::{Alteration, Store};
-use super::target::{RowSet, Target};
+use super::target::{RowSet, Target, place};
 use crate::checkpoint::{Checkpoint, FeedRecord, StreamRecord};
 use crate::model::{Column, Error, FeedId, Result, Scalar, Type, digest};
 use crate::sink::{Feed, Keep, Load};
@@ -34,6 +34,8 @@ pub async fn begin<S: Store>(
     let direct = may_load_directly(target) && !store.has_rows(target, RowSet::All).await?;
     let (path, staging) = if direct && !S::Details::LOADS_WITHOUT_KEY {
         (LoadPath::Direct, None)
+    } else if direct && target.key().is_some() {
+        (LoadPath::Keyed, None)
     } else if direct {
         alter(store, target, Alteration::DropKey).await?;
         (LoadPath::Keyless, None)
@@ -76,6 +78,7 @@ pub async fn resumes<S: Store>(
             let file = store.open_staging(&target.feed, false).await?;
             file.is_some() && running.staging.is_none_or(|known| Some(known) == file)
         }
+        LoadPath::Keyed => target.key().is_some() && may_load_directly(target),
         LoadPath::Keyless => target.table.keys.is_empty() && target.table.plain,
         LoadPath::Direct => true,
     })
@@ -118,9 +121,27 @@ pub async fn discard<S: Store>(
     }
 }
 
+/// From [`LoadPath::Keyed`] to [`LoadPath::Keyless`].
+pub async fn drop_key<S: Store>(store: &mut S, target: &mut Target<S::Details>) -> Result<()> {
+    if !may_load_directly(target) {
+        return Err(Error::transient("something now relies on its key").at(place(&target.feed)));
+    }
+    alter(store, target, Alteration::DropKey).await?;
+    take_path(store, target, LoadPath::Keyless).await
+}
+
+async fn take_path<S: Store>(
+    store: &mut S,
+    target: &mut Target<S::Details>,
+    path: LoadPath,
+) -> Result<()> {
+    let change = |own: &mut Registration| own.load.iter_mut().for_each(|load| load.path = path);
+    record(store, target, change).await
+}
+
 /// Builds the key, which the replay needs.
 pub async fn end_copy<S: Store>(store: &mut S, target: &mut Target<S::Details>) -> Result<()> {
-    let Some(mut running) = target.registered()?.load.clone() else {
+    let Some(running) = &target.registered()?.load else {
         return Ok(());
     };
     match running.path {
@@ -128,9 +149,9 @@ pub async fn end_copy<S: Store>(store: &mut S, target: &mut Target<S::Details>) 
         LoadPath::Keyless => {
             let key = target.wanted_key();
             alter(store, target, Alteration::Key(&key)).await?;
-            running.path = LoadPath::Direct;
-            record(store, target, |own| own.load = Some(running)).await
+            take_path(store, target, LoadPath::Direct).await
         }
+        LoadPath::Keyed => take_path(store, target, LoadPath::Direct).await,
         LoadPath::Direct => Ok(()),
     }
 }

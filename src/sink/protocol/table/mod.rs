@@ -17,6 +17,7 @@
 //! [`TableSink`]. Its DDL may commit implicitly: DDL comes only when no change of a block is
 //! uncommitted, and a step that is cut short is repeated or its load started again.
 
+mod copied_keys;
 mod description;
 mod load;
 mod misfits;

@@ -52,7 +52,9 @@ struct StoredIncarnation {
 pub enum LoadPath {
     /// Into a staging table, which gets a key when the copy ends.
     Staged,
-    /// Into the table itself, whose key is dropped while it is copied into.
+    /// Into the table itself, by upserts while the copy is small.
+    Keyed,
+    /// The same copy once it is large, for the rest of which the key is dropped.
     Keyless,
     /// Into the table itself, which has its key or has it back.
     Direct,

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 
+use super::copied_keys::CopiedKeys;
 use super::description::Dialect;
 use super::progress::{self, ProgressRows};
 use super::reader::Reader;
@@ -41,6 +42,7 @@ pub struct TableSink<S: Store> {
     feeds: HashMap<FeedId, Prepared<S::Details>>,
     /// The feeds that have ever been served.
     relied_on: HashSet<FeedId>,
+    copied_keys: CopiedKeys,
     /// As last written.
     progress: Option<ProgressRows>,
     /// The open transaction has work that may be committed only with a checkpoint.
@@ -59,6 +61,7 @@ impl<S: Store> TableSink<S> {
             fence: Fence::default(),
             feeds: HashMap::new(),
             relied_on: HashSet::new(),
+            copied_keys: CopiedKeys::default(),
             progress: None,
             uncommitted: false,
             filled: Vec::new(),
@@ -129,8 +132,17 @@ impl<S: Store> TableSink<S> {
     }
 
     async fn apply(&mut self, feed: &Arc<Feed>, stage: Stage, changes: &[Change]) -> Result<()> {
-        let path = self.feeds.get(&feed.id).and_then(|prepared| prepared.path);
+        let mut path = self.feeds.get(&feed.id).and_then(|prepared| prepared.path);
+        if (stage, path) == (Stage::Copy, Some(LoadPath::Keyed))
+            && !self.copied_keys.admits(feed, changes)
+        {
+            let mut target = self.lock(feed).await?;
+            load::drop_key(&mut self.db.store, &mut target).await?;
+            self.remember(target)?;
+            path = Some(LoadPath::Keyless);
+        }
         let staged = match (stage, path) {
+            (Stage::Copy, Some(LoadPath::Keyed)) => false,
             (Stage::Copy, Some(path))
                 if path != LoadPath::Direct || !S::Details::LOADS_WITHOUT_KEY =>
             {
@@ -140,7 +152,9 @@ impl<S: Store> TableSink<S> {
             (Stage::Replay, Some(LoadPath::Direct)) => false,
             (Stage::Live, None | Some(LoadPath::Staged)) => false,
             // The table is new, and the load that fills it brings these changes too.
-            (Stage::Live, Some(LoadPath::Keyless | LoadPath::Direct)) => return Ok(()),
+            (Stage::Live, Some(LoadPath::Keyed | LoadPath::Keyless | LoadPath::Direct)) => {
+                return Ok(());
+            }
             (Stage::Copy | Stage::Replay, _) => {
                 return Err(Error::transient("its load is out of step").at(place(feed)));
             }
@@ -246,6 +260,7 @@ impl<S: Store> Sink for TableSink<S> {
             let target = self.target(feed).await?;
             return load::resumes(&mut self.db.store, &target, load).await;
         }
+        self.copied_keys.forget(&feed.id);
         let mut target = self.lock(feed).await?;
         load::begin(&mut self.db.store, &mut target, load).await?;
         self.remember(target)?;
