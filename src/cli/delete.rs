@@ -195,8 +195,8 @@ fn check_reach(registration: &Registration, catalog: &Catalog) -> Result<()> {
         .as_deref()
         .and_then(|json| serde_json::from_str::<Report>(json).ok());
     let destinations = report.into_iter().flat_map(|report| report.destinations);
-    let mut tracks = destinations.flat_map(|destination| destination.streams);
-    tracks.try_for_each(|track| catalog.shards().get(&track.deployment.shard).map(drop))
+    let mut streams = destinations.flat_map(|destination| destination.streams);
+    streams.try_for_each(|stream| catalog.shards().get(&stream.deployment.shard).map(drop))
 }
 
 async fn remove(shard: &Shard) -> Result<Remains> {
