@@ -206,12 +206,15 @@ impl RowSql {
         )
     }
 
-    /// Deletes the rows that `source` moves to another partition, where an upsert would not find them.
+    /// Deletes the rows that an upsert would not find: those that `source` moves to another partition,
+    /// and those with a NULL in the index, which conflicts with nothing.
     pub fn vacate(&self, source: &str) -> Option<String> {
         let (table, same_key) = (&self.table, &self.same_key);
         let moves = (!self.partitioning.is_empty()).then(|| differ(&self.partitioning))?;
+        let placed_by = self.partitioning.iter().map(|c| format!("t.{}", c.name));
+        let has_null = format!("num_nulls({}) > 0", join(placed_by, ", "));
         Some(format!(
-            "delete from {table} t using {source} where {same_key} and {moves}"
+            "delete from {table} t using {source} where {same_key} and ({moves} or {has_null})"
         ))
     }
 

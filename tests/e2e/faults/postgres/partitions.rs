@@ -67,6 +67,22 @@ fn rows_move_in_a_reload_and_under_other_constraints() {
 }
 
 #[test]
+fn a_row_whose_partitioning_column_is_null_is_not_repeated() {
+    let layout = Layout::entity("Note", "note", "fee: Int", "fee integer");
+    let w = World::on(Postgres::start(), layout);
+    let definition =
+        "vid bigint, block_range text, id text, fee integer, _gs_gid text, unique (id, fee)";
+    partition(&w.sink, "note", definition, "fee");
+    let tap = w.tap(&mirror(&["note"], &[]));
+    for _ in 0..2 {
+        w.subgraph.block(&[set("note", "a").null("fee")]);
+        tap.once().succeeds();
+    }
+    assert_eq!(w.sink.column("select id from note"), ["a"]);
+    w.assert_mirrored(&["note"], &[]);
+}
+
+#[test]
 fn a_partitioning_that_cannot_work_is_named() {
     let w = with_accounts();
     let tap = w.tap(&mirror(&["account"], &[]));
