@@ -58,7 +58,7 @@ fn blocks_are_gathered_for_the_flush_interval_and_a_stop_loses_none() {
     let (w, clickhouse, tap) = setup("batch_flush_interval: 1h", &["account"], &[]);
     w.subgraph.bulk("account", 3);
     let mut run = tap.run();
-    run.until_logged("streaming from block");
+    run.until_logged("; streaming");
     for _ in 0..10 {
         w.subgraph.bulk("account", 3);
     }

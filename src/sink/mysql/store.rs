@@ -297,6 +297,11 @@ impl Tables for MySqlStore {
         self.merged.retain(|merged| merged != feed);
         let name = self.own_table(staging_table(feed));
         self.guard.forget(&name);
+        // A DROP would commit a part of the block.
+        if self.session.holds_block {
+            self.merged.push(feed.clone());
+            return Ok(());
+        }
         // Looks first, since even a DROP of nothing would commit.
         if catalog::facts(&mut self.session, &[&name])
             .await?

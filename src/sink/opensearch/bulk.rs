@@ -13,6 +13,9 @@ use crate::model::{Error, Result};
 /// Amazon's smaller instances take 10 MiB in a request.
 const REQUEST_BYTES: usize = 4 << 20;
 
+/// So that a reply in which every item has an error can still be read.
+const REQUEST_ITEMS: usize = 10_000;
+
 /// One write, before it is given its rank.
 #[derive(Clone, Copy)]
 pub struct Action<'a> {
@@ -79,7 +82,7 @@ pub async fn write(
     );
     while !actions.is_empty() {
         let (mut body, mut count) = (Vec::new(), 0);
-        for action in actions {
+        for action in actions.iter().take(REQUEST_ITEMS) {
             if count > 0 && body.len() + action.content.len() > REQUEST_BYTES {
                 break;
             }

@@ -14,6 +14,7 @@ use super::options::DELETIONS;
 use crate::model::{GID_COLUMN, Result};
 
 const PURGE_INTERVAL: Duration = Duration::from_secs(3600);
+const PURGED_AT_ONCE: u64 = 100_000;
 
 #[derive(Default)]
 pub struct Deletions {
@@ -40,10 +41,13 @@ impl Deletions {
         bulk::write(cluster, DELETIONS, &notes, rank, |error, _| error).await?;
         if !notes.is_empty() && self.is_purge_due() {
             // A bounded purge ends well within the timeout, and the next goes on.
-            let query = "conflicts=proceed&max_docs=100000";
-            let request = cluster.request(Method::POST, &[DELETIONS, "_delete_by_query"], query);
+            let query = format!("conflicts=proceed&max_docs={PURGED_AT_ONCE}");
+            let request = cluster.request(Method::POST, &[DELETIONS, "_delete_by_query"], &query);
             let old = json!({"query": {"range": {"at": {"lt": "now-1d"}}}});
-            cluster.call::<Value>(request.json(&old)).await?;
+            let reply: Value = cluster.call(request.json(&old)).await?;
+            if reply["deleted"] == PURGED_AT_ONCE {
+                *self.purged.lock().unwrap_or_else(PoisonError::into_inner) = None;
+            }
         }
         Ok(())
     }
