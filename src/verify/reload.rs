@@ -44,7 +44,12 @@ impl Reloader<'_> {
             }));
             all.extend(feeds);
         }
-        self.fulfil(requests).await.map(|()| all)
+        let Some(Request { sink, .. }) = self.fulfil(requests).await?.pop() else {
+            return Ok(all);
+        };
+        let cause = format!("the sink `{}` is not reloaded yet", printable(&sink));
+        Err(Error::definite(cause)
+            .remedy("`graphtap run` reloads it, once its subgraph has the blocks for that"))
     }
 
     async fn check_pipeline(&self) -> Result<()> {
@@ -65,8 +70,9 @@ impl Reloader<'_> {
         Ok(())
     }
 
-    /// The requests are stored, so the reloads happen even if this process ends.
-    pub async fn fulfil(&self, mut open: Vec<Request>) -> Result<()> {
+    /// The requests are stored, so the reloads happen even if this process ends. Returns those that
+    /// its own run left open, since a single run does not wait for a subgraph's blocks.
+    pub async fn fulfil(&self, mut open: Vec<Request>) -> Result<Vec<Request>> {
         for Request { sink, feed, epoch } in &open {
             let feed = feed.in_sink(sink);
             self.0.store.request_repair(&feed, *epoch).await?;
@@ -76,7 +82,7 @@ impl Reloader<'_> {
             let ran = self.run_unless_running().await?;
             self.strike_reloaded(&mut open).await?;
             if ran || open.is_empty() {
-                return Ok(());
+                return Ok(open);
             }
             let reason = self.reason_to_wait(&open).await?;
             if said.as_ref() != Some(&reason) {

@@ -62,6 +62,18 @@ fn reload_and_verify_touch_only_their_targets() {
 }
 
 #[test]
+fn reload_fails_while_a_target_waits_for_its_subgraph() {
+    let w = World::new();
+    let tap = w.tap(&mirror(&["account"], &[]));
+    tap.once().succeeds();
+    on(&tap, "reload", &[]).fails(1, &["`to_account` is not reloaded yet"]);
+
+    w.subgraph.block(&[set("account", "a")]);
+    on(&tap, "reload", &[]).succeeds().prints(&["Reloaded"]);
+    w.assert_mirrored(&["account"], &[]);
+}
+
+#[test]
 fn validate_and_delete_take_several_files() {
     let w = World::on(Postgres::with(&["max_replication_slots=2"]), Layout::v1());
     w.subgraph.random_blocks(3);
