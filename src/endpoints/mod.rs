@@ -56,6 +56,7 @@ async fn ready(State(reports): State<Reports>) -> (StatusCode, String) {
     let mut lines = String::new();
     for (pipeline, report) in reports() {
         for fault in faults(&report, now()) {
+            let fault = readiness::without_rows(&fault);
             lines += &(printable(&format!("{pipeline}: {fault}")) + "\n");
         }
     }

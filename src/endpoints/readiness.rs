@@ -6,6 +6,9 @@ use crate::runtime::{DestinationReport, Report};
 /// Twice the longest that a worker waits by choice. Past it, a call is hanging.
 const SILENT_MILLIS: i64 = 10_000;
 
+/// How Postgres begins the details that quote a whole row, or its key.
+const ROW_DETAILS: [&str; 2] = [" (Failing row contains ", " (Key ("];
+
 /// Why the pipeline is not ready. Loading and waiting for graph-node count as work. So does
 /// standing by, since a rolling update stops the old process only once the new one is ready.
 pub fn faults(report: &Report, now_millis: i64) -> Vec<String> {
@@ -72,4 +75,13 @@ pub fn sink_fault(destination: &DestinationReport, now_millis: i64) -> Option<St
             )),
             _ => None,
         })
+}
+
+/// The endpoints have no login, so a row that an error quotes stays in the log.
+pub fn without_rows(message: &str) -> String {
+    let lines = message.lines().map(|line| {
+        let details = ROW_DETAILS.iter().filter_map(|start| line.find(start));
+        &line[..details.min().unwrap_or(line.len())]
+    });
+    Vec::from_iter(lines).join("\n")
 }

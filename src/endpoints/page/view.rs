@@ -6,13 +6,10 @@ use serde::Serialize;
 
 use super::graph::Graph;
 use super::rates::Rates;
-use crate::endpoints::readiness::{live_fault, live_phase};
+use crate::endpoints::readiness::{live_fault, live_phase, without_rows};
 use crate::engine::StreamReport;
 use crate::model::Block;
 use crate::runtime::{DestinationReport, Report};
-
-/// How Postgres begins the details that quote a whole row, or its key.
-const ROW_DETAILS: [&str; 2] = [" (Failing row contains ", " (Key ("];
 
 #[derive(Serialize)]
 pub struct PipelineView<'a> {
@@ -142,13 +139,4 @@ fn problems(report: &Report, now: i64) -> Vec<Problem> {
         }
     }
     all
-}
-
-/// The page has no login, so a row that an error quotes stays in the log.
-fn without_rows(message: &str) -> String {
-    let lines = message.lines().map(|line| {
-        let details = ROW_DETAILS.iter().filter_map(|start| line.find(start));
-        &line[..details.min().unwrap_or(line.len())]
-    });
-    Vec::from_iter(lines).join("\n")
 }

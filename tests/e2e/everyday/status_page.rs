@@ -104,6 +104,8 @@ fn it_follows_a_pipeline_through_loading_health_and_failure() {
     assert_eq!(browser.evaluate(traces), json!([0, ""]));
     let served = http.get("/status.json");
     assert!(!served.contains("private-value") && !served.contains(":postgres@"));
+    let ready = http.get("/readyz");
+    assert!(ready.contains(MARKUP) && !ready.contains("private-value"));
     let elsewhere =
         "performance.getEntriesByType('resource').filter(it => !it.name.startsWith(origin))";
     assert_eq!(browser.evaluate(elsewhere), json!([]));
