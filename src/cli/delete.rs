@@ -1,6 +1,6 @@
 //! `graphtap delete`: undoes what `run` did to the source.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -42,8 +42,17 @@ pub async fn delete(args: Args, access: &Access) -> Result<()> {
     let catalog = access.catalog()?;
     // All are looked at first, so that one mistake deletes nothing.
     let mut all: Vec<Deletion> = Vec::new();
+    let mut files = BTreeMap::new();
     for word in &args.pipelines {
         let (name, plan) = super::pipeline_named(word)?;
+        if plan.is_some()
+            && let Some(other) = files
+                .insert(name.clone(), word)
+                .filter(|other| *other != word)
+        {
+            let cause = format!("{other} and {word} are both the pipeline `{name}`");
+            return Err(Error::invalid(printable(&cause)).remedy("give the one that it last ran"));
+        }
         if all.iter().all(|known| known.name != name) {
             all.push(Deletion::find(name, plan, &catalog, access, args.clean_sinks).await?);
         }

@@ -109,6 +109,10 @@ fn validate_and_delete_take_several_files() {
     w.assert_mirrored(&["account", "pool"], &[]);
 
     // A namesake on another source may not remove this one's.
+    std::fs::copy(tap.dir().join("pool.yaml"), tap.dir().join("pool.yml")).unwrap();
+    tap.command(&["delete", "--yes", "pool.yaml", "pool.yml"])
+        .fails(2, &["are both the pipeline `pool`"]);
+
     let other = w.postgres.database("other");
     Imitation::deploy(&other, "demo");
     let namesake = tap.clone().source(&other.url());
