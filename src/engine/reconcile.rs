@@ -70,7 +70,7 @@ pub fn reconcile(
     for stream in streams.iter().filter(|stream| !stream.record.serves()) {
         match wanted.iter().position(|binding| stream.loads(binding)) {
             Some(index) => (result.streams).push((stream.record.clone(), wanted.remove(index))),
-            None => result.abandon(stream.record),
+            None => result.abandon(stream.record, capabilities),
         }
     }
     let truncated = streams
@@ -197,7 +197,7 @@ impl Reconciled {
         Some(missing)
     }
 
-    fn abandon(&mut self, load: &StreamRecord) {
+    fn abandon(&mut self, load: &StreamRecord, capabilities: Capabilities) {
         for feed in load.feeds.iter().filter(|_| load.phase != Phase::Wait) {
             self.abandoned.push(feed.id.clone());
             // The record of the rows that the load was to replace says more than the load's own.
@@ -206,7 +206,19 @@ impl Reconciled {
             let mut known = serving.chain(self.retired.iter().map(|old| &old.feed));
             if !known.any(|known| known.id == feed.id) {
                 self.retire(load, feed);
+            } else if capabilities.only_forward && feed.after.is_some() {
+                self.keep_replayed_blocks(load, feed);
             }
+        }
+    }
+
+    /// Under `start_at: latest`, the next load must not send again what this one has replayed.
+    fn keep_replayed_blocks(&mut self, load: &StreamRecord, feed: &FeedRecord) {
+        let old = self.retired.iter_mut().find(|old| old.feed.id == feed.id);
+        if let Some(old) = old.filter(|old| old.deployment.network == load.deployment.network)
+            && let (Some(sent), Phase::Replay { .. }) = (&mut old.exact_at, load.phase)
+        {
+            sent.block = sent.block.max(load.position.blocks.delivered);
         }
     }
 

@@ -1,5 +1,7 @@
 //! Sinks whose events each make something happen, and so must not be sent twice.
 
+use std::sync::atomic::{AtomicU32, Ordering};
+
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -57,6 +59,35 @@ fn an_edit_a_gap_and_a_new_version_repeat_no_change_and_miss_none() {
         summaries(&receiver.events()),
         ["i a", "i b", "u a", "i c", "d b", "i d"]
     );
+}
+
+#[test]
+fn an_edit_during_a_backlog_goes_on_from_the_last_checkpoint() {
+    let (w, calls) = (World::new(), AtomicU32::new(0));
+    let receiver = Receiver::answering(move |_, _| match calls.fetch_add(1, Ordering::Relaxed) {
+        220 => (410, String::new()),
+        _ => (200, String::new()),
+    });
+    let keys = "one_row_per_request: true";
+    let tap = w.tap(&alert("account", "true", keys));
+    let tap = tap.secret("URL", &receiver.url());
+    w.subgraph.block(&[set("account", "old")]);
+    tap.once().succeeds();
+
+    lose_slot(&w.source);
+    let block = |n| vec![set("account", &format!("a{n}"))];
+    w.subgraph.batch(&Vec::from_iter((0..250).map(block)));
+    tap.once().fails(1, &["410 Gone"]);
+    tap.edit(&alert("account", "vid >= 0", keys));
+    tap.once().succeeds();
+
+    let events = receiver.events();
+    for n in 0..250 {
+        let id = format!("a{n}");
+        let times = events.iter().filter(|event| event["id"] == id).count();
+        // A checkpoint follows at most a hundred requests.
+        assert!(times == 1 || times == 2 && n >= 100, "{id}: {times} times");
+    }
 }
 
 #[test]
