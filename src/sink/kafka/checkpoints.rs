@@ -212,17 +212,22 @@ pub fn delete(cluster: &Cluster) -> Result<()> {
     let ids =
         (0..OLD_DESTINATIONS).map(|n| default_transactional_id(&settings.context.pipeline, n));
     let topics = BTreeSet::from_iter(ids.map(|id| topic_name(&id)));
+    let own = topic(settings).name;
     for topic in cluster
         .topic_names()?
         .iter()
         .filter(|name| topics.contains(*name))
     {
         let delete = || {
-            let mut last = BTreeMap::new();
+            let mut last = BTreeMap::<Vec<u8>, _>::new();
             cluster.scan(topic, cluster.written(topic)?, |record| {
                 last.insert(record.key().unwrap_or_default().to_vec(), record.detach());
                 Ok(ControlFlow::Continue(()))
             })?;
+            // In release 0.1, the second topic of `dex` had the name that the pipeline `dex.2` uses.
+            if *topic != own && last.keys().any(|key| key != OLD_KEY) {
+                return Ok(());
+            }
             for (json, ours) in last
                 .values()
                 .filter_map(|last| last.payload().zip(ours.as_ref()))

@@ -152,6 +152,28 @@ fn delete_offers_to_remove_the_checkpoint_topic() {
     assert!(a.is_exact());
 }
 
+#[cfg(feature = "kafka")]
+#[test]
+fn delete_leaves_the_checkpoint_topic_of_a_pipeline_with_a_numbered_name() {
+    use crate::kafka::{Accounts, checkpoint_topics, pipeline};
+    let a = Accounts::new("");
+    let name = format!("{}.2", a.topic);
+    let other = a.w.tap(&pipeline(&name, "account", &["demo"], ""));
+    let other = other.secret("KAFKA", &Kafka::shared().secret());
+    a.w.subgraph.bulk("account", 5);
+    a.tap.once().succeeds();
+    other.once().succeeds();
+    let kept = checkpoint_topics(&name);
+    assert_eq!(kept.len(), 1);
+
+    let delete = ["delete", "--yes", "--clean-sinks"];
+    a.tap.on_file(&delete).succeeds();
+    eventually("only its own topic is gone", || {
+        checkpoint_topics(&a.topic) == kept
+    });
+    other.on_file(&["verify"]).succeeds();
+}
+
 #[cfg(feature = "webhook")]
 #[test]
 fn a_reload_sends_a_webhook_its_rows_again_but_none_from_before_its_start() {
