@@ -78,9 +78,10 @@ impl FeedSet {
     /// Their targets, for a log line.
     pub fn targets(&self) -> String {
         let targets = BTreeSet::from_iter(self.iter().map(|member| &member.record.target));
-        match targets.first() {
-            Some(only) if targets.len() == 1 => printable(only),
-            _ => format!("{} targets", targets.len()),
+        match Vec::from_iter(targets)[..] {
+            [only] => printable(only),
+            [first, second] => printable(&format!("{first} and {second}")),
+            ref more => format!("{} targets", more.len()),
         }
     }
 
