@@ -91,7 +91,7 @@ fn it_follows_a_deleted_index_a_lost_checkpoint_and_a_new_version() {
         .block(&[remove("account", "a"), set("account", "c")]);
     run.until("it has reloaded", || agrees(&w.subgraph, &search));
     run.terminate().succeeds();
-    // Without a checkpoint, only the clock's seconds put a load's epoch above the last one's.
+    // Without a checkpoint, only the clock's seconds put a claim's rank above the last one's.
     std::thread::sleep(std::time::Duration::from_secs(3));
 
     // The documents keep the high versions that the lost checkpoint led to.

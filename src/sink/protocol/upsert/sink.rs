@@ -43,6 +43,7 @@ pub struct UpsertSink<S: UpsertStore> {
     lock: Option<Box<dyn Claim>>,
     /// Of the last write.
     rank: u64,
+    noted_epoch: u32,
     feeds: HashMap<FeedId, (Arc<Feed>, Arc<S::Table>)>,
     /// The prepared tables, by target.
     watched: BTreeMap<String, Watch>,
@@ -68,6 +69,7 @@ impl<S: UpsertStore> UpsertSink<S> {
             source: context.store.clone(),
             lock: None,
             rank: 0,
+            noted_epoch: 0,
             feeds: HashMap::new(),
             watched: BTreeMap::new(),
             records: TableRecords::new(),
@@ -98,6 +100,20 @@ impl<S: UpsertStore> UpsertSink<S> {
     async fn reopen(&mut self, feed: &Arc<Feed>) -> Result<Arc<S::Table>> {
         let table = self.open(feed, false).await?;
         table.ok_or_else(|| changed::<S>(&feed.target, "was dropped or altered"))
+    }
+
+    /// Keeps the highest epoch in the source too. Were the checkpoint lost or restored, a load might
+    /// else get an epoch that rows already have, and leave the stale ones among them.
+    async fn note_epoch(&mut self, epoch: u32) -> Result<()> {
+        if let Some(claim) = self.lock.as_ref().filter(|_| epoch > self.noted_epoch) {
+            let note = Checkpoint {
+                epoch,
+                ..Checkpoint::default()
+            };
+            claim.write(&note).await?;
+            self.noted_epoch = epoch;
+        }
+        Ok(())
     }
 
     /// The rank for a write, unless another process may have taken over.
@@ -226,7 +242,12 @@ impl<S: UpsertStore> Sink for UpsertSink<S> {
         self.lock = Some(self.source.claim(&self.name)?);
         self.store.create_state().await?;
         let (rank, text) = self.read_state().await?;
-        let (checkpoint, records) = state::decode(&text)?;
+        let (mut checkpoint, records) = state::decode(&text)?;
+        let noted = self.source.read(&self.name).await;
+        if let Some(Checkpoint { epoch, .. }) = noted.map_err(Error::in_source)? {
+            let checkpoint = checkpoint.get_or_insert_default();
+            (checkpoint.epoch, self.noted_epoch) = (checkpoint.epoch.max(epoch), epoch);
+        }
         (self.rank, self.records) = (next_claim(rank), records);
         let rank = self.next_rank()?;
         self.store.write_state(&self.pipeline, rank, &text).await?;
@@ -264,6 +285,13 @@ impl<S: UpsertStore> Sink for UpsertSink<S> {
         columns.any(|(index, placement)| *placement != Placement::None && can_change(index))
     }
 
+    async fn begin_load(&mut self, _feed: &Arc<Feed>, load: &Load, resume: bool) -> Result<bool> {
+        if !resume {
+            self.note_epoch(load.epoch).await?;
+        }
+        Ok(true)
+    }
+
     async fn write(&mut self, feed: &Arc<Feed>, _: Stage, changes: Vec<Change>) -> Result<()> {
         let table = self.table(feed).await?;
         let mut changes = changes.into_iter().peekable();
@@ -293,6 +321,7 @@ impl<S: UpsertStore> Sink for UpsertSink<S> {
     }
 
     async fn evict(&mut self, feed: &Arc<Feed>, gone: &FeedId, load: &Load) -> Result<()> {
+        self.note_epoch(load.epoch).await?;
         self.sweep(feed, gone, load, Keep::Nothing).await
     }
 

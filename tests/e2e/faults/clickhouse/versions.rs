@@ -23,6 +23,28 @@ fn a_reloads_tombstones_lose_to_its_rows() {
 }
 
 #[test]
+fn a_lost_checkpoint_leaves_no_stale_row_though_the_epochs_are_ahead_of_the_clock() {
+    let s = Setup::new();
+    s.w.subgraph.block(&[set("account", "doomed")]);
+    s.tap.once().succeeds();
+    // As after the loads of many subgraphs, each of which takes the next second.
+    s.w.source.run(
+        "update graphtap.positions
+         set checkpoint = jsonb_set(checkpoint::jsonb, '{checkpoint,epoch}', '4000000000')::text
+         where destination like 'clickhouse %'",
+    );
+    for writes in [vec![], vec![remove("account", "doomed")]] {
+        s.w.subgraph.block(&writes);
+        s.clickhouse.run("TRUNCATE TABLE DB.graphtap_checkpoints");
+        s.tap.once().succeeds();
+        s.assert_exact();
+    }
+    let epoch =
+        "SELECT toString(bitShiftRight(max(_gs_version), 96)) FROM DB.account WHERE id != 'doomed'";
+    assert_eq!(s.value(epoch), "4000000002");
+}
+
+#[test]
 fn an_insert_that_repeats_another_is_stored() {
     let s = Setup::new();
     s.clickhouse.run(&format!(
