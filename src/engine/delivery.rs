@@ -1,16 +1,22 @@
 //! Delivers blocks and reverts, from the log or from the tables.
 
+use super::catch_up::Blocks;
 use super::feeds::Provenance;
 use super::older_versions::OlderVersions;
 use super::reconcile::Invalid;
 use super::replica::Replica;
+use super::stream::SubgraphStream;
 use super::writer::Uncommitted;
 use crate::interpret::{
     DeploymentTransaction, EntityDeltas, HeadMove, ReloadReason, Transaction, VersionEvent,
 };
-use crate::model::{ChainVersion, Lsn, Result};
-use crate::sink::Flush;
+use crate::model::{ChainVersion, Head, Lsn, Result};
+use crate::sink::{Capabilities, Flush};
+use crate::source::Source;
 use crate::spill::Sorted;
+
+/// How many reverts the report lists.
+const RECENT_REVERTS: usize = 128;
 
 /// Delivers one read of the tables, if the stream needs one. Returns whether it did anything.
 pub async fn catch_up(replica: &mut Replica, index: usize) -> Result<bool> {
@@ -18,9 +24,7 @@ pub async fn catch_up(replica: &mut Replica, index: usize) -> Result<bool> {
     if !stream.needs_tables() {
         return Ok(false);
     }
-    let blocks = stream
-        .read_blocks(&*replica.source, replica.writer.capabilities())
-        .await?;
+    let blocks = read_blocks(stream, &*replica.source, replica.writer.capabilities()).await?;
     if let Some(blocks) = &blocks {
         let from = Provenance {
             reverted_to: None,
@@ -46,6 +50,22 @@ pub async fn catch_up(replica: &mut Replica, index: usize) -> Result<bool> {
         replica.commit(Flush::Durable).await?;
     }
     Ok(true)
+}
+
+/// The next blocks from the tables, if the stream needs any.
+async fn read_blocks(
+    stream: &mut SubgraphStream,
+    source: &dyn Source,
+    capabilities: Capabilities,
+) -> Result<Option<Blocks>> {
+    let net = stream.state.is_exact() && capabilities.atomic && capabilities.state_only;
+    let (Some(follower), Some(state)) = (stream.state.follower_mut(), &stream.observed) else {
+        return Ok(None);
+    };
+    let blocks = follower
+        .read_blocks(source, state, &stream.feeds, net)
+        .await;
+    Ok(stream.tolerate(blocks)?.flatten())
 }
 
 pub async fn read_wal(
@@ -131,13 +151,42 @@ async fn apply(
     }
     let stream = &mut replica.streams.running[index];
     replica.writer.changed(stream.urgency());
-    stream.move_head(
+    move_head(
+        stream,
         head,
         reverted_to.map(|_| reorgs),
         withheld,
         transaction.unix_millis,
     );
     Ok(None)
+}
+
+/// After a transaction's changes have been delivered or `withheld`. A revert has `reorgs`.
+fn move_head(
+    stream: &mut SubgraphStream,
+    head: Head,
+    reorgs: Option<i32>,
+    withheld: bool,
+    unix_millis: i64,
+) {
+    let Some(follower) = stream.state.follower_mut() else {
+        return;
+    };
+    follower.applied_unix_millis = Some(unix_millis);
+    let Some(reorgs) = reorgs else {
+        return follower.advance(head, withheld);
+    };
+    for (_, record) in stream.feeds.iter_mut() {
+        record.after = record.after.map(|after| after.min(head.block));
+    }
+    if stream.recent_reverts.len() == RECENT_REVERTS {
+        stream.recent_reverts.pop_front();
+    }
+    let block = head.block;
+    stream
+        .recent_reverts
+        .push_back(ChainVersion { reorgs, block });
+    follower.revert(head, reorgs, withheld);
 }
 
 /// Sends the changes that the events hold for this stream. If the sink wants commits on the way,

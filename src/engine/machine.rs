@@ -11,7 +11,7 @@ use super::report::{Counters, StreamReport};
 use super::state::StreamState;
 use super::streams::{Goals, StreamSet};
 use super::writer::{SinkWriter, Uncommitted, lower_to};
-use super::{delivery, loading};
+use super::{check, delivery, loading};
 use crate::checkpoint::Checkpoint;
 use crate::interpret::ReloadReason;
 use crate::model::{Error, FeedId, Result};
@@ -278,18 +278,7 @@ impl Engine {
                     if stream.state.is_paused() {
                         self.replica.commit_writes().await?;
                     }
-                    let (stream, bytes) = (
-                        &mut self.replica.streams.running[index],
-                        self.replica.settings.catch_up_bytes,
-                    );
-                    let found = stream
-                        .check(
-                            &state,
-                            &*self.replica.source,
-                            &mut self.replica.writer,
-                            bytes,
-                        )
-                        .await?;
+                    let found = check::check(&mut self.replica, index, &state).await?;
                     invalid.extend(found.into_iter().map(|cause| (index, cause)));
                 }
             }

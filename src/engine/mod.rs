@@ -21,9 +21,11 @@
 //! |---|---|
 //! | `machine` | Handles events, and decides what to do next |
 //! | `loading`, `delivery` | The steps of a load; those of a block or a revert |
+//! | `check` | Resumes a paused stream, and notices one that lags or is lost |
+//! | `coverage` | Makes sure that the log which was read carried all of the tables |
 //! | `replica` | What those share: commits, reconciling and the gate |
 //! | `streams` | What streams must know of each other: which replaces which, and when |
-//! | `stream`, `state` | One stream's transitions |
+//! | `stream`, `state` | One stream, and the transitions of its load |
 //! | `load` | Copies the tables |
 //! | `follower` | Moves a position block by block, from the log or the tables |
 //! | `catch_up` | Reads blocks from the tables |
@@ -32,8 +34,10 @@
 
 mod batches;
 mod catch_up;
+mod check;
 mod consent;
 mod continuity;
+mod coverage;
 mod delivery;
 mod event;
 mod feeds;

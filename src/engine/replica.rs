@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::consent::Loss;
+use super::coverage;
 use super::event::Settings;
 use super::follower::Follower;
 use super::loss::Gate;
@@ -51,19 +52,11 @@ impl Replica {
     /// Writes the batches, and makes sure that the log which was read carried all of the tables.
     async fn flush(&mut self, verify: Verify) -> Result<()> {
         self.writer.write_batches().await?;
-        let (mut streams, mut spans) = (Vec::new(), Vec::new());
-        for stream in &mut self.streams.running {
-            let changed = (stream.state.follower()).is_some_and(Follower::has_applied_unverified);
-            if (changed || verify == Verify::All)
-                && let Some(span) = stream.unverified()
-            {
-                spans.push(span);
-                streams.push(stream);
-            }
-        }
-        let answers = self.source.covers(&spans).await;
-        (streams.into_iter().zip(answers))
-            .try_for_each(|(stream, covered)| stream.verify_wal(covered))
+        let streams = self.streams.running.iter_mut().filter(|stream| {
+            verify == Verify::All
+                || (stream.state.follower()).is_some_and(Follower::has_applied_unverified)
+        });
+        coverage::verify(&*self.source, streams.collect()).await
     }
 
     pub async fn commit(&mut self, flush: Flush) -> Result<()> {
@@ -72,6 +65,10 @@ impl Replica {
             Flush::Durable | Flush::Final => Verify::All,
         };
         self.flush(verify).await?;
+        self.commit_flushed(flush).await
+    }
+
+    async fn commit_flushed(&mut self, flush: Flush) -> Result<()> {
         self.writer.commit(self.streams.checkpoint(), flush).await?;
         let mut followers = self
             .streams
@@ -101,7 +98,7 @@ impl Replica {
     pub async fn commit_writes(&mut self) -> Result<()> {
         self.flush(Verify::All).await?;
         match self.writer.uncommitted > Uncommitted::Lsn {
-            true => self.commit(Flush::Quick).await,
+            true => self.commit_flushed(Flush::Quick).await,
             false => Ok(()),
         }
     }

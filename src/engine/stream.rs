@@ -1,28 +1,22 @@
-//! One subgraph's feeds at one position, and the transitions that concern no other stream.
+//! One subgraph's feeds at one position, and the transitions of its load.
 
 use std::collections::{BTreeSet, VecDeque};
 
 use futures_util::{StreamExt, stream};
 
-use super::catch_up::Blocks;
-use super::continuity::{self, RESTORED, Resume};
 use super::feeds::{FeedSet, Member};
-use super::follower::{Follower, Lag};
+use super::follower::Follower;
 use super::load::TableCopy;
 use super::reconcile::Invalid;
 use super::state::StreamState;
 use super::writer::{SinkWriter, Uncommitted};
 use crate::checkpoint::StreamRecord;
-use crate::interpret::ReloadReason;
 use crate::model::{
-    Block, ChainVersion, DeploymentKey, Error, Head, Position, Result, ScanCursor, StreamKey,
+    Block, ChainVersion, DeploymentKey, Error, Position, Result, ScanCursor, StreamKey,
 };
 use crate::plan::Binding;
-use crate::sink::{Capabilities, Load, Sink};
-use crate::source::{SnapshotPoint, Source, SourceState, WalCoverage, WalSpan};
-
-/// How many reverts the report lists.
-const RECENT_REVERTS: usize = 128;
+use crate::sink::{Load, Sink};
+use crate::source::{SnapshotPoint, Source, SourceState, WalCoverage};
 
 pub struct SubgraphStream {
     pub key: StreamKey,
@@ -188,7 +182,7 @@ impl SubgraphStream {
         }
     }
 
-    async fn tap(&mut self, source: &dyn Source) -> Result<Option<WalCoverage>> {
+    pub async fn tap(&mut self, source: &dyn Source) -> Result<Option<WalCoverage>> {
         let coverage = source
             .tap(&self.feeds.deployment, &self.feeds.tables())
             .await;
@@ -225,7 +219,7 @@ impl SubgraphStream {
         Ok(())
     }
 
-    fn resume_copy(&mut self, source: &dyn Source) {
+    pub fn resume_copy(&mut self, source: &dyn Source) {
         if let StreamState::Copying(copy) = &mut self.state {
             let scan = self.feeds.scan(copy.position.blocks.delivered, copy.cursor);
             let is_done = copy.cursor.table >= scan.tables.len();
@@ -309,42 +303,8 @@ impl SubgraphStream {
         (self.state, self.waiting) = (StreamState::Streaming(follower), None);
     }
 
-    /// Decides whether and how a stream that has begun goes on. Returns what must be loaded again.
-    pub async fn check(
-        &mut self,
-        state: &SourceState,
-        source: &dyn Source,
-        writer: &mut SinkWriter,
-        catch_up_bytes: u64,
-    ) -> Result<Vec<Invalid>> {
-        let (phase, capabilities) = (self.state.phase(), writer.capabilities());
-        let position = self.state.position().cloned().unwrap_or_default();
-        let mut lost = continuity::check_server(phase, &position, state, capabilities);
-        if lost.is_none() && continuity::is_behind(state, &position) {
-            // The log can show a commit just before the tables do. Taking a snapshot point waits for that.
-            let point = source.snapshot_point(&self.feeds.deployment).await;
-            let behind = self
-                .tolerate(point)?
-                .filter(|point| continuity::is_behind(&point.state, &position));
-            lost = behind.map(|_| RESTORED);
-        } else if lost.is_none() && self.state.is_paused() {
-            let invalid = self.prepare_sink(writer).await?;
-            if !invalid.is_empty() {
-                return Ok(invalid);
-            }
-            lost = self.resume(state, source, writer, catch_up_bytes).await?;
-        } else if let (None, Some(follower)) = (lost, self.state.follower_mut()) {
-            match follower.check_lag(state, catch_up_bytes) {
-                Lag::Small => {}
-                Lag::Backlog => self.skip_wal(state, source).await?,
-                Lag::Lost(reason) => lost = Some(reason),
-            }
-        }
-        Ok(Vec::from_iter(lost.map(Invalid::Position)))
-    }
-
     /// Tells the sink of a stored stream's feeds, and finds those whose targets have been replaced.
-    async fn prepare_sink(&mut self, writer: &mut SinkWriter) -> Result<Vec<Invalid>> {
+    pub async fn prepare_sink(&mut self, writer: &mut SinkWriter) -> Result<Vec<Invalid>> {
         let (load, serves, mut invalid) = (self.load(), self.serves(), Vec::new());
         for Member { mapping, record } in self.feeds.iter().filter(|_| !self.prepared) {
             if writer.prepare(&mapping.feed).await? != record.incarnation {
@@ -363,131 +323,6 @@ impl SubgraphStream {
         }
         self.prepared = invalid.is_empty();
         Ok(invalid)
-    }
-
-    async fn resume(
-        &mut self,
-        state: &SourceState,
-        source: &dyn Source,
-        writer: &mut SinkWriter,
-        catch_up_bytes: u64,
-    ) -> Result<Option<ReloadReason>> {
-        let (phase, capabilities) = (self.state.phase(), writer.capabilities());
-        let (Some(coverage), Some(position)) = (self.tap(source).await?, self.state.position_mut())
-        else {
-            return Ok(None);
-        };
-        let resume = continuity::resume(phase, position, state, &coverage, capabilities);
-        let skips = continuity::is_level(state, position)
-            || state.lsn.since(position.wal.lsn) > catch_up_bytes;
-        match (resume, self.state.follower_mut()) {
-            (Resume::Reload(reason), _) => return Ok(Some(reason)),
-            (_, None) => self.resume_copy(source),
-            (Resume::FromWal, Some(follower)) => {
-                follower.resume_wal(Some(state));
-                if skips {
-                    self.skip_wal(state, source).await?;
-                }
-            }
-            (Resume::FromTables(reason), Some(follower)) => {
-                match source.snapshot_point(&self.feeds.deployment).await {
-                    Ok(point) if continuity::can_read_tables(&point.state, &follower.position) => {
-                        follower.start_catch_up(point, Some(coverage.generation));
-                    }
-                    point => return Ok(self.tolerate(point)?.map(|_| reason)),
-                }
-            }
-        }
-        Ok(None)
-    }
-
-    /// Catches up from the tables if they allow it. If not, the log will do.
-    async fn skip_wal(&mut self, state: &SourceState, source: &dyn Source) -> Result<()> {
-        // Moving the position on would hide a gap in the log that was read so far.
-        for covered in source.covers(self.unverified().as_slice()).await {
-            self.verify_wal(covered)?;
-        }
-        let follower = self.state.follower_mut();
-        let Some(follower) =
-            follower.filter(|follower| follower.follows_wal() && follower.may_catch_up(state))
-        else {
-            return Ok(());
-        };
-        match source.snapshot_point(&self.feeds.deployment).await {
-            Ok(point) if follower.may_catch_up(&point.state) => {
-                follower.start_catch_up(point, None)
-            }
-            Err(error) if !error.is_transient() => return Err(error.in_source()),
-            _ => {}
-        }
-        Ok(())
-    }
-
-    /// The log that has been read, but not yet shown to have carried all of the tables.
-    pub fn unverified(&self) -> Option<WalSpan> {
-        Some(WalSpan {
-            since: self.state.follower()?.unverified()?.from,
-            deployment: self.feeds.deployment.clone(),
-            tables: self.feeds.tables(),
-        })
-    }
-
-    /// Takes the source's answer about that log.
-    pub fn verify_wal(&mut self, covered: Result<bool>) -> Result<()> {
-        let Some(follower) = self.state.follower_mut() else {
-            return Ok(());
-        };
-        let error = match covered {
-            Ok(true) => {
-                follower.mark_verified();
-                return Ok(());
-            }
-            Ok(false) => Error::transient(format!(
-                "a table of {} has left the publication: it was dropped or altered, or rebuilt with no guard",
-                self.key.subgraph
-            )),
-            Err(error) => error,
-        };
-        // Changes that were written can be taken back only by dropping the sink's transaction.
-        match follower.has_applied_unverified() {
-            true => Err(error.in_source()),
-            false => self.tolerate::<()>(Err(error)).map(drop),
-        }
-    }
-
-    /// The next blocks from the tables, if it needs any.
-    pub async fn read_blocks(
-        &mut self,
-        source: &dyn Source,
-        capabilities: Capabilities,
-    ) -> Result<Option<Blocks>> {
-        let net = self.state.is_exact() && capabilities.atomic && capabilities.state_only;
-        let (Some(follower), Some(state)) = (self.state.follower_mut(), &self.observed) else {
-            return Ok(None);
-        };
-        let blocks = follower.read_blocks(source, state, &self.feeds, net).await;
-        Ok(self.tolerate(blocks)?.flatten())
-    }
-
-    /// After a transaction's changes have been delivered or `withheld`. A revert has `reorgs`.
-    pub fn move_head(&mut self, head: Head, reorgs: Option<i32>, withheld: bool, unix_millis: i64) {
-        let Some(follower) = self.state.follower_mut() else {
-            return;
-        };
-        follower.applied_unix_millis = Some(unix_millis);
-        let Some(reorgs) = reorgs else {
-            return follower.advance(head, withheld);
-        };
-        for (_, record) in self.feeds.iter_mut() {
-            record.after = record.after.map(|after| after.min(head.block));
-        }
-        if self.recent_reverts.len() == RECENT_REVERTS {
-            self.recent_reverts.pop_front();
-        }
-        let block = head.block;
-        self.recent_reverts
-            .push_back(ChainVersion { reorgs, block });
-        follower.revert(head, reorgs, withheld);
     }
 
     pub fn follows_wal_of(&self, shard: &str) -> bool {
