@@ -45,13 +45,17 @@ impl Batches {
         }
     }
 
-    /// Tells the sink of the feed, and learns how much it needs of each change.
-    pub async fn prepare(&mut self, sink: &mut dyn Sink, feed: &Arc<Feed>) -> Result<Incarnation> {
-        let incarnation = sink.prepare(feed).await?;
-        if sink.needs_old_rows(feed) {
-            self.needs_old_rows.insert(feed.id.clone());
-        }
-        Ok(incarnation)
+    /// Tells the sink of the feeds, and learns how much it needs of each change.
+    pub async fn prepare(
+        &mut self,
+        sink: &mut dyn Sink,
+        feeds: &[Arc<Feed>],
+    ) -> Result<Vec<Incarnation>> {
+        let incarnations = sink.prepare(feeds).await?;
+        let whole = feeds.iter().filter(|feed| sink.needs_old_rows(feed));
+        self.needs_old_rows
+            .extend(whole.map(|feed| feed.id.clone()));
+        Ok(incarnations)
     }
 
     /// Whether only the last change to a key matters.

@@ -10,7 +10,7 @@ use super::replica::Replica;
 use super::state::StreamState;
 use super::writer::Uncommitted;
 use crate::model::Result;
-use crate::sink::{Feed, Flush, Load};
+use crate::sink::{Feed, Flush, Load, LoadedFeed};
 use crate::source::SourceState;
 
 /// Returns whether it has begun to overwrite the rows of a stream that serves.
@@ -40,8 +40,9 @@ pub async fn start_load(replica: &mut Replica, index: usize, state: &SourceState
     if !stream.may_start(&point.state, required)? {
         return Ok(false);
     }
-    for (mapping, record) in stream.feeds.iter_mut() {
-        record.incarnation = replica.writer.prepare(&mapping.feed).await?;
+    let incarnations = replica.writer.prepare(&stream.feeds.sink_feeds()).await?;
+    for ((_, record), incarnation) in stream.feeds.iter_mut().zip(incarnations) {
+        record.incarnation = incarnation;
         // Rows that went with their target are no longer there to be kept, or to be lost.
         let rows = &record.incarnation.rows;
         replica
@@ -155,15 +156,16 @@ pub async fn finish_load(replica: &mut Replica, index: usize) -> Result<bool> {
             )
         })
         .await?;
+    let mut loaded = Vec::new();
     for (mapping, replacement) in binding.mappings.iter().zip(&replacements) {
         evict(replica, &mapping.feed, &load).await?;
-        let (keep, dropped) = (replacement.keep, &replacement.dropped_fields);
-        replica
-            .writer
-            .sink
-            .finish_load(&mapping.feed, &load, keep, dropped)
-            .await?;
+        loaded.push(LoadedFeed {
+            feed: mapping.feed.clone(),
+            keep: replacement.keep,
+            dropped: replacement.dropped_fields.clone(),
+        });
     }
+    replica.writer.sink.finish_load(&loaded, &load).await?;
     let (feeds, mut cut) = (&mut replica.streams.running[index].feeds, Vec::new());
     let label = feeds.label();
     for ((_, record), replacement) in feeds.iter_mut().zip(replacements) {

@@ -211,9 +211,8 @@ impl SubgraphStream {
         let (label, block) = (self.feeds.label(), position.blocks.delivered);
         tracing::info!("{label}: loading {} at block {block}", self.feeds.targets());
         self.state = StreamState::Copying(TableCopy::paused(position, ScanCursor::START));
-        for feed in self.feeds.sink_feeds() {
-            sink.begin_load(&feed, &self.load(), false).await?;
-        }
+        sink.begin_load(&self.feeds.sink_feeds(), &self.load(), false)
+            .await?;
         (self.prepared, self.waiting) = (true, None);
         self.resume_copy(source);
         Ok(())
@@ -255,9 +254,10 @@ impl SubgraphStream {
 
     /// From `Copying` to `Replaying`.
     pub async fn end_copy(&mut self, last: &SourceState, writer: &mut SinkWriter) -> Result<()> {
-        for feed in self.feeds.sink_feeds() {
-            writer.sink.end_copy(&feed, &self.load()).await?;
-        }
+        writer
+            .sink
+            .end_copy(&self.feeds.sink_feeds(), &self.load())
+            .await?;
         if let StreamState::Copying(copy) = &self.state {
             let (until, pruned) = copy.replay_bounds(last);
             let follower = Follower::paused(copy.position.clone(), self.key.confirmations, false);
@@ -305,21 +305,22 @@ impl SubgraphStream {
 
     /// Tells the sink of a stored stream's feeds, and finds those whose targets have been replaced.
     pub async fn prepare_sink(&mut self, writer: &mut SinkWriter) -> Result<Vec<Invalid>> {
-        let (load, serves, mut invalid) = (self.load(), self.serves(), Vec::new());
-        for Member { mapping, record } in self.feeds.iter().filter(|_| !self.prepared) {
-            if writer.prepare(&mapping.feed).await? != record.incarnation {
-                tracing::warn!(
-                    "{} was dropped or replaced, or its rows were changed",
-                    record.target
-                );
+        if self.prepared {
+            return Ok(Vec::new());
+        }
+        let (feeds, mut invalid) = (self.feeds.sink_feeds(), Vec::new());
+        for (Member { record, .. }, now) in self.feeds.iter().zip(writer.prepare(&feeds).await?) {
+            if now != record.incarnation {
+                let target = &record.target;
+                tracing::warn!("{target} was dropped or replaced, or its rows were changed");
                 invalid.push(Invalid::Feed(record.id.clone()));
-            } else if !serves && !writer.sink.begin_load(&mapping.feed, &load, true).await? {
-                tracing::warn!(
-                    "{}: reloading, because the sink cannot resume its load",
-                    self.feeds.label()
-                );
-                return Ok(vec![Invalid::Feed(record.id.clone())]);
             }
+        }
+        let resumes = invalid.is_empty() && !self.serves();
+        if resumes && !writer.sink.begin_load(&feeds, &self.load(), true).await? {
+            let label = self.feeds.label();
+            tracing::warn!("{label}: reloading, because the sink cannot resume its load");
+            invalid.extend(feeds.first().map(|feed| Invalid::Feed(feed.id.clone())));
         }
         self.prepared = invalid.is_empty();
         Ok(invalid)

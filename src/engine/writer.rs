@@ -37,7 +37,8 @@ pub struct SinkWriter {
     pub has_delivered: bool,
     is_durable: bool,
     changes_at_commit: u64,
-    ticks_since_durable: u32,
+    /// Since the last commit that recorded every stream's place for good.
+    ticks_since_heartbeat: u32,
 }
 
 impl SinkWriter {
@@ -57,7 +58,7 @@ impl SinkWriter {
             has_delivered: false,
             is_durable: claimed.streams.is_empty(),
             changes_at_commit: 0,
-            ticks_since_durable: 0,
+            ticks_since_heartbeat: 0,
         }
     }
 
@@ -79,16 +80,18 @@ impl SinkWriter {
 
     /// Counts a tick, and says whether a durable commit is due at it.
     pub fn tick(&mut self) -> bool {
-        self.ticks_since_durable += 1;
+        self.ticks_since_heartbeat += 1;
         match self.uncommitted {
             Uncommitted::Nothing => !self.is_durable,
-            Uncommitted::Lsn => !self.is_durable || self.ticks_since_durable >= TICKS_PER_HEARTBEAT,
+            Uncommitted::Lsn => {
+                !self.is_durable || self.ticks_since_heartbeat >= TICKS_PER_HEARTBEAT
+            }
             Uncommitted::Load | Uncommitted::Blocks => true,
         }
     }
 
-    pub async fn prepare(&mut self, feed: &Arc<Feed>) -> Result<Incarnation> {
-        self.batches.prepare(&mut *self.sink, feed).await
+    pub async fn prepare(&mut self, feeds: &[Arc<Feed>]) -> Result<Vec<Incarnation>> {
+        self.batches.prepare(&mut *self.sink, feeds).await
     }
 
     pub async fn write_batches(&mut self) -> Result<()> {
@@ -107,7 +110,7 @@ impl SinkWriter {
         if self.is_durable {
             // A quick commit leaves the places of idle streams as they were.
             if flush != Flush::Quick {
-                self.ticks_since_durable = 0;
+                self.ticks_since_heartbeat = 0;
             }
             self.has_delivered = self.batches.changes > 0;
             self.durable_lsns.clear();

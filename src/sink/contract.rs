@@ -19,6 +19,9 @@ use crate::model::{Block, BlockRange, Change, Error, FeedId, Result, Row};
 /// 4. `write` at [`Stage::Replay`];
 /// 5. `finish_load`, after which its writes are at [`Stage::Live`].
 ///
+/// The steps other than `write` take all of a stream's feeds at once, so that a distant sink need
+/// not spend round trips on each.
+///
 /// Commits fall anywhere between these steps, but no `write`, of any feed, is uncommitted at
 /// `begin_load`, `end_copy`, `evict` or `finish_load`: Kafka cannot read a topic past its own open
 /// transaction.
@@ -37,9 +40,9 @@ pub trait Sink: Send {
     /// Becomes the pipeline's only writer, and returns the checkpoint to resume from.
     async fn claim(&mut self) -> Result<Option<Checkpoint>>;
 
-    /// Makes the feed's target exist and fit, and returns its incarnation. May be called again at
-    /// any time.
-    async fn prepare(&mut self, feed: &Arc<Feed>) -> Result<Incarnation>;
+    /// Makes each feed's target exist and fit, and returns their incarnations. May be called again
+    /// at any time.
+    async fn prepare(&mut self, feeds: &[Arc<Feed>]) -> Result<Vec<Incarnation>>;
 
     /// Whether a prepared feed needs every change whole, although the sink is `state_only`.
     fn needs_old_rows(&self, _feed: &Feed) -> bool {
@@ -47,8 +50,13 @@ pub trait Sink: Send {
     }
 
     /// Starts a load afresh, or with `resume` goes on with the one that the checkpoint records.
-    /// Returns false if it cannot resume; the engine then starts a new load.
-    async fn begin_load(&mut self, _feed: &Arc<Feed>, _load: &Load, _resume: bool) -> Result<bool> {
+    /// Returns false if any feed cannot resume; the engine then starts a new load.
+    async fn begin_load(
+        &mut self,
+        _feeds: &[Arc<Feed>],
+        _load: &Load,
+        _resume: bool,
+    ) -> Result<bool> {
         Ok(true)
     }
 
@@ -56,19 +64,12 @@ pub trait Sink: Send {
     /// to a later call.
     async fn write(&mut self, feed: &Arc<Feed>, stage: Stage, changes: Vec<Change>) -> Result<()>;
 
-    async fn end_copy(&mut self, _feed: &Arc<Feed>, _load: &Load) -> Result<()> {
+    async fn end_copy(&mut self, _feeds: &[Arc<Feed>], _load: &Load) -> Result<()> {
         Ok(())
     }
 
-    /// Removes the feed's rows that the load did not write, except those to `keep`. The `dropped`
-    /// columns held fields that the subgraph no longer has, and become NULL in all of its rows.
-    async fn finish_load(
-        &mut self,
-        _feed: &Arc<Feed>,
-        _load: &Load,
-        _keep: Keep,
-        _dropped: &[String],
-    ) -> Result<()> {
+    /// Removes each feed's rows that the load did not write, except those to keep.
+    async fn finish_load(&mut self, _feeds: &[LoadedFeed], _load: &Load) -> Result<()> {
         Ok(())
     }
 
@@ -78,7 +79,7 @@ pub trait Sink: Send {
     }
 
     /// Removes the rows of `gone`, which no longer feeds the target of `feed`. If `feed` replaces
-    /// it, this comes just before `finish_load`, in the same commit.
+    /// it, this comes before `finish_load`, in the same commit.
     async fn evict(&mut self, _feed: &Arc<Feed>, _gone: &FeedId, _load: &Load) -> Result<()> {
         Ok(())
     }
@@ -145,6 +146,15 @@ pub struct Load {
     /// Higher than that of any row written before the load began.
     pub epoch: u32,
     pub block: Block,
+}
+
+/// A feed whose load is about to replace its rows.
+#[derive(Debug, Clone)]
+pub struct LoadedFeed {
+    pub feed: Arc<Feed>,
+    pub keep: Keep,
+    /// The columns of fields that the subgraph no longer has, which become NULL in all of its rows.
+    pub dropped: Vec<String>,
 }
 
 /// The rows that outlive a reload because the source has pruned them.

@@ -1,6 +1,7 @@
 //! The Postgres sink, driven step by step, for the orders of events that a whole run hits only by
 //! chance.
 
+use std::slice::from_ref;
 use std::sync::Arc;
 
 use graphtap::checkpoint::Checkpoint;
@@ -9,7 +10,9 @@ use graphtap::model::{
     Cause, Change, Column, DeploymentKey, EventId, FeedId, Op, Result, RowBuilder, Scalar, Shape,
     Type, digest,
 };
-use graphtap::sink::{CheckpointStore, Context, Destination, Feed, Flush, Keep, Load, Sink, Stage};
+use graphtap::sink::{
+    CheckpointStore, Context, Destination, Feed, Flush, Keep, Load, LoadedFeed, Sink, Stage,
+};
 
 use crate::support::{Db, Postgres, eventually};
 
@@ -87,7 +90,10 @@ impl Writer {
         let mut sink = runtime.block_on(destination.connect(&context))?;
         Ok(Self {
             checkpoint: runtime.block_on(sink.claim())?.unwrap_or_default(),
-            incarnation: runtime.block_on(sink.prepare(&feed))?.rows,
+            incarnation: runtime
+                .block_on(sink.prepare(from_ref(&feed)))?
+                .remove(0)
+                .rows,
             sink,
             feed,
             runtime,
@@ -108,7 +114,7 @@ impl Writer {
     }
 
     fn begin(&mut self, resume: bool) -> bool {
-        let begin = self.sink.begin_load(&self.feed, &LOAD, resume);
+        let begin = self.sink.begin_load(from_ref(&self.feed), &LOAD, resume);
         self.runtime.block_on(begin).unwrap()
     }
 
@@ -144,7 +150,7 @@ impl Writer {
 
     fn end_copy(&mut self) {
         self.runtime
-            .block_on(self.sink.end_copy(&self.feed, &LOAD))
+            .block_on(self.sink.end_copy(from_ref(&self.feed), &LOAD))
             .unwrap();
     }
 
@@ -156,7 +162,12 @@ impl Writer {
 
     fn finish(&mut self) {
         self.commit().unwrap();
-        let finish = self.sink.finish_load(&self.feed, &LOAD, Keep::Nothing, &[]);
+        let loaded = [LoadedFeed {
+            feed: self.feed.clone(),
+            keep: Keep::Nothing,
+            dropped: Vec::new(),
+        }];
+        let finish = self.sink.finish_load(&loaded, &LOAD);
         self.runtime.block_on(finish).unwrap();
         self.commit().unwrap();
     }

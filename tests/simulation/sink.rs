@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use async_trait::async_trait;
 use graphtap::checkpoint::{Checkpoint, FeedRecord, Incarnation, StreamRecord};
 use graphtap::model::{Block, Cause, Change, Error, EventId, FeedId, Op, Result, Row};
-use graphtap::sink::{Capabilities, Feed, Flush, Keep, Load, Sink, Stage};
+use graphtap::sink::{Capabilities, Feed, Flush, Keep, Load, LoadedFeed, Sink, Stage};
 
 use crate::oracle::Oracle;
 use crate::source::Model;
@@ -134,16 +134,17 @@ impl Sink for ModelSink {
         self.checkpoint().await
     }
 
-    async fn prepare(&mut self, _feed: &Arc<Feed>) -> Result<Incarnation> {
-        self.may_fail().map(|()| Incarnation::default())
+    async fn prepare(&mut self, feeds: &[Arc<Feed>]) -> Result<Vec<Incarnation>> {
+        self.may_fail()
+            .map(|()| vec![Incarnation::default(); feeds.len()])
     }
 
-    async fn begin_load(&mut self, feed: &Arc<Feed>, load: &Load, resume: bool) -> Result<bool> {
+    async fn begin_load(&mut self, feeds: &[Arc<Feed>], load: &Load, resume: bool) -> Result<bool> {
         assert!(
             self.written.is_empty(),
             "a load began over uncommitted writes"
         );
-        if !resume {
+        for feed in feeds.iter().filter(|_| !resume) {
             self.open.staged.remove(&feed.id);
             let stored = self.open.checkpoint.clone().unwrap_or_default();
             self.store
@@ -197,7 +198,7 @@ impl Sink for ModelSink {
         self.leak()
     }
 
-    async fn end_copy(&mut self, _feed: &Arc<Feed>, _load: &Load) -> Result<()> {
+    async fn end_copy(&mut self, _feeds: &[Arc<Feed>], _load: &Load) -> Result<()> {
         assert!(
             self.written.is_empty(),
             "a copy ended over uncommitted writes"
@@ -205,22 +206,19 @@ impl Sink for ModelSink {
         self.may_fail()
     }
 
-    async fn finish_load(
-        &mut self,
-        feed: &Arc<Feed>,
-        load: &Load,
-        keep: Keep,
-        _dropped: &[String],
-    ) -> Result<()> {
+    async fn finish_load(&mut self, feeds: &[LoadedFeed], load: &Load) -> Result<()> {
         assert!(
             self.written.is_empty(),
             "a load ended over uncommitted writes"
         );
-        self.sweep(&feed.id, load, keep);
-        let staged = self.open.staged.remove(&feed.id).unwrap_or_default();
-        Arc::make_mut(self.open.rows.entry(feed.id.clone()).or_default())
-            .extend(Arc::unwrap_or_clone(staged));
-        self.leak()
+        for LoadedFeed { feed, keep, .. } in feeds {
+            self.sweep(&feed.id, load, *keep);
+            let staged = self.open.staged.remove(&feed.id).unwrap_or_default();
+            Arc::make_mut(self.open.rows.entry(feed.id.clone()).or_default())
+                .extend(Arc::unwrap_or_clone(staged));
+            self.leak()?;
+        }
+        Ok(())
     }
 
     async fn abandon_load(&mut self, feed: &FeedId) -> Result<()> {

@@ -12,7 +12,7 @@ use super::options::Handler;
 use crate::checkpoint::{Checkpoint, Incarnation};
 use crate::config::Secrets;
 use crate::model::{Block, Change, DeploymentKey, Error, FeedId, Result, RowBuilder};
-use crate::sink::contract::{Flush, Keep, Load, Sink, Stage};
+use crate::sink::contract::{Flush, Keep, Load, LoadedFeed, Sink, Stage};
 use crate::sink::feed::Feed;
 use crate::sink::inspect::{Inspect, Reading, RowSummary, Rows, Scope};
 
@@ -116,6 +116,10 @@ impl Handled {
         Ok(self.route(feed)?.output.clone())
     }
 
+    fn outputs(&mut self, feeds: &[Arc<Feed>]) -> Result<Vec<Arc<Feed>>> {
+        feeds.iter().map(|feed| self.output(feed)).collect()
+    }
+
     /// One for each of the route's steps.
     fn callers(&mut self, route: &Route) -> Result<Vec<Arc<Caller>>> {
         let caller = |(handler, _): &(Handler, Layout)| {
@@ -188,19 +192,23 @@ impl Sink for Handled {
         self.sink.claim().await
     }
 
-    async fn prepare(&mut self, feed: &Arc<Feed>) -> Result<Incarnation> {
-        let route = self.route(feed)?;
-        let incarnation = self.sink.prepare(&route.output).await?;
-        match route.steps.last().filter(|_| self.sink.needs_old_rows(&route.output)) {
-            None => Ok(incarnation),
-            Some((handler, _)) => Err(in_handler(handler)(
-                Error::definite(format!(
+    async fn prepare(&mut self, feeds: &[Arc<Feed>]) -> Result<Vec<Incarnation>> {
+        let outputs = self.outputs(feeds)?;
+        let incarnations = self.sink.prepare(&outputs).await?;
+        for feed in feeds {
+            let route = self.route(feed)?;
+            if let Some((handler, _)) = route.steps.last()
+                && self.sink.needs_old_rows(&route.output)
+            {
+                let cause = format!(
                     "{} finds a row by more than its key, but a handler's earlier answers are not kept",
                     feed.target
-                ))
-                .remedy("key and sort the table by the `primary_key` alone"),
-            )),
+                );
+                let remedy = "key and sort the table by the `primary_key` alone";
+                return Err(in_handler(handler)(Error::definite(cause).remedy(remedy)));
+            }
         }
+        Ok(incarnations)
     }
 
     fn needs_old_rows(&self, feed: &Feed) -> bool {
@@ -208,9 +216,9 @@ impl Sink for Handled {
         handlers.is_none_or(Vec::is_empty) && self.sink.needs_old_rows(feed)
     }
 
-    async fn begin_load(&mut self, feed: &Arc<Feed>, load: &Load, resume: bool) -> Result<bool> {
-        let output = self.output(feed)?;
-        self.sink.begin_load(&output, load, resume).await
+    async fn begin_load(&mut self, feeds: &[Arc<Feed>], load: &Load, resume: bool) -> Result<bool> {
+        let outputs = self.outputs(feeds)?;
+        self.sink.begin_load(&outputs, load, resume).await
     }
 
     async fn write(&mut self, feed: &Arc<Feed>, stage: Stage, changes: Vec<Change>) -> Result<()> {
@@ -240,27 +248,23 @@ impl Sink for Handled {
         self.sink.write(&route.output, stage, answered).await
     }
 
-    async fn end_copy(&mut self, feed: &Arc<Feed>, load: &Load) -> Result<()> {
-        let output = self.output(feed)?;
-        self.sink.end_copy(&output, load).await
+    async fn end_copy(&mut self, feeds: &[Arc<Feed>], load: &Load) -> Result<()> {
+        let outputs = self.outputs(feeds)?;
+        self.sink.end_copy(&outputs, load).await
     }
 
-    async fn finish_load(
-        &mut self,
-        feed: &Arc<Feed>,
-        load: &Load,
-        mut keep: Keep,
-        dropped: &[String],
-    ) -> Result<()> {
-        let route = self.route(feed)?;
-        if let Keep::ClosedBy { column, .. } = &mut keep {
-            let moved = route.unchanged(*column);
-            *column =
-                moved.ok_or_else(|| Error::definite("a handler has dropped the block range"))?;
+    async fn finish_load(&mut self, feeds: &[LoadedFeed], load: &Load) -> Result<()> {
+        let mut outputs = feeds.to_vec();
+        for loaded in &mut outputs {
+            let route = self.route(&loaded.feed)?;
+            if let Keep::ClosedBy { column, .. } = &mut loaded.keep {
+                let moved = route.unchanged(*column);
+                *column = moved
+                    .ok_or_else(|| Error::definite("a handler has dropped the block range"))?;
+            }
+            loaded.feed = route.output.clone();
         }
-        self.sink
-            .finish_load(&route.output, load, keep, dropped)
-            .await
+        self.sink.finish_load(&outputs, load).await
     }
 
     async fn abandon_load(&mut self, feed: &FeedId) -> Result<()> {

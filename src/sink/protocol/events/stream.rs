@@ -10,7 +10,7 @@ use super::log::{EventLog, LoadEnd};
 use crate::checkpoint::{Checkpoint, Incarnation};
 use crate::model::{Change, Error, FeedId, Result};
 use crate::sink::inspect::Inspect;
-use crate::sink::{Feed, Flush, Keep, Load, Sink, Stage};
+use crate::sink::{Feed, Flush, Keep, Load, LoadedFeed, Sink, Stage};
 
 pub struct EventStream<L> {
     log: L,
@@ -54,16 +54,24 @@ impl<L: EventLog> Sink for EventStream<L> {
         Ok(checkpoint)
     }
 
-    async fn prepare(&mut self, feed: &Arc<Feed>) -> Result<Incarnation> {
-        self.fence.check()?;
-        self.log.prepare(feed).await
+    async fn prepare(&mut self, feeds: &[Arc<Feed>]) -> Result<Vec<Incarnation>> {
+        let mut incarnations = Vec::new();
+        for feed in feeds {
+            self.fence.check()?;
+            incarnations.push(self.log.prepare(feed).await?);
+        }
+        Ok(incarnations)
     }
 
-    async fn begin_load(&mut self, feed: &Arc<Feed>, load: &Load, resume: bool) -> Result<bool> {
-        match self.log.read_back() {
-            Some(log) => log.begin_load(feed, *load, resume).await,
-            None => Ok(true),
+    async fn begin_load(&mut self, feeds: &[Arc<Feed>], load: &Load, resume: bool) -> Result<bool> {
+        for feed in feeds {
+            if let Some(log) = self.log.read_back()
+                && !log.begin_load(feed, *load, resume).await?
+            {
+                return Ok(false);
+            }
         }
+        Ok(true)
     }
 
     async fn write(&mut self, feed: &Arc<Feed>, _: Stage, changes: Vec<Change>) -> Result<()> {
@@ -71,32 +79,32 @@ impl<L: EventLog> Sink for EventStream<L> {
         self.log.append(feed, changes).await
     }
 
-    async fn end_copy(&mut self, feed: &Arc<Feed>, load: &Load) -> Result<()> {
-        match self.log.read_back() {
-            Some(log) => log.end_copy(feed, *load).await,
-            None => Ok(()),
+    async fn end_copy(&mut self, feeds: &[Arc<Feed>], load: &Load) -> Result<()> {
+        if let Some(log) = self.log.read_back() {
+            for feed in feeds {
+                log.end_copy(feed, *load).await?;
+            }
         }
+        Ok(())
     }
 
     /// A dropped column needs nothing more, since every event is a whole row.
-    async fn finish_load(
-        &mut self,
-        feed: &Arc<Feed>,
-        load: &Load,
-        keep: Keep,
-        _dropped: &[String],
-    ) -> Result<()> {
-        if let Some(log) = self.log.read_back() {
-            return log.finish_load(feed, *load, keep).await;
+    async fn finish_load(&mut self, feeds: &[LoadedFeed], load: &Load) -> Result<()> {
+        for LoadedFeed { feed, keep, .. } in feeds {
+            if let Some(log) = self.log.read_back() {
+                log.finish_load(feed, *load, *keep).await?;
+                continue;
+            }
+            let end = LoadEnd {
+                feed: feed.id.clone(),
+                load: *load,
+                keep: *keep,
+                replaces: !self.loaded.insert(feed.id.clone()),
+            };
+            self.fence.check()?;
+            self.log.mark(feed, &end).await?;
         }
-        let end = LoadEnd {
-            feed: feed.id.clone(),
-            load: *load,
-            keep,
-            replaces: !self.loaded.insert(feed.id.clone()),
-        };
-        self.fence.check()?;
-        self.log.mark(feed, &end).await
+        Ok(())
     }
 
     async fn abandon_load(&mut self, feed: &FeedId) -> Result<()> {

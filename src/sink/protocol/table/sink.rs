@@ -16,7 +16,7 @@ use super::{load, setup};
 use crate::checkpoint::{self, Checkpoint, Incarnation};
 use crate::model::{Change, Error, FeedId, Result};
 use crate::sink::inspect::Inspect;
-use crate::sink::{Capabilities, Context, Feed, Flush, Keep, Load, Sink, Stage};
+use crate::sink::{Capabilities, Context, Feed, Flush, Load, LoadedFeed, Sink, Stage};
 
 pub const CAPABILITIES: Capabilities = Capabilities {
     atomic: true,
@@ -249,22 +249,32 @@ impl<S: Store> Sink for TableSink<S> {
         Ok(checkpoint)
     }
 
-    async fn prepare(&mut self, feed: &Arc<Feed>) -> Result<Incarnation> {
-        let target = setup::prepare(&mut self.db.store, &self.context, feed).await?;
-        self.end_setup().await?;
-        Ok(self.remember(target)?.registered()?.incarnation.clone())
+    async fn prepare(&mut self, feeds: &[Arc<Feed>]) -> Result<Vec<Incarnation>> {
+        let mut incarnations = Vec::new();
+        for feed in feeds {
+            let target = setup::prepare(&mut self.db.store, &self.context, feed).await?;
+            self.end_setup().await?;
+            incarnations.push(self.remember(target)?.registered()?.incarnation.clone());
+        }
+        Ok(incarnations)
     }
 
-    async fn begin_load(&mut self, feed: &Arc<Feed>, load: &Load, resume: bool) -> Result<bool> {
-        if resume {
-            let target = self.target(feed).await?;
-            return load::resumes(&mut self.db.store, &target, load).await;
+    async fn begin_load(&mut self, feeds: &[Arc<Feed>], load: &Load, resume: bool) -> Result<bool> {
+        for feed in feeds {
+            if resume {
+                let target = self.target(feed).await?;
+                if !load::resumes(&mut self.db.store, &target, load).await? {
+                    return Ok(false);
+                }
+                continue;
+            }
+            self.copied_keys.forget(&feed.id);
+            let mut target = self.lock(feed).await?;
+            load::begin(&mut self.db.store, &mut target, load).await?;
+            self.remember(target)?;
+            self.end_setup().await?;
         }
-        self.copied_keys.forget(&feed.id);
-        let mut target = self.lock(feed).await?;
-        load::begin(&mut self.db.store, &mut target, load).await?;
-        self.remember(target)?;
-        self.end_setup().await.map(|()| true)
+        Ok(true)
     }
 
     async fn write(&mut self, feed: &Arc<Feed>, stage: Stage, changes: Vec<Change>) -> Result<()> {
@@ -277,24 +287,30 @@ impl<S: Store> Sink for TableSink<S> {
         self.diagnose(written).await
     }
 
-    async fn end_copy(&mut self, feed: &Arc<Feed>, _load: &Load) -> Result<()> {
+    async fn end_copy(&mut self, feeds: &[Arc<Feed>], _load: &Load) -> Result<()> {
         self.uncommitted = true;
-        let mut target = self.lock(feed).await?;
-        load::end_copy(&mut self.db.store, &mut target).await?;
-        self.remember(target).map(drop)
+        for feed in feeds {
+            let mut target = self.lock(feed).await?;
+            load::end_copy(&mut self.db.store, &mut target).await?;
+            self.remember(target)?;
+        }
+        Ok(())
     }
 
-    async fn finish_load(
-        &mut self,
-        feed: &Arc<Feed>,
-        _load: &Load,
-        keep: Keep,
-        dropped: &[String],
-    ) -> Result<()> {
+    async fn finish_load(&mut self, feeds: &[LoadedFeed], _load: &Load) -> Result<()> {
         self.uncommitted = true;
-        let mut target = self.lock(feed).await?;
-        load::finish(&mut self.db.store, &mut target, keep, dropped).await?;
-        self.remember(target).map(drop)
+        for loaded in feeds {
+            let mut target = self.lock(&loaded.feed).await?;
+            load::finish(
+                &mut self.db.store,
+                &mut target,
+                loaded.keep,
+                &loaded.dropped,
+            )
+            .await?;
+            self.remember(target)?;
+        }
+        Ok(())
     }
 
     async fn abandon_load(&mut self, feed: &FeedId) -> Result<()> {

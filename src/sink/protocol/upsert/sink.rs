@@ -14,7 +14,9 @@ use super::version::Version;
 use crate::checkpoint::{Checkpoint, CheckpointStore, Claim, Incarnation};
 use crate::model::{Change, Error, FeedId, Result, printable};
 use crate::sink::inspect::{Inspect, Reading, RowStatus, RowSummary, Rows, Scope};
-use crate::sink::{Capabilities, Context, Destination, Feed, Flush, Keep, Load, Sink, Stage};
+use crate::sink::{
+    Capabilities, Context, Destination, Feed, Flush, Keep, Load, LoadedFeed, Sink, Stage,
+};
 
 pub const CAPABILITIES: Capabilities = Capabilities {
     atomic: false,
@@ -254,25 +256,30 @@ impl<S: UpsertStore> Sink for UpsertSink<S> {
         Ok(checkpoint)
     }
 
-    async fn prepare(&mut self, feed: &Arc<Feed>) -> Result<Incarnation> {
+    async fn prepare(&mut self, feeds: &[Arc<Feed>]) -> Result<Vec<Incarnation>> {
         self.send().await?;
         self.batches.finish().await?;
-        let target = &feed.target;
-        let table = self.open(feed, true).await?;
-        let table = table.ok_or_else(|| changed::<S>(target, "changed while it was being made"))?;
-        let definition = table.definition();
-        if let Some(watch) = self.watched.get_mut(target) {
-            watch.definition = definition;
+        let mut incarnations = Vec::new();
+        for feed in feeds {
+            let target = &feed.target;
+            let table = self.open(feed, true).await?;
+            let table =
+                table.ok_or_else(|| changed::<S>(target, "changed while it was being made"))?;
+            let definition = table.definition();
+            if let Some(watch) = self.watched.get_mut(target) {
+                watch.definition = definition;
+            }
+            self.observe(std::slice::from_ref(target)).await?;
+            let watch = Watch {
+                definition,
+                observed: Instant::now(),
+                written: false,
+            };
+            self.watched.insert(target.clone(), watch);
+            let record = self.records.get(target);
+            incarnations.push(record.map(TableRecord::incarnation).unwrap_or_default());
         }
-        self.observe(std::slice::from_ref(target)).await?;
-        let watch = Watch {
-            definition,
-            observed: Instant::now(),
-            written: false,
-        };
-        self.watched.insert(target.clone(), watch);
-        let record = self.records.get(target);
-        Ok(record.map(TableRecord::incarnation).unwrap_or_default())
+        Ok(incarnations)
     }
 
     fn needs_old_rows(&self, feed: &Feed) -> bool {
@@ -285,7 +292,7 @@ impl<S: UpsertStore> Sink for UpsertSink<S> {
         columns.any(|(index, placement)| *placement != Placement::None && can_change(index))
     }
 
-    async fn begin_load(&mut self, _feed: &Arc<Feed>, load: &Load, resume: bool) -> Result<bool> {
+    async fn begin_load(&mut self, _: &[Arc<Feed>], load: &Load, resume: bool) -> Result<bool> {
         if !resume {
             self.note_epoch(load.epoch).await?;
         }
@@ -310,14 +317,11 @@ impl<S: UpsertStore> Sink for UpsertSink<S> {
         Ok(())
     }
 
-    async fn finish_load(
-        &mut self,
-        feed: &Arc<Feed>,
-        load: &Load,
-        keep: Keep,
-        _dropped: &[String],
-    ) -> Result<()> {
-        self.sweep(feed, &feed.id, load, keep).await
+    async fn finish_load(&mut self, feeds: &[LoadedFeed], load: &Load) -> Result<()> {
+        for LoadedFeed { feed, keep, .. } in feeds {
+            self.sweep(feed, &feed.id, load, *keep).await?;
+        }
+        Ok(())
     }
 
     async fn evict(&mut self, feed: &Arc<Feed>, gone: &FeedId, load: &Load) -> Result<()> {
