@@ -61,22 +61,42 @@ impl Feed {
     }
 }
 
-/// The names in a `schema_override` that are no column. With `{entity}`, a name need only apply to one
-/// of the sink's feeds.
-pub fn unused_overrides<T: SinkOptions, V>(
+/// The names that the option `key` gives and that are no column. With `{entity}`, a name need only
+/// apply to one of the sink's feeds.
+pub fn unknown_columns<T: SinkOptions>(
+    feeds: &[Arc<Feed>],
+    key: &str,
+    named: impl Fn(&T) -> Vec<&String>,
+) -> Vec<Error> {
+    let mut sinks = BTreeMap::new();
+    for feed in feeds {
+        let (_, known) = sinks
+            .entry(&feed.sink)
+            .or_insert((&feed.options, Vec::new()));
+        known.extend(feed.shape.columns.iter().map(|column| &column.name));
+    }
+    let mut problems = Vec::new();
+    for (sink, (options, known)) in sinks {
+        let names = options.get().into_iter().flat_map(&named);
+        for name in names.filter(|name| !known.contains(name)) {
+            let cause = format!("`{key}` names an unknown column `{}`", printable(name));
+            problems.push(
+                Error::definite(cause)
+                    .remedy(nearest(name, &known))
+                    .in_sink(sink),
+            );
+        }
+    }
+    problems
+}
+
+/// The [`unknown_columns`] of a `schema_override`.
+pub fn unused_overrides<T: SinkOptions, V: 'static>(
     feeds: &[Arc<Feed>],
     overrides: fn(&T) -> &BTreeMap<String, V>,
 ) -> impl Iterator<Item = Error> {
-    let sinks = BTreeMap::from_iter(feeds.iter().map(|feed| (&feed.sink, &feed.options)));
-    sinks.into_iter().filter_map(move |(sink, options)| {
-        let feeds = feeds.iter().filter(|feed| feed.sink == *sink);
-        let known = Vec::from_iter(feeds.flat_map(|feed| &feed.shape.columns).map(|c| &c.name));
-        let mut names = overrides(options.get().ok()?).keys();
-        let name = names.find(|name| !known.contains(name))?;
-        let cause = format!(
-            "`schema_override` names an unknown column `{}`",
-            printable(name)
-        );
-        Some(Error::definite(cause).remedy(nearest(name, known)))
+    unknown_columns(feeds, "schema_override", |options| {
+        overrides(options).keys().collect()
     })
+    .into_iter()
 }

@@ -284,9 +284,9 @@ struct FeedRow {
 
 const ROUTES: [(&str, LoadPath); 4] = [
     ("staging", LoadPath::Staged),
-    ("keyed", LoadPath::Keyed),
-    ("keyless", LoadPath::Keyless),
-    ("direct", LoadPath::Direct),
+    ("keyed", LoadPath::Upserted),
+    ("keyless", LoadPath::AppendedWithoutKey),
+    ("direct", LoadPath::InPlace),
 ];
 
 /// For the registrations whose `column` is `value`, and whose table still has its name.

@@ -1,6 +1,6 @@
 //! Creates and alters the feeds' tables, and checks beforehand that it may.
 
-use std::sync::{Arc, LazyLock};
+use std::sync::LazyLock;
 
 use regex::Regex;
 use tokio_postgres::error::SqlState;
@@ -15,7 +15,7 @@ use super::session::Session;
 use super::types::{cast, natural};
 use super::views::Dependents;
 use crate::database::{ident, literal};
-use crate::model::{Error, Result, nearest, printable};
+use crate::model::{Error, Result, printable};
 use crate::sink::Feed;
 use crate::sink::protocol::table::{Alteration, Dialect, Overrides, names, place};
 
@@ -37,29 +37,6 @@ const MAY_CREATE: &str = "
     select coalesce((select has_schema_privilege(oid, 'create') and has_schema_privilege(oid, 'usage')
                      from pg_namespace where nspname = $1),
                     has_database_privilege(current_database(), 'create'))::text";
-
-/// A sink of `{entity}` may name a column that only some entities have.
-pub fn unknown_columns(feeds: &[Arc<Feed>]) -> Vec<Error> {
-    let mut sinks: indexmap::IndexMap<&str, (&Feed, Vec<&String>)> = indexmap::IndexMap::new();
-    for feed in feeds {
-        let (_, columns) = sinks.entry(&feed.sink).or_insert((feed, Vec::new()));
-        columns.extend(feed.shape.columns.iter().map(|column| &column.name));
-    }
-    let mut problems = Vec::new();
-    for (sink, (feed, columns)) in sinks {
-        let Ok(options) = options(feed) else { continue };
-        let overridden = options.schema_override.keys();
-        let conditional = options.conditional_upsert_column.iter();
-        let named = (overridden.map(|name| ("schema_override", name)))
-            .chain(conditional.map(|name| ("conditional_upsert_column", name)));
-        for (key, name) in named.filter(|(_, name)| !columns.contains(name)) {
-            let cause = format!("`{key}` names `{name}`, which is not a column");
-            let unknown = Error::definite(printable(&cause)).remedy(nearest(name, &columns));
-            problems.push(unknown.in_sink(sink));
-        }
-    }
-    problems
-}
 
 pub fn check_names(feed: &Feed) -> Result<()> {
     let options = options(feed)?;

@@ -11,6 +11,7 @@ use super::displaced::Displaced;
 use super::errors::read_only;
 use super::guard::{Guard, Part};
 use super::merge::{self, Merge};
+use super::options::PostgresOptions;
 use super::request::{Param, Request};
 use super::rows::{RowSql, among, join, kept, numbered_columns, options, staging_table};
 use super::session::Session;
@@ -24,7 +25,7 @@ use crate::sink::protocol::table::{
     Alteration, Bookkeeping, Commit, Fence, LoadPath, Overrides, Progress, ReadBack, Registration,
     RowSet, SqlType, Tables, place,
 };
-use crate::sink::{Context, Feed, Keep};
+use crate::sink::{Context, Feed, Keep, unknown_columns, unused_overrides};
 
 pub struct PostgresStore {
     session: Session,
@@ -159,7 +160,14 @@ impl Tables for PostgresStore {
     type Details = Details;
 
     async fn check(&mut self, feeds: &[Arc<Feed>]) -> Result<Vec<Error>> {
-        let mut problems = ddl::unknown_columns(feeds);
+        let mut problems = unknown_columns(
+            feeds,
+            "conditional_upsert_column",
+            |options: &PostgresOptions| Vec::from_iter(&options.conditional_upsert_column),
+        );
+        problems.extend(unused_overrides(feeds, |options: &PostgresOptions| {
+            &options.schema_override
+        }));
         ddl::check_may_create(self.session.at(PLACE), "graphtap").await?;
         if !self.claimed {
             problems.extend(self.examine_database().await?.1);

@@ -33,12 +33,12 @@ pub async fn begin<S: Store>(
     discard(store, &target.feed.id, target.registration()).await?;
     let direct = may_load_directly(target) && !store.has_rows(target, RowSet::All).await?;
     let (path, staging) = if direct && !S::Details::LOADS_WITHOUT_KEY {
-        (LoadPath::Direct, None)
+        (LoadPath::InPlace, None)
     } else if direct && target.key().is_some() {
-        (LoadPath::Keyed, None)
+        (LoadPath::Upserted, None)
     } else if direct {
         alter(store, target, Alteration::DropKey).await?;
-        (LoadPath::Keyless, None)
+        (LoadPath::AppendedWithoutKey, None)
     } else {
         let file = store.open_staging(&target.feed, true).await?;
         (LoadPath::Staged, file)
@@ -78,9 +78,9 @@ pub async fn resumes<S: Store>(
             let file = store.open_staging(&target.feed, false).await?;
             file.is_some() && running.staging.is_none_or(|known| Some(known) == file)
         }
-        LoadPath::Keyed => target.key().is_some() && may_load_directly(target),
-        LoadPath::Keyless => target.table.keys.is_empty() && target.table.plain,
-        LoadPath::Direct => true,
+        LoadPath::Upserted => target.key().is_some() && may_load_directly(target),
+        LoadPath::AppendedWithoutKey => target.table.keys.is_empty() && target.table.plain,
+        LoadPath::InPlace => true,
     })
 }
 
@@ -121,13 +121,13 @@ pub async fn discard<S: Store>(
     }
 }
 
-/// From [`LoadPath::Keyed`] to [`LoadPath::Keyless`].
+/// From [`LoadPath::Upserted`] to [`LoadPath::AppendedWithoutKey`].
 pub async fn drop_key<S: Store>(store: &mut S, target: &mut Target<S::Details>) -> Result<()> {
     if !may_load_directly(target) {
         return Err(Error::transient("something now relies on its key").at(place(&target.feed)));
     }
     alter(store, target, Alteration::DropKey).await?;
-    take_path(store, target, LoadPath::Keyless).await
+    take_path(store, target, LoadPath::AppendedWithoutKey).await
 }
 
 async fn take_path<S: Store>(
@@ -146,13 +146,13 @@ pub async fn end_copy<S: Store>(store: &mut S, target: &mut Target<S::Details>) 
     };
     match running.path {
         LoadPath::Staged => store.key_staging(&target.feed).await,
-        LoadPath::Keyless => {
+        LoadPath::AppendedWithoutKey => {
             let key = target.wanted_key();
             alter(store, target, Alteration::Key(&key)).await?;
-            take_path(store, target, LoadPath::Direct).await
+            take_path(store, target, LoadPath::InPlace).await
         }
-        LoadPath::Keyed => take_path(store, target, LoadPath::Direct).await,
-        LoadPath::Direct => Ok(()),
+        LoadPath::Upserted => take_path(store, target, LoadPath::InPlace).await,
+        LoadPath::InPlace => Ok(()),
     }
 }
 

@@ -53,11 +53,14 @@ pub enum LoadPath {
     /// Into a staging table, which gets a key when the copy ends.
     Staged,
     /// Into the table itself, by upserts while the copy is small.
-    Keyed,
+    #[serde(rename = "Keyed")]
+    Upserted,
     /// The same copy once it is large, for the rest of which the key is dropped.
-    Keyless,
+    #[serde(rename = "Keyless")]
+    AppendedWithoutKey,
     /// Into the table itself, which has its key or has it back.
-    Direct,
+    #[serde(rename = "Direct")]
+    InPlace,
 }
 
 /// The table as graphtap last accepted or left it. It is stored as JSON, so no field may be renamed.

@@ -133,26 +133,29 @@ impl<S: Store> TableSink<S> {
 
     async fn apply(&mut self, feed: &Arc<Feed>, stage: Stage, changes: &[Change]) -> Result<()> {
         let mut path = self.feeds.get(&feed.id).and_then(|prepared| prepared.path);
-        if (stage, path) == (Stage::Copy, Some(LoadPath::Keyed))
+        if (stage, path) == (Stage::Copy, Some(LoadPath::Upserted))
             && !self.copied_keys.admits(feed, changes)
         {
             let mut target = self.lock(feed).await?;
             load::drop_key(&mut self.db.store, &mut target).await?;
             self.remember(target)?;
-            path = Some(LoadPath::Keyless);
+            path = Some(LoadPath::AppendedWithoutKey);
         }
         let staged = match (stage, path) {
-            (Stage::Copy, Some(LoadPath::Keyed)) => false,
+            (Stage::Copy, Some(LoadPath::Upserted)) => false,
             (Stage::Copy, Some(path))
-                if path != LoadPath::Direct || !S::Details::LOADS_WITHOUT_KEY =>
+                if path != LoadPath::InPlace || !S::Details::LOADS_WITHOUT_KEY =>
             {
                 return self.db.store.copy(feed, path, changes).await;
             }
             (Stage::Replay, Some(LoadPath::Staged)) => true,
-            (Stage::Replay, Some(LoadPath::Direct)) => false,
+            (Stage::Replay, Some(LoadPath::InPlace)) => false,
             (Stage::Live, None | Some(LoadPath::Staged)) => false,
             // The table is new, and the load that fills it brings these changes too.
-            (Stage::Live, Some(LoadPath::Keyed | LoadPath::Keyless | LoadPath::Direct)) => {
+            (
+                Stage::Live,
+                Some(LoadPath::Upserted | LoadPath::AppendedWithoutKey | LoadPath::InPlace),
+            ) => {
                 return Ok(());
             }
             (Stage::Copy | Stage::Replay, _) => {

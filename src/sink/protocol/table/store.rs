@@ -114,7 +114,7 @@ pub trait Tables: Send {
 
     async fn drop_staging(&mut self, feed: &FeedId) -> Result<()>;
 
-    /// Adds a load's rows, in order of vid. The table has its key only on [`LoadPath::Direct`].
+    /// Adds a load's rows, in order of vid. The table has its key only on [`LoadPath::InPlace`].
     async fn copy(&mut self, feed: &Feed, path: LoadPath, changes: &[Change]) -> Result<()>;
 
     /// Upserts and deletes, in the table or the staging table. No `_gs_gid` occurs twice.
