@@ -16,18 +16,29 @@ fn agrees(subgraph: &Imitation, search: &OpenSearch) -> bool {
     subgraph.lines_of("account", &search.state("account")) == subgraph.latest("account")
 }
 
+/// The path of the pipeline's.
+fn checkpoint(search: &OpenSearch) -> String {
+    let id = graphtap::model::digest([&search.prefix], 32);
+    format!("graphtap_checkpoints/_doc/{id}")
+}
+
 #[test]
 fn it_equals_a_real_graph_node_through_reorgs_and_kills() {
     let search = OpenSearch::new();
     let tap = Tap::new(&search.pipeline("", ENTITIES, &["pool"])).secret("SEARCH", &search.url());
+    let elastic = OpenSearch::new();
+    let other = elastic.pipeline("", &["specimen"], &[]);
+    let other = other.replace("opensearch", "elasticsearch");
+    std::fs::write(tap.dir().join("other.yaml"), other).unwrap();
     through_reorgs_and_kills(
-        &tap,
+        &tap.arg("other.yaml"),
         || !search.state("account").is_empty(),
         |demo| {
             for table in ENTITIES {
                 demo.assert_latest_rows(table, &search.state(table));
             }
             demo.assert_history_rows("pool", &search.state("pool_history"));
+            demo.assert_latest_rows("specimen", &elastic.state("specimen"));
         },
     );
 }
@@ -91,17 +102,15 @@ fn it_follows_a_deleted_index_a_lost_checkpoint_and_a_new_version() {
         .block(&[remove("account", "a"), set("account", "c")]);
     run.until("it has reloaded", || agrees(&w.subgraph, &search));
     run.terminate().succeeds();
-    // Without a checkpoint, only the clock's seconds put a claim's rank above the last one's.
-    std::thread::sleep(std::time::Duration::from_secs(3));
 
-    // The documents keep the high versions that the lost checkpoint led to.
-    let own =
-        json!({"query": {"ids": {"values": [graphtap::model::digest([&search.prefix], 32)]}}});
-    search.call("POST graphtap_checkpoints/_refresh", Value::Null);
-    assert_eq!(
-        search.call("POST graphtap_checkpoints/_delete_by_query", own)["deleted"],
-        1
-    );
+    // The documents keep the versions that the lost checkpoint led to, here by a clock far ahead.
+    let state = checkpoint(&search);
+    let stored = search.call(&format!("GET {state}"), Value::Null);
+    let ahead = format!("PUT {state}?version_type=external&version={}", 1_u64 << 62);
+    search.call(&ahead, stored["_source"].clone());
+    w.subgraph.block(&["b", "c"].map(|id| set("account", id)));
+    tap.once().succeeds();
+    search.call(&format!("DELETE {state}"), Value::Null);
     w.subgraph
         .block(&[remove("account", "b"), set("account", "c")]);
     let mut run = tap.run();
@@ -123,6 +132,118 @@ fn it_follows_a_deleted_index_a_lost_checkpoint_and_a_new_version() {
         json!({"translog.durability": "async"}),
     );
     run.wait().fails(1, &["index.translog.durability"]);
+}
+
+#[test]
+fn documents_that_a_user_deletes_are_loaded_again() {
+    let (w, search, tap) = setup("", &["account"], &[]);
+    let delete = |id: &str| {
+        search.state("account");
+        let query = json!({"query": {"term": {"id": id}}});
+        assert_eq!(
+            search.call("POST ~account/_delete_by_query", query)["deleted"],
+            1
+        );
+    };
+    w.subgraph
+        .block(&["a", "b", "c"].map(|id| set("account", id)));
+    tap.once().succeeds();
+    delete("a");
+    let mut run = tap.run();
+    run.until("it has found a loss at its start", || {
+        agrees(&w.subgraph, &search)
+    });
+
+    // New documents make up for it in number, and those of others do not count.
+    run.until("it streams", || w.source.has("pg_stat_replication"));
+    delete("b");
+    search.call("PUT ~account/_doc/mine", json!({"note": "mine"}));
+    let mut added = 0;
+    run.until("it has found a loss while it writes", || {
+        added += 1;
+        w.subgraph.block(&[set("account", &format!("new{added}"))]);
+        !search
+            .find("account", json!({"term": {"id": "b"}}))
+            .is_empty()
+    });
+    run.terminate()
+        .succeeds()
+        .logs(&["has lost or changed rows"]);
+    tap.once().succeeds();
+    search.call("DELETE ~account/_doc/mine", Value::Null);
+    assert!(agrees(&w.subgraph, &search));
+}
+
+#[test]
+fn its_own_deletes_and_a_crash_reload_nothing() {
+    let (w, search, tap) = setup("", &["account"], &[]);
+    w.subgraph
+        .block(&["stays", "goes", "swept"].map(|id| set("account", id)));
+    tap.once().succeeds();
+    lose_slot(&w.source);
+    w.subgraph.block(&[remove("account", "swept")]);
+    tap.once().succeeds();
+    let version = || search.find("account", json!({"term": {"id": "stays"}}))[0].clone();
+    let (loaded, proxy) = (version(), Proxy::to(search.port));
+
+    w.subgraph.block(&[remove("account", "goes")]);
+    proxy.drop_reply_to("_account/_bulk");
+    let url = format!("http://127.0.0.1:{}", proxy.port);
+    tap.clone().secret("SEARCH", &url).once().succeeds();
+    assert_eq!(proxy.dropped_replies(), 1);
+    tap.once().succeeds();
+    assert!(agrees(&w.subgraph, &search));
+    assert_eq!(version(), loaded);
+}
+
+#[test]
+fn its_alias_is_taken_off_a_copy_of_the_index() {
+    let (w, search, tap) = setup("", &["account"], &[]);
+    w.subgraph.block(&[set("account", "a")]);
+    let mut run = tap.run();
+    run.until("it streams", || w.source.has("pg_stat_replication"));
+    let alias = format!("Graphtap-{}_account", search.prefix);
+    search.call(
+        "PUT ~copy",
+        json!({"aliases": {alias: {}, format!("{}-mine", search.prefix): {}}}),
+    );
+    w.subgraph.block(&[set("account", "b")]);
+    run.until("it has gone on", || agrees(&w.subgraph, &search));
+    assert_eq!(search.state("copy"), [Value::Null; 0]);
+    let copy = search.call("GET ~copy/_alias", Value::Null);
+    assert_eq!(
+        copy[format!("{}_copy", search.prefix)]["aliases"],
+        json!({format!("{}-mine", search.prefix): {}})
+    );
+}
+
+#[test]
+fn old_notes_of_deletes_are_purged() {
+    let (w, search, tap) = setup("", &["account"], &[]);
+    w.subgraph.block(&[set("account", "a")]);
+    tap.once().succeeds();
+    let note = |hours: i64| format!("graphtap_deletions/_doc/{}-{hours}", search.prefix);
+    for hours in [23, 25] {
+        let at = chrono::Utc::now().timestamp_millis() - hours * 3_600_000;
+        search.call(
+            &format!("PUT {}?refresh=true", note(hours)),
+            json!({"at": at}),
+        );
+    }
+    // A purge has a bound, so that it ends within the timeout. One that fails is made again.
+    let proxy = Proxy::to(search.port);
+    proxy.drop_reply_to("_delete_by_query?conflicts=proceed&max_docs=");
+    w.subgraph.block(&[remove("account", "a")]);
+    let url = format!("http://127.0.0.1:{}", proxy.port);
+    tap.secret("SEARCH", &url).once().succeeds();
+    assert_eq!(proxy.dropped_replies(), 1);
+    let remains = |hours| {
+        search
+            .try_call(&format!("GET {}", note(hours)), Value::Null)
+            .is_ok()
+    };
+    assert_eq!([23, 25].map(remains), [true, false]);
+    assert!(agrees(&w.subgraph, &search));
 }
 
 #[test]
@@ -171,10 +292,7 @@ fn verify_finds_damage_and_raises_no_alarm_while_rows_come_and_go() {
     assert_eq!(problems(&tap, &["--repair"]), json!({}));
 
     // As after a crash, the documents are ahead of the checkpoint.
-    let state = format!(
-        "graphtap_checkpoints/_doc/{}",
-        graphtap::model::digest([&search.prefix], 32)
-    );
+    let state = checkpoint(&search);
     let earlier = search.call(&format!("GET {state}"), Value::Null);
     w.subgraph.block(&[
         remove("account", "b"),
@@ -236,6 +354,10 @@ fn an_index_that_cannot_stay_exact_is_named_before_any_write() {
     );
     tap.once().fails(1, &["is an alias"]);
     search.call("DELETE ~other", Value::Null);
+    search.call("PUT ~account/_doc/theirs", json!({"id": "a"}));
+    tap.once()
+        .fails(1, &["another program has written 1 doc", "a new index"]);
+    search.call("DELETE ~account", Value::Null);
     w.assert_untouched();
 
     search.call(

@@ -1,14 +1,12 @@
 //! Versioned bulk writes, each of whose items is checked.
 
-use std::collections::BTreeMap;
-
 use reqwest::Method;
 use serde::Deserialize;
 use serde_json::Value;
 
 use super::cluster::{Cluster, refusal};
 use super::definition::alias;
-use crate::model::{Error, Result};
+use crate::model::{Error, FeedId, Result};
 
 /// Amazon's smaller instances take 10 MiB in a request.
 const REQUEST_BYTES: usize = 4 << 20;
@@ -26,6 +24,10 @@ pub struct Action<'a> {
 }
 
 impl<'a> Action<'a> {
+    pub fn feed(&self) -> &'a str {
+        self.id.get(..FeedId::LENGTH).unwrap_or(self.id)
+    }
+
     /// Appends a line: `+` or `-`, the id, a space and the content.
     pub fn encode(
         id: &[u8],
@@ -57,8 +59,14 @@ impl<'a> Action<'a> {
 
 #[derive(Deserialize)]
 struct Outcomes {
-    /// Each under the name of its action.
-    items: Vec<BTreeMap<String, Outcome>>,
+    items: Vec<Item>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Item {
+    Index(Outcome),
+    Delete(Outcome),
 }
 
 #[derive(Deserialize)]
@@ -67,63 +75,92 @@ struct Outcome {
     error: Option<Value>,
 }
 
-/// Applies the actions in order, unless a higher rank has written the same id. `blame` names the
-/// row of one that the cluster refuses.
+/// The body of a request for the first of the actions, and how many it has.
+fn request(actions: &[Action<'_>], rank: u64) -> (Vec<u8>, usize) {
+    let versioned = format!(",\"version\":{rank},\"version_type\":\"external_gte\"}}}}\n");
+    let (mut body, mut count) = (Vec::new(), 0);
+    for action in actions.iter().take(REQUEST_ITEMS) {
+        if count > 0 && body.len() + action.content.len() > REQUEST_BYTES {
+            break;
+        }
+        body.extend_from_slice(match action.deleted {
+            true => br#"{"delete":{"_id":"#,
+            false => br#"{"index":{"_id":"#,
+        });
+        // Writing to a Vec cannot fail.
+        let _ = serde_json::to_writer(&mut body, action.id);
+        body.extend_from_slice(versioned.as_bytes());
+        if !action.deleted {
+            body.extend_from_slice(action.content.as_bytes());
+            body.push(b'\n');
+        }
+        count += 1;
+    }
+    (body, count)
+}
+
+/// Applies the actions in order, unless a higher rank has written the same id, and returns how many
+/// documents the index gained by each. `blame` names the row of one that the cluster refuses.
 pub async fn write(
     cluster: &Cluster,
     index: &str,
-    mut actions: &[Action<'_>],
+    actions: &[Action<'_>],
     rank: u64,
     blame: impl Fn(Error, &Action<'_>) -> Error,
-) -> Result<()> {
-    let (alias, versioned) = (
-        alias(index),
-        format!(",\"version\":{rank},\"version_type\":\"external_gte\"}}}}\n"),
-    );
-    while !actions.is_empty() {
-        let (mut body, mut count) = (Vec::new(), 0);
-        for action in actions.iter().take(REQUEST_ITEMS) {
-            if count > 0 && body.len() + action.content.len() > REQUEST_BYTES {
-                break;
-            }
-            body.extend_from_slice(match action.deleted {
-                true => br#"{"delete":{"_id":"#,
-                false => br#"{"index":{"_id":"#,
-            });
-            // Writing to a Vec cannot fail.
-            let _ = serde_json::to_writer(&mut body, action.id);
-            body.extend_from_slice(versioned.as_bytes());
-            if !action.deleted {
-                body.extend_from_slice(action.content.as_bytes());
-                body.push(b'\n');
-            }
-            count += 1;
-        }
-        let sent;
-        (sent, actions) = actions.split_at(count);
+) -> Result<Vec<i8>> {
+    let (alias, mut gains) = (alias(index), Vec::new());
+    while gains.len() < actions.len() {
+        let (body, count) = request(&actions[gains.len()..], rank);
+        let sent = &actions[gains.len()..][..count];
         let query = "filter_path=items.*.status,items.*.error";
         let request = cluster.request(Method::POST, &[&alias, "_bulk"], query);
-        let Outcomes { items } =
-            cluster
-                .call(request.body(body))
-                .await
-                .map_err(|error| match sent {
-                    [only] if !error.is_transient() => blame(error, only),
-                    _ => error,
-                })?;
+        let reply = cluster.call(request.body(body)).await;
+        let Outcomes { items } = reply.map_err(|error| match sent {
+            [only] if !error.is_transient() => blame(error, only),
+            _ => error,
+        })?;
         if items.len() != sent.len() {
             return Err(cluster.unexpected());
         }
-        for (action, item) in sent.iter().zip(items) {
-            let Outcome { status, error } = item
-                .into_values()
-                .next()
-                .ok_or_else(|| cluster.unexpected())?;
-            // The delete of a missing document is a 404 without an error.
-            if let Some(error) = error {
-                return Err(blame(refusal(status, &error), action));
-            }
+        for (action, Item::Index(outcome) | Item::Delete(outcome)) in sent.iter().zip(items) {
+            gains.push(match (outcome.error, outcome.status) {
+                (Some(error), status) => return Err(blame(refusal(status, &error), action)),
+                (None, 201) => 1,
+                (None, 200) if action.deleted => -1,
+                // An update, or a 404 for the delete of a missing document.
+                (None, _) => 0,
+            });
         }
     }
-    Ok(())
+    Ok(gains)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::cluster::MAX_REPLY_BYTES;
+    use super::*;
+
+    #[test]
+    fn a_request_of_small_actions_has_a_reply_that_fits_though_each_fails() {
+        let delete = Action {
+            id: "a",
+            deleted: true,
+            content: "",
+        };
+        let (body, count) = request(&vec![delete; 100_000], 1);
+        assert_eq!(body.split_inclusive(|&byte| byte == b'\n').count(), count);
+        let long_error = 1024;
+        assert!(count > 1 && count * long_error < MAX_REPLY_BYTES);
+    }
+
+    #[test]
+    fn a_large_document_goes_alone() {
+        let content = &"x".repeat(REQUEST_BYTES);
+        let large = Action {
+            id: "a",
+            deleted: false,
+            content,
+        };
+        assert_eq!(request(&[large; 2], 1).1, 1);
+    }
 }

@@ -28,6 +28,9 @@ const PASSING: &[&str] = &[
 pub struct Cluster {
     client: Client,
     login: Login,
+    pub id: String,
+    /// The parameters of a search that sees every write up to the last refresh.
+    pub exact_search: &'static str,
 }
 
 /// A reply of any status.
@@ -38,14 +41,31 @@ pub struct Reply {
 }
 
 impl Cluster {
-    pub fn new(login: Login) -> Result<Self> {
+    pub async fn connect(login: Login) -> Result<Self> {
         let client = Client::builder()
             .user_agent(concat!("graphtap/", env!("CARGO_PKG_VERSION")))
             .redirect(redirect::Policy::none())
             .timeout(TIMEOUT)
             .build();
         let client = client.map_err(|error| Error::definite(causes(&error)))?;
-        Ok(Self { client, login })
+        let mut cluster = Self {
+            client,
+            login,
+            id: String::new(),
+            exact_search: "allow_partial_search_results=false",
+        };
+        let about: Value = cluster.call(cluster.request(Method::GET, &[], "")).await?;
+        let id = about["cluster_uuid"].as_str();
+        cluster.id = id.ok_or_else(|| cluster.unexpected())?.into();
+        // Its replicas may copy segments, and then lag behind a refresh. No other has the option.
+        let version = about["version"]["number"].as_str().unwrap_or_default();
+        let version = version
+            .split('.')
+            .map_while(|part| part.parse::<u32>().ok());
+        if about["version"]["distribution"] == "opensearch" && version.ge([2, 9]) {
+            cluster.exact_search = "allow_partial_search_results=false&preference=_primary";
+        }
+        Ok(cluster)
     }
 
     pub fn request(&self, method: Method, path: &[&str], query: &str) -> RequestBuilder {
@@ -135,6 +155,10 @@ pub fn refusal(status: u16, error: &Value) -> Error {
         // A newer claim has written the document. If that claim is gone, the next outranks it.
         409 | 408 | 429 | 500.. => return Error::transient(message),
         _ if PASSING.contains(&kind) => return Error::transient(message),
+        // A copy of the index has its alias too, which the next connection takes off.
+        400 if message.contains("no write index") => {
+            return Error::transient("a copy of it has the alias that graphtap writes through");
+        }
         401 => "correct the user and password in the secret",
         403 => "grant the user the privileges that docs/opensearch.md lists",
         413 => "raise http.max_content_length, or leave the large values out with a transform",

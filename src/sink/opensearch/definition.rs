@@ -128,6 +128,9 @@ impl Definition {
                 Some(found) if found.parts["aliases"][&alias] != json!({}) => {
                     (vec![name, "_alias", &alias], json!({}))
                 }
+                Some(found) if create => {
+                    return found.reclaim_alias(cluster).await.map(|()| Some(found));
+                }
                 Some(found) => return Ok(Some(found)),
             };
             if !create || asked.contains(&path) {
@@ -137,6 +140,23 @@ impl Definition {
             cluster.call::<Value>(request).await?;
             asked.push(path);
         }
+    }
+
+    /// A copy of the index, such as a snapshot restored under another name, may have its alias too.
+    async fn reclaim_alias(&self, cluster: &Cluster) -> Result<()> {
+        let alias = alias(&self.name);
+        let holders = cluster.find(&["_alias", &alias], "").await?;
+        let holders = holders.iter().filter_map(Value::as_object).flatten();
+        for copy in Vec::from_iter(holders.filter(|(name, _)| **name != self.name)) {
+            let request = cluster.request(Method::DELETE, &[copy.0, "_alias", &alias], "");
+            let (copy, alias) = (printable(copy.0), printable(&alias));
+            cluster.call::<Value>(request).await.map_err(|error| {
+                let error = error.at(format_args!("its copy `{copy}` has its alias `{alias}`"));
+                error.remedy(format!("DELETE /{copy}/_alias/{alias}"))
+            })?;
+            tracing::info!("took graphtap's alias `{alias}` off the index `{copy}`");
+        }
+        Ok(())
     }
 
     /// Null if it is not mapped.

@@ -1,5 +1,5 @@
 //! The last day's deletes. A deleted document leaves no tombstone, so without these `verify` would
-//! take a key that went after the checkpoint for a missing one.
+//! take a key that went after the checkpoint for a missing one, and so would a census.
 
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
@@ -14,7 +14,7 @@ use super::options::DELETIONS;
 use crate::model::{GID_COLUMN, Result};
 
 const PURGE_INTERVAL: Duration = Duration::from_secs(3600);
-const PURGED_AT_ONCE: u64 = 100_000;
+const PURGED_AT_ONCE: u64 = 10_000;
 
 #[derive(Default)]
 pub struct Deletions {

@@ -2,6 +2,7 @@
 //! REST API that both have. A document's id is its `_gs_gid`, and its external version the rank.
 
 mod bulk;
+mod census;
 mod cluster;
 mod definition;
 mod deletions;
@@ -14,17 +15,19 @@ mod secret;
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use futures_util::TryFutureExt;
 use futures_util::future::try_join_all;
-use reqwest::Method;
 use serde_json::{Map, Value, json};
 
 use self::bulk::Action;
+use self::census::{Census, Censuses};
 use self::cluster::Cluster;
 use self::definition::Definition;
 use self::deletions::Deletions;
 use self::index::{Index, spell};
+use self::mapping::VERSION_FIELD;
 use self::options::{CHECKPOINTS, DELETIONS, OpenSearchOptions};
-use self::search::Search;
+use self::search::{Search, count};
 use self::secret::Login;
 use super::inspect::{RowSummary, Scope};
 use super::protocol::upsert::{self, Observation, Scan, Sweep, UpsertSink, UpsertStore};
@@ -54,24 +57,21 @@ const fn kind(name: &'static str, presets: &'static [Preset]) -> SinkType {
 }
 
 async fn connect(destination: &Destination, context: &Context) -> Result<Box<dyn Sink>> {
-    let cluster = Cluster::new(Login::parse(
-        destination.required_secret()?,
-        *destination.kind != OPENSEARCH,
-    )?)?;
-    let about: Value = cluster.call(cluster.request(Method::GET, &[], "")).await?;
-    let id = about["cluster_uuid"].as_str();
-    context.reserve(
-        id.ok_or_else(|| cluster.unexpected())?.into(),
-        &destination.name,
-    )?;
-    let deletions = Deletions::default();
-    let store = OpenSearch { cluster, deletions };
+    let is_elastic = *destination.kind != OPENSEARCH;
+    let login = Login::parse(destination.required_secret()?, is_elastic)?;
+    let store = OpenSearch {
+        cluster: Cluster::connect(login).await?,
+        deletions: Deletions::default(),
+        censuses: Censuses::default(),
+    };
+    context.reserve(store.cluster.id.clone(), &destination.name)?;
     Ok(Box::new(UpsertSink::new(destination, context, store)))
 }
 
 struct OpenSearch {
     cluster: Cluster,
     deletions: Deletions,
+    censuses: Censuses,
 }
 
 impl OpenSearch {
@@ -95,7 +95,40 @@ impl OpenSearch {
             error.at(format_args!("row `{:.200}`", printable(&label)))
         };
         let written = bulk::write(&self.cluster, &index.name, actions, rank, blame).await;
-        written.map_err(|error| in_index(error, &index.name))
+        let gains = written.map_err(|error| in_index(error, &index.name))?;
+        self.censuses.note(&index.name, actions, &gains);
+        Ok(())
+    }
+
+    async fn observe_one(&self, name: &str) -> Result<Observation<Option<Census>>> {
+        let found = Definition::find(&self.cluster, name).await?;
+        let found = found.ok_or_else(|| Error::transient("it was deleted"))?;
+        Ok(Observation {
+            id: found.id(),
+            definition: found.digest(),
+            contents: Some(self.censuses.take(&self.cluster, name).await?),
+        })
+    }
+
+    /// Another program's documents have other ids, so its copy of a row would stay beside graphtap's.
+    async fn check_unused(&self, feed: &Feed) -> Result<()> {
+        let found = Definition::find(&self.cluster, &feed.target).await?;
+        if found.is_none_or(|found| !found.field(VERSION_FIELD).is_null()) {
+            return Ok(());
+        }
+        let key = feed
+            .shape
+            .key
+            .iter()
+            .filter_map(|&n| feed.shape.columns.get(n));
+        let has_key = Value::from_iter(key.map(|c| json!({"exists": {"field": c.name}})));
+        match count(&self.cluster, &feed.target, vec![has_key]).await?[..] {
+            [rows] if rows > 0 => Err(Error::definite(format!(
+                "another program has written {rows} documents with the stream's key, which would stay beside graphtap's"
+            ))
+            .remedy("name a new index, and move readers to it once it is loaded; or delete this one")),
+            _ => Ok(()),
+        }
     }
 }
 
@@ -106,7 +139,7 @@ fn in_index(error: Error, name: &str) -> Error {
 #[async_trait]
 impl UpsertStore for OpenSearch {
     type Table = Index;
-    type Contents = ();
+    type Contents = Option<Census>;
 
     const NOUN: &str = "index";
 
@@ -125,36 +158,31 @@ impl UpsertStore for OpenSearch {
             mapping::check(feed, found)
         });
         let found = Definition::open(&self.cluster, &feed.target, &fields, create, fits).await?;
+        if found.is_none() {
+            self.check_unused(feed).await?;
+        }
         Ok(found.map(|found| Index::new(&feed.target, found.digest(), &feed.shape)))
     }
 
-    async fn observe(&self, targets: &[&str]) -> Result<Vec<Observation<()>>> {
-        let found = Vec::from_iter(
-            targets
-                .iter()
-                .map(|name| Definition::find(&self.cluster, name)),
-        );
-        let observation = |(found, name): (Option<Definition>, &&str)| {
-            let found = found.ok_or_else(|| in_index(Error::transient("it was deleted"), name))?;
-            Ok(Observation {
-                id: found.id(),
-                definition: found.digest(),
-                contents: (),
-            })
-        };
-        let found = try_join_all(found).await?;
-        found.into_iter().zip(targets).map(observation).collect()
+    fn recall(&self, target: &str, census: &Option<Census>) {
+        self.censuses
+            .set(target, census.clone().unwrap_or_default());
+    }
+
+    async fn observe(&self, targets: &[&str]) -> Result<Vec<Observation<Option<Census>>>> {
+        let observe = |name| self.observe_one(name).map_err(move |e| in_index(e, name));
+        try_join_all(Vec::from_iter(targets.iter().copied().map(observe))).await
     }
 
     async fn insert(&self, index: &Index, rows: Vec<u8>, rank: u64) -> Result<()> {
         let actions = Action::decode_all(&rows)?;
         self.deletions.record(&self.cluster, &actions, rank).await?;
-        let count = rows.len().div_ceil(LANE_BYTES).clamp(1, LANES);
-        let mut lanes = vec![Vec::new(); count];
+        let width = rows.len().div_ceil(LANE_BYTES).clamp(1, LANES);
+        let mut lanes = vec![Vec::new(); width];
         for action in actions {
             // One id's writes stay in one lane, and so in order.
             let sum: usize = action.id.bytes().map(usize::from).sum();
-            lanes[sum % count].push(action);
+            lanes[sum % width].push(action);
         }
         let writes = Vec::from_iter(lanes.iter().map(|lane| self.write(index, lane, rank)));
         try_join_all(writes).await.map(drop)
@@ -172,7 +200,8 @@ impl UpsertStore for OpenSearch {
                     .is_some_and(|range| range.closed_by(block))
             })
         };
-        let older = Some(json!({"lt": spell(sweep.version)}));
+        let version = spell(sweep.version);
+        let older = Some(json!({"lt": version}));
         let mut search =
             Search::start(&self.cluster, &index.name, sweep.feed, older, source.into()).await?;
         while let Some(hits) = search.next_page().await? {
@@ -180,8 +209,11 @@ impl UpsertStore for OpenSearch {
             let deletes = Vec::from_iter(stale.map(|hit| Action {
                 id: &hit.id,
                 deleted: true,
-                content: "",
+                content: &version,
             }));
+            self.deletions
+                .record(&self.cluster, &deletes, sweep.rank)
+                .await?;
             self.write(index, &deletes, sweep.rank).await?;
         }
         Ok(())
@@ -245,6 +277,8 @@ impl UpsertStore for OpenSearch {
         };
         let written =
             bulk::write(&self.cluster, CHECKPOINTS, &[state], rank, |error, _| error).await;
-        written.map_err(|error| in_index(error, CHECKPOINTS))
+        written
+            .map(drop)
+            .map_err(|error| in_index(error, CHECKPOINTS))
     }
 }

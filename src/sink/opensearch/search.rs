@@ -1,4 +1,4 @@
-//! Reads a feed's documents in order of id, in pages of a bounded size.
+//! Counts documents, and reads a feed's in order of id, in pages of a bounded size.
 
 use reqwest::Method;
 use serde::Deserialize;
@@ -25,11 +25,53 @@ pub struct Hit {
 struct Page {
     timed_out: bool,
     hits: Hits,
+    #[serde(default)]
+    aggregations: Value,
+}
+
+impl Page {
+    fn complete(self) -> Result<Self> {
+        match self.timed_out {
+            true => Err(Error::transient("a search timed out")),
+            false => Ok(self),
+        }
+    }
 }
 
 #[derive(Deserialize)]
 struct Hits {
     hits: Vec<Hit>,
+}
+
+pub fn of_feed(feed: &FeedId) -> Value {
+    json!({"prefix": {GID_COLUMN: format!("{feed}-")}})
+}
+
+async fn refresh(cluster: &Cluster, index: &str) -> Result<()> {
+    let request = cluster.request(Method::POST, &[index, "_refresh"], "");
+    match cluster.call::<Value>(request).await?["_shards"]["failed"] == 0 {
+        true => Ok(()),
+        false => Err(Error::transient(
+            "some of its shards could not be refreshed",
+        )),
+    }
+}
+
+/// For each list of queries, how many of the documents written by now match them all. The cluster
+/// caches the answer until the index changes.
+pub async fn count(cluster: &Cluster, index: &str, lists: Vec<Value>) -> Result<Vec<i64>> {
+    refresh(cluster, index).await?;
+    let filters = Vec::from_iter(lists.iter().map(|all| json!({"bool": {"filter": all}})));
+    let counts = json!({"counts": {"filters": {"filters": filters}}});
+    let body = json!({"size": 0, "track_total_hits": false, "aggs": counts});
+    let request = cluster.request(Method::POST, &[index, "_search"], cluster.exact_search);
+    let page = cluster
+        .call::<Page>(request.json(&body))
+        .await?
+        .complete()?;
+    let count = |n: usize| page.aggregations["counts"]["buckets"][n]["doc_count"].as_i64();
+    let counts = Option::from_iter((0..lists.len()).map(count));
+    counts.ok_or_else(|| cluster.unexpected())
 }
 
 pub struct Search<'a> {
@@ -49,14 +91,8 @@ impl<'a> Search<'a> {
         versions: Option<Value>,
         source: Value,
     ) -> Result<Self> {
-        let refresh = cluster.request(Method::POST, &[index, "_refresh"], "");
-        let shards = &cluster.call::<Value>(refresh).await?["_shards"];
-        if shards["failed"] != 0 {
-            return Err(Error::transient(
-                "some of its shards could not be refreshed",
-            ));
-        }
-        let mut filters = vec![json!({"prefix": {GID_COLUMN: format!("{feed}-")}})];
+        refresh(cluster, index).await?;
+        let mut filters = vec![of_feed(feed)];
         filters.extend(versions.map(|range| json!({"range": {VERSION_FIELD: range}})));
         let body = json!({
             "query": {"bool": {"filter": filters}},
@@ -73,7 +109,7 @@ impl<'a> Search<'a> {
     }
 
     pub async fn next_page(&mut self) -> Result<Option<Vec<Hit>>> {
-        let (cluster, query) = (self.cluster, "allow_partial_search_results=false");
+        let (cluster, query) = (self.cluster, self.cluster.exact_search);
         let (reply, bytes) = loop {
             self.body["size"] = self.size.into();
             let request = cluster.request(Method::POST, &[self.index, "_search"], query);
@@ -88,10 +124,7 @@ impl<'a> Search<'a> {
                 None => self.size = self.size.div_ceil(8),
             }
         };
-        let Page { timed_out, hits } = cluster.read(reply)?;
-        if timed_out {
-            return Err(Error::transient("a search timed out"));
-        }
+        let Page { hits, .. } = cluster.read::<Page>(reply)?.complete()?;
         let Some(last) = hits.hits.last() else {
             return Ok(None);
         };

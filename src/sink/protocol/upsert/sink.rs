@@ -104,18 +104,27 @@ impl<S: UpsertStore> UpsertSink<S> {
         table.ok_or_else(|| changed::<S>(&feed.target, "was dropped or altered"))
     }
 
-    /// Keeps the highest epoch in the source too. Were the checkpoint lost or restored, a load might
-    /// else get an epoch that rows already have, and leave the stale ones among them.
-    async fn note_epoch(&mut self, epoch: u32) -> Result<()> {
-        if let Some(claim) = self.lock.as_ref().filter(|_| epoch > self.noted_epoch) {
-            let note = Checkpoint {
-                epoch,
-                ..Checkpoint::default()
-            };
+    /// Keeps the highest epoch and rank in the source too. Were the checkpoint lost or restored, a load
+    /// might else get an epoch that rows already have, and leave the stale ones among them; and a
+    /// write might lose to an older one.
+    async fn note(&mut self, epoch: u32) -> Result<()> {
+        let note = Checkpoint {
+            epoch,
+            sequence: self.rank,
+            ..Checkpoint::default()
+        };
+        if let Some(claim) = &self.lock {
             claim.write(&note).await?;
             self.noted_epoch = epoch;
         }
         Ok(())
+    }
+
+    async fn note_epoch(&mut self, epoch: u32) -> Result<()> {
+        match epoch > self.noted_epoch {
+            true => self.note(epoch).await,
+            false => Ok(()),
+        }
     }
 
     /// The rank for a write, unless another process may have taken over.
@@ -161,24 +170,33 @@ impl<S: UpsertStore> UpsertSink<S> {
     /// mends the cause.
     async fn observe(&mut self, targets: &[String]) -> Result<()> {
         let targets = Vec::from_iter(targets.iter().map(String::as_str));
+        let (mut damaged, mut result) = (false, Ok(()));
         for (&target, now) in targets.iter().zip(self.store.observe(&targets).await?) {
             let (earlier, definition) = (self.records.remove(target), now.definition);
             let incarnation = earlier.as_ref().map(TableRecord::incarnation);
             let record = TableRecord::new(earlier, now, self.rank);
             if let Some(watch) = self.watched.get_mut(target) {
-                if incarnation != Some(record.incarnation())
-                    || watch.written && record.contents.is_empty()
-                {
-                    return Err(changed::<S>(target, "has lost or changed rows"));
+                let is_another = incarnation != Some(record.incarnation());
+                if is_another || watch.written && record.contents.is_empty() {
+                    result = Err(changed::<S>(target, "has lost or changed rows"));
+                } else if watch.definition != definition {
+                    result = Err(changed::<S>(target, "was altered"));
                 }
-                if watch.definition != definition {
-                    return Err(changed::<S>(target, "was altered"));
-                }
+                damaged |= is_another;
                 (watch.observed, watch.written) = (Instant::now(), false);
             }
             self.records.insert(target.into(), record);
         }
-        Ok(())
+        // The rows written since the checkpoint could hide the damage from the next connection.
+        if damaged && let Some(checkpoint) = self.checkpoint().await? {
+            self.save(&checkpoint).await?;
+        }
+        result
+    }
+
+    async fn save(&mut self, checkpoint: &Checkpoint) -> Result<()> {
+        let (text, rank) = (state::encode(checkpoint, &self.records)?, self.next_rank()?);
+        self.store.write_state(&self.pipeline, rank, &text).await
     }
 
     async fn sweep(
@@ -207,7 +225,7 @@ impl<S: UpsertStore> UpsertSink<S> {
     }
 }
 
-/// The clock keeps a claim above the rows' ranks when the stored one has been lost or restored.
+/// The clock is for when both the checkpoint and the source's note are lost.
 fn next_claim(stored: u64) -> u64 {
     let seconds = chrono::Utc::now().timestamp() - CLAIMS_EPOCH;
     ((stored >> WRITE_BITS) + 1).max(seconds.try_into().unwrap_or(0)) << WRITE_BITS
@@ -246,11 +264,18 @@ impl<S: UpsertStore> Sink for UpsertSink<S> {
         let (rank, text) = self.read_state().await?;
         let (mut checkpoint, records) = state::decode(&text)?;
         let noted = self.source.read(&self.name).await;
-        if let Some(Checkpoint { epoch, .. }) = noted.map_err(Error::in_source)? {
-            let checkpoint = checkpoint.get_or_insert_default();
-            (checkpoint.epoch, self.noted_epoch) = (checkpoint.epoch.max(epoch), epoch);
+        let noted = noted.map_err(Error::in_source)?;
+        let highest = noted.as_ref().map_or(rank, |note| rank.max(note.sequence));
+        (self.rank, self.records) = (next_claim(highest), records);
+        for (target, record) in &self.records {
+            self.store.recall(target, &record.contents);
         }
-        (self.rank, self.records) = (next_claim(rank), records);
+        // A pipeline's first note is that of its first load.
+        if let Some(Checkpoint { epoch, .. }) = noted {
+            let checkpoint = checkpoint.get_or_insert_default();
+            checkpoint.epoch = checkpoint.epoch.max(epoch);
+            self.note(epoch).await?;
+        }
         let rank = self.next_rank()?;
         self.store.write_state(&self.pipeline, rank, &text).await?;
         Ok(checkpoint)
@@ -344,9 +369,7 @@ impl<S: UpsertStore> Sink for UpsertSink<S> {
             return Ok(false);
         }
         self.observe_written().await?;
-        let (text, rank) = (state::encode(checkpoint, &self.records)?, self.next_rank()?);
-        self.store.write_state(&self.pipeline, rank, &text).await?;
-        Ok(true)
+        self.save(checkpoint).await.map(|()| true)
     }
 
     async fn probe(&mut self) -> Result<()> {

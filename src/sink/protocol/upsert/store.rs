@@ -30,8 +30,11 @@ pub trait UpsertStore: Send + Sync + 'static {
     /// given columns, which only `create` does.
     async fn open(&self, feed: &Feed, create: bool) -> Result<Option<Self::Table>>;
 
-    /// One for each target, in order, at a cost that does not grow with its rows. A missing one is a
-    /// transient error.
+    /// What an earlier claim last recorded of the target. Comes before its first observation.
+    fn recall(&self, _target: &str, _contents: &Self::Contents) {}
+
+    /// One for each target, in order, and cheap enough to ask every second. No write to them is under
+    /// way. A missing one is a transient error.
     async fn observe(&self, targets: &[&str]) -> Result<Vec<Observation<Self::Contents>>>;
 
     /// Stores rows that [`UpsertTable::encode`] made. Of two with one version, the later must win.
@@ -106,17 +109,6 @@ pub trait Contents: Serialize + DeserializeOwned + Send + Sync {
     fn is_empty(&self) -> bool;
 
     fn damage_since(&self, earlier: &Self) -> Option<Damage>;
-}
-
-/// For a store that really deletes, where no such fact tells a user's deletes from graphtap's.
-impl Contents for () {
-    fn is_empty(&self) -> bool {
-        false
-    }
-
-    fn damage_since(&self, (): &Self) -> Option<Damage> {
-        None
-    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
