@@ -30,6 +30,7 @@ on_both! {
     goldskys_rows_are_adopted_in_place,
     pipelines_share_a_table_whose_types_widen,
     bad_settings_are_named,
+    tls_is_used_unless_it_is_turned_off,
 }
 
 fn setup(
@@ -315,7 +316,7 @@ fn bad_settings_are_named(flavor: Flavor) {
                 .contains("hunter2")
         );
     }
-    for privilege in ["PROCESS ON *.*", "CREATE ON *"] {
+    for privilege in ["PROCESS ON *.*", "CREATE ON *", "TRIGGER ON *"] {
         db.run(&format!("REVOKE {privilege} FROM {}", db.database));
         tap.once()
             .fails(1, &["GRANT", privilege.split_once(' ').unwrap().0]);
@@ -352,6 +353,62 @@ fn bad_settings_are_named(flavor: Flavor) {
     tap.once().succeeds();
     w.subgraph
         .assert_latest_rows("account", &db.state("it's ``a-b"));
+}
+
+fn tls_is_used_unless_it_is_turned_off(flavor: Flavor) {
+    let (w, db, tap) = setup(flavor, "", &["account"], &[]);
+    w.subgraph.bulk("account", 1);
+    db.run(&format!("ALTER USER {} REQUIRE SSL", db.database));
+    tap.once().succeeds();
+    assert!(agrees(&w.subgraph, &db));
+    let tap = tap.secret("MYSQL", &format!("{}?ssl=false", db.url()));
+    tap.once().fails(1, &["remove `ssl=false`"]);
+}
+
+#[test]
+fn a_server_without_tls_is_refused_only_if_tls_is_required() {
+    let (w, db, tap) = setup(Flavor::MariaDb, "", &["account"], &[]);
+    w.subgraph.bulk("account", 1);
+    let url = db.url_on(db.port_without_tls());
+    let required = tap.clone().secret("MYSQL", &format!("{url}?ssl=true"));
+    required.once().fails(1, &["turn on TLS"]);
+    tap.secret("MYSQL", &url).once().succeeds();
+    assert!(agrees(&w.subgraph, &db));
+}
+
+#[test]
+fn dropping_a_staging_table_commits_no_part_of_a_block() {
+    let (w, db, tap) = setup(Flavor::MySql, "", &["account"], &[]);
+    w.subgraph.block(&[set("account", "a")]);
+    tap.once().succeeds();
+    let (mut run, next) = (
+        tap.run(),
+        Imitation::deploy_pending(&w.source, "demo", Layout::v1()),
+    );
+    for id in ["copied", "replayed"] {
+        next.block(&[set("account", id)]);
+        run.until("the next version is staged", || {
+            let staged = db.run("SHOW TABLES LIKE 'graphtap_load%'").concat();
+            let rows = db.try_run(&format!("SELECT * FROM {staged}"));
+            rows.is_ok_and(|rows| rows.concat().contains(id))
+        });
+    }
+    // The checkpoint cannot commit, so nor may the block that comes with the end of that load.
+    db.run("ALTER TABLE graphtap_progress ADD CONSTRAINT early CHECK (block_number < 2)");
+    let block = w.subgraph.batch_sql(&[vec![set("account", "b")]]);
+    w.source
+        .run(&format!("{block}; truncate {}", next.table("account")));
+    let output = run.wait();
+    assert!(
+        !output
+            .fails(1, &["early"])
+            .stderr
+            .contains("middle of a block")
+    );
+    assert_eq!(db.run("SELECT id FROM account"), ["a"]);
+    db.run("ALTER TABLE graphtap_progress DROP CHECK early");
+    tap.once().succeeds();
+    assert!(agrees(&w.subgraph, &db));
 }
 
 #[test]

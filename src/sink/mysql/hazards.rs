@@ -10,11 +10,35 @@
 
 use super::catalog::{Table, Target, gid_type};
 use super::options::options;
-use super::sql::ident;
+use super::sql::{Name, ident};
 use crate::model::{Error, GID_COLUMN, printable};
 
 fn refusal(cause: &str, remedy: &str) -> Error {
     Error::definite(printable(cause)).remedy(printable(remedy))
+}
+
+/// Without the privilege, a table seems to have no triggers. `grants` are the lines of `SHOW GRANTS`,
+/// which has those of the user's roles too.
+pub fn hidden_triggers(grants: &[String], name: &Name) -> Option<Error> {
+    let covers = |grant: &String| {
+        let (privileges, rest) = grant.split_once(" ON ")?;
+        let place = rest.rsplit_once(" TO ")?.0.replace('\\', "");
+        let whole_schema = format!("{}.*", ident(&name.schema));
+        let is_its = place.contains('%')
+            || ["*.*", &whole_schema, &name.quoted()]
+                .iter()
+                .any(|own| own.eq_ignore_ascii_case(&place));
+        Some(is_its && (privileges.contains("TRIGGER") || privileges.contains("ALL PRIVILEGES")))
+    };
+    (!grants.iter().any(|grant| covers(grant) == Some(true))).then(|| {
+        refusal(
+            &format!(
+                "the user may not see whether a trigger changes the rows of {}",
+                name.quoted()
+            ),
+            &format!("GRANT TRIGGER ON {}.* TO the user", ident(&name.schema)),
+        )
+    })
 }
 
 pub fn of_table(table: &Table) -> Vec<Error> {

@@ -58,11 +58,16 @@ pub fn parse(secret: &Secret) -> Result<Opts> {
             "it names no database, where graphtap would keep its checkpoint",
         ));
     }
-    let tls = (fields.ssl == Some(true)).then(|| {
-        let authorities = rustls_native_certs::load_native_certs().certs;
-        let authorities = authorities.iter().map(|der| der.to_vec().into());
-        SslOpts::default().with_root_certs(authorities.collect())
-    });
+    let tls = match fields.ssl {
+        Some(true) => {
+            let authorities = rustls_native_certs::load_native_certs().certs;
+            let authorities = authorities.iter().map(|der| der.to_vec().into());
+            Some(SslOpts::default().with_root_certs(authorities.collect()))
+        }
+        Some(false) => None,
+        // As MySQL's own client does. A new server has a certificate that it signed itself.
+        None => Some(SslOpts::default().with_danger_accept_invalid_certs(true)),
+    };
     let options = OptsBuilder::default()
         .ip_or_hostname(fields.host)
         .tcp_port(fields.port.unwrap_or(3306))

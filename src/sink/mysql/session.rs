@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use mysql_async::prelude::Queryable;
-use mysql_async::{Conn, Opts, Value};
+use mysql_async::{Conn, DriverError, Error as Client, Opts, OptsBuilder, SslOpts, Value};
 use tokio::sync::{Mutex, OwnedMutexGuard};
 use tokio::task::JoinSet;
 
@@ -59,7 +59,7 @@ impl Session {
     pub async fn open(options: Opts) -> Result<Self> {
         let address = format!("{}:{}", options.ip_or_hostname(), options.tcp_port());
         let database = options.db_name().unwrap_or_default().to_owned();
-        let conn = within(&address, Duration::from_secs(30), Conn::new(options)).await?;
+        let conn = within(&address, Duration::from_secs(30), connect(options)).await?;
         let mut session = Self {
             conn: Arc::new(Mutex::new(conn)),
             queued: JoinSet::new(),
@@ -254,6 +254,19 @@ impl Session {
     }
 }
 
+/// TLS without a check of the certificate is only preferred, and not required.
+async fn connect(options: Opts) -> mysql_async::Result<Conn> {
+    let is_optional = options
+        .ssl_opts()
+        .is_some_and(SslOpts::accept_invalid_certs);
+    match Conn::new(options.clone()).await {
+        Err(Client::Driver(DriverError::NoClientSslFlagFromServer)) if is_optional => {
+            Conn::new(OptsBuilder::from_opts(options).ssl_opts(None)).await
+        }
+        result => result,
+    }
+}
+
 async fn within<T>(
     address: &str,
     limit: Duration,
@@ -287,7 +300,6 @@ const PASSING: &[&[u16]] = &[
 ];
 
 fn classify(error: &mysql_async::Error) -> Error {
-    use mysql_async::{DriverError, Error as Client};
     let Client::Server(reply) = error else {
         let no_tls = matches!(
             error,
@@ -295,7 +307,7 @@ fn classify(error: &mysql_async::Error) -> Error {
         );
         return match error {
             _ if no_tls || tls::is_refusal(error) => Error::definite(causes(error))
-                .remedy("turn on TLS in the server; for a private authority, set SSL_CERT_FILE"),
+                .remedy("turn on TLS in the server, or write `ssl=false`; for a private authority, set SSL_CERT_FILE"),
             Client::Driver(DriverError::UnknownAuthPlugin { .. }) => Error::definite(causes(error))
                 .remedy("give the user caching_sha2_password or mysql_native_password"),
             _ => Error::transient(causes(error)),
@@ -310,12 +322,12 @@ fn classify(error: &mysql_async::Error) -> Error {
             "GRANT SELECT, INSERT, UPDATE, DELETE, CREATE, ALTER, DROP ON that database TO the user"
         }
         1045 | 1698 => {
-            "correct the user and password in the secret, and add `ssl=true` if the user requires it"
+            "correct the user and password in the secret, and remove `ssl=false` if the user requires TLS"
         }
         1049 => "create that database, or correct the secret",
         1227 => "GRANT PROCESS ON *.* TO the user: graphtap needs it to notice a truncated table",
         1665 => "set binlog_format to ROW or MIXED",
-        3159 => "add `ssl=true` to the secret",
+        3159 => "remove `ssl=false` from the secret",
         1048 | 1062 | 1451 | 3819 | 4025 => {
             "the source's rows break this constraint: drop or loosen it, or leave those rows out with a transform"
         }

@@ -165,6 +165,10 @@ impl Tables for MySqlStore {
         self.session
             .may("DROP TABLE IF EXISTS graphtap_load_0")
             .await?;
+        let grants = self.session.rows("SHOW GRANTS").await?.concat();
+        let names = feeds.iter().filter_map(|feed| Name::of(feed).ok());
+        let mut blind = names.filter_map(|name| hazards::hidden_triggers(&grants, &name));
+        problems.extend(blind.next());
         for (name, _) in TABLES {
             let own = self.own_table(name.into());
             let table = catalog::describe(&mut self.session, own).await?;

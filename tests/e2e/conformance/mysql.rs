@@ -29,7 +29,8 @@ impl<const MARIADB: bool> Subject for Table<MARIADB> {
     }
 
     fn secret(&self) -> String {
-        self.0.url_on(self.1.port)
+        // The proxy must be able to read a commit.
+        self.0.url_on(self.1.port) + "?ssl=false"
     }
 
     fn accounts(&self) -> Vec<String> {
@@ -42,5 +43,5 @@ impl<const MARIADB: bool> Subject for Table<MARIADB> {
 conformance!(Table<false>);
 
 mod mariadb {
-    conformance!(super::Table<true>: fails_after_a_write, hangs, is_reloaded);
+    conformance!(super::Table<true>);
 }

@@ -1,5 +1,7 @@
 //! A real MySQL and a real MariaDB, each read through its own command-line client.
 
+use std::io::{Read, Write};
+use std::net::{Shutdown, TcpListener, TcpStream};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
@@ -102,6 +104,32 @@ impl MySql {
 
     pub fn url_on(&self, port: u16) -> String {
         format!("mysql://{0}:secret@127.0.0.1:{port}/{0}", self.database)
+    }
+
+    /// A way to the server, whose greeting there offers no TLS.
+    pub fn port_without_tls(&self) -> u16 {
+        let (listener, target) = (TcpListener::bind("127.0.0.1:0").unwrap(), self.port);
+        let port = listener.local_addr().unwrap().port();
+        let pump = |mut from: TcpStream, mut to: TcpStream| {
+            std::thread::spawn(move || {
+                std::io::copy(&mut from, &mut to).ok();
+                to.shutdown(Shutdown::Both).ok();
+            })
+        };
+        std::thread::spawn(move || {
+            for mut client in listener.incoming().flatten() {
+                let mut server = TcpStream::connect(("127.0.0.1", target)).unwrap();
+                let mut greeting = [0; 512];
+                let length = server.read(&mut greeting).unwrap();
+                // The flags follow the header, the version, an id, a salt and a filler.
+                let version = greeting[4..].iter().position(|&byte| byte == 0).unwrap();
+                greeting[4 + version + 15] &= !0x08;
+                client.write_all(&greeting[..length]).unwrap();
+                pump(client.try_clone().unwrap(), server.try_clone().unwrap());
+                pump(server, client);
+            }
+        });
+        port
     }
 
     pub fn authority(&self) -> PathBuf {
