@@ -98,7 +98,12 @@ impl Destination {
             .sinks
             .iter()
             .map(|sink| (sink.name.clone(), sink.handlers.clone()));
-        Ok(Handled::around(sink, handlers.collect(), &context.secrets))
+        Ok(Handled::around(
+            sink,
+            self.capabilities(),
+            handlers.collect(),
+            &context.secrets,
+        ))
     }
 
     /// The first sink's options.

@@ -168,6 +168,42 @@ fn no_event_shows_a_value_that_the_handler_has_replaced() {
     assert_eq!(Value::from_iter(sides), expected);
 }
 
+#[cfg(feature = "kafka")]
+#[test]
+fn a_handler_may_take_longer_than_a_kafka_transaction() {
+    let (w, kafka) = (World::new(), Kafka::shared());
+    let endpoint = handler(|row| {
+        if row["id"] == "slow" {
+            std::thread::sleep(std::time::Duration::from_secs(4));
+        }
+        json!({"padding": "x".repeat(100_000)})
+    });
+    let keys = "primary_key: id, batch_size: 5, schema_override: {padding: string}";
+    let sink = "type: kafka, from: t, topic: slow, properties: {transaction.timeout.ms: 3000}";
+    let file = pipeline("account", &endpoint, keys);
+    let file = file.replace(
+        "type: postgres, from: t, schema: public, table: account",
+        sink,
+    );
+    let tap = w
+        .tap(&format!("name: slow\n{file}"))
+        .secret("SINK", &kafka.secret());
+    w.subgraph.block(&[set("account", "first")]);
+    tap.once().succeeds();
+    // More than memory holds comes before the slow row, in the same block.
+    let ids = (0..60).map(|n| format!("a{n}")).chain(["slow".into()]);
+    w.subgraph
+        .block(&Vec::from_iter(ids.map(|id| set("account", &id))));
+    tap.once().succeeds();
+    let rows = Vec::from_iter(kafka.fold("slow").into_values());
+    w.subgraph.assert_latest_rows("account", &rows);
+    assert!(
+        rows.iter()
+            .all(|row| row["padding"].as_str().unwrap().len() == 100_000)
+    );
+    assert_eq!(kafka.records("slow").len(), rows.len());
+}
+
 #[cfg(feature = "clickhouse")]
 #[test]
 fn a_sink_that_finds_rows_by_a_handlers_column_is_refused() {

@@ -9,10 +9,11 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use super::call::{Caller, in_handler};
 use super::layout::Layout;
 use super::options::Handler;
+use super::spool::Spool;
 use crate::checkpoint::{Checkpoint, Incarnation};
 use crate::config::Secrets;
 use crate::model::{Block, Change, DeploymentKey, Error, FeedId, Result, RowBuilder};
-use crate::sink::contract::{Flush, Keep, Load, LoadedFeed, Sink, Stage};
+use crate::sink::contract::{Capabilities, Flush, Keep, Load, LoadedFeed, Sink, Stage};
 use crate::sink::feed::Feed;
 use crate::sink::inspect::{Inspect, Reading, RowSummary, Rows, Scope};
 
@@ -28,6 +29,10 @@ pub struct Handled {
     /// By transform name. Made at first use, so that `verify` needs no handler's secret.
     callers: HashMap<String, Arc<Caller>>,
     routes: HashMap<(FeedId, DeploymentKey), Arc<Route>>,
+    /// Whether the sink's transactions must be short. Kafka ends one after two minutes, so it gets no
+    /// row until the handlers have answered for all of them.
+    must_be_brief: bool,
+    spool: Option<Spool>,
 }
 
 /// One feed's way through its handlers, of which there may be none.
@@ -72,6 +77,7 @@ impl Handled {
     /// Returns the sink itself if nothing that it gets passes through a handler.
     pub fn around(
         sink: Box<dyn Sink>,
+        capabilities: Capabilities,
         handlers: HashMap<String, Vec<Handler>>,
         secrets: &Secrets,
     ) -> Box<dyn Sink> {
@@ -84,7 +90,27 @@ impl Handled {
             handlers,
             callers: HashMap::new(),
             routes: HashMap::new(),
+            must_be_brief: capabilities.atomic && capabilities.commit_every.is_some(),
+            spool: None,
         })
+    }
+
+    async fn pass_on(&mut self, feed: &Arc<Feed>, stage: Stage, rows: Vec<Change>) -> Result<()> {
+        match self.must_be_brief {
+            true => self
+                .spool
+                .get_or_insert_with(Spool::new)
+                .push(feed, stage, rows),
+            false => self.sink.write(feed, stage, rows).await,
+        }
+    }
+
+    /// The sink, once it has every row.
+    async fn written(&mut self) -> Result<&mut dyn Sink> {
+        if let Some(spool) = self.spool.take() {
+            spool.write_to(&mut *self.sink).await?;
+        }
+        Ok(&mut *self.sink)
     }
 
     fn route(&mut self, feed: &Arc<Feed>) -> Result<Arc<Route>> {
@@ -194,7 +220,7 @@ impl Sink for Handled {
 
     async fn prepare(&mut self, feeds: &[Arc<Feed>]) -> Result<Vec<Incarnation>> {
         let outputs = self.outputs(feeds)?;
-        let incarnations = self.sink.prepare(&outputs).await?;
+        let incarnations = self.written().await?.prepare(&outputs).await?;
         for feed in feeds {
             let route = self.route(feed)?;
             if let Some((handler, _)) = route.steps.last()
@@ -218,7 +244,10 @@ impl Sink for Handled {
 
     async fn begin_load(&mut self, feeds: &[Arc<Feed>], load: &Load, resume: bool) -> Result<bool> {
         let outputs = self.outputs(feeds)?;
-        self.sink.begin_load(&outputs, load, resume).await
+        self.written()
+            .await?
+            .begin_load(&outputs, load, resume)
+            .await
     }
 
     async fn write(&mut self, feed: &Arc<Feed>, stage: Stage, changes: Vec<Change>) -> Result<()> {
@@ -228,7 +257,7 @@ impl Sink for Handled {
             .iter()
             .map(|(handler, _)| handler.rows_per_request());
         let Some(rows) = sizes.max() else {
-            return self.sink.write(feed, stage, changes).await;
+            return self.pass_on(feed, stage, changes).await;
         };
         let callers = self.callers(&route)?;
         let calls = batches(changes, rows).into_iter();
@@ -237,20 +266,19 @@ impl Sink for Handled {
         let (mut answered, mut bytes) = (Vec::new(), 0);
         while let Some(batch) = answers.try_next().await? {
             if bytes > BATCH_BYTES {
-                self.sink
-                    .write(&route.output, stage, std::mem::take(&mut answered))
+                self.pass_on(&route.output, stage, std::mem::take(&mut answered))
                     .await?;
                 bytes = 0;
             }
             bytes += batch.iter().map(Change::size).sum::<usize>();
             answered.extend(batch);
         }
-        self.sink.write(&route.output, stage, answered).await
+        self.pass_on(&route.output, stage, answered).await
     }
 
     async fn end_copy(&mut self, feeds: &[Arc<Feed>], load: &Load) -> Result<()> {
         let outputs = self.outputs(feeds)?;
-        self.sink.end_copy(&outputs, load).await
+        self.written().await?.end_copy(&outputs, load).await
     }
 
     async fn finish_load(&mut self, feeds: &[LoadedFeed], load: &Load) -> Result<()> {
@@ -264,20 +292,20 @@ impl Sink for Handled {
             }
             loaded.feed = route.output.clone();
         }
-        self.sink.finish_load(&outputs, load).await
+        self.written().await?.finish_load(&outputs, load).await
     }
 
     async fn abandon_load(&mut self, feed: &FeedId) -> Result<()> {
-        self.sink.abandon_load(feed).await
+        self.written().await?.abandon_load(feed).await
     }
 
     async fn evict(&mut self, feed: &Arc<Feed>, gone: &FeedId, load: &Load) -> Result<()> {
         let output = self.output(feed)?;
-        self.sink.evict(&output, gone, load).await
+        self.written().await?.evict(&output, gone, load).await
     }
 
     async fn commit(&mut self, checkpoint: &Checkpoint, flush: Flush) -> Result<bool> {
-        self.sink.commit(checkpoint, flush).await
+        self.written().await?.commit(checkpoint, flush).await
     }
 
     async fn probe(&mut self) -> Result<()> {

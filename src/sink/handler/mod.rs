@@ -9,6 +9,7 @@ mod call;
 mod handled;
 mod layout;
 mod options;
+mod spool;
 mod values;
 
 pub use handled::Handled;
