@@ -42,7 +42,7 @@ impl Kafka {
 
     /// One broker for the whole test binary, with both listeners. Name topics with [`Self::topic`].
     pub fn shared() -> &'static Self {
-        static SHARED: LazyLock<Kafka> = LazyLock::new(|| Kafka::launch(free_port(), 8, &[]));
+        static SHARED: LazyLock<Kafka> = LazyLock::new(|| Kafka::launch(free_port(), 13, &[]));
         &SHARED
     }
 
@@ -132,25 +132,35 @@ impl Kafka {
         self.topics().contains_key(topic)
     }
 
-    /// What a `read_committed` consumer sees, by partition and offset. A missing topic is empty.
-    pub fn records(&self, topic: &str) -> Vec<Record> {
+    /// What a `read_committed` consumer sees, a line for each record. A missing topic is empty.
+    fn consume(&self, topic: &str, format: &str) -> String {
         if !self.has_topic(topic) {
-            return Vec::new();
+            return String::new();
         }
-        let options = [
-            "-C",
-            "-J",
-            "-e",
-            "-q",
-            "-X",
-            "isolation.level=read_committed",
-            "-X",
-            "fetch.wait.max.ms=10",
-        ];
-        let lines = stdout_of(self.kcat().args(options).args(["-t", topic]));
+        let options = "-C -e -q -X isolation.level=read_committed -X fetch.wait.max.ms=10";
+        stdout_of(
+            self.kcat()
+                .args(options.split(' '))
+                .args([format, "-t", topic]),
+        )
+    }
+
+    /// By partition and offset.
+    pub fn records(&self, topic: &str) -> Vec<Record> {
+        let lines = self.consume(topic, "-J");
         let mut records: Vec<_> = lines.lines().map(parse_record).collect();
         records.sort_by_key(|record| (record.partition, record.offset));
         records
+    }
+
+    /// Of every record, whatever the format of its value.
+    pub fn event_ids(&self, topic: &str) -> Vec<String> {
+        let id = |headers: &str| {
+            let mut headers = headers.split(',');
+            let id = headers.find_map(|header| header.strip_prefix("graphtap.event_id="));
+            id.unwrap().to_owned()
+        };
+        self.consume(topic, "-f%h\n").lines().map(id).collect()
     }
 
     /// The last value of each key that has not been tombstoned.

@@ -40,12 +40,21 @@ fn they_equal_a_real_graph_node_through_reorgs_and_kills() {
          create table old partition of tick for values from (minvalue) to ('2020-01-01');
          create table new partition of tick default",
     );
+    sink.run(
+        "create table hypertable (like tick including all) partition by range (timestamp);
+         create table chunk partition of hypertable default",
+    );
+    let hypertable = "sinks:
+  hypertable: {type: timescalehypertable, from: tick, schema: public, table: hypertable, secret_name: SINK,
+    timestamp_column: timestamp, primary_key: id}";
+    let file = mirror(&["account", "tick"], &["account"]).replace("sinks:", hypertable);
     through_reorgs_and_kills(
-        &Tap::new(&mirror(&["account", "tick"], &["account"])).secret("SINK", &sink.url()),
+        &Tap::new(&file).secret("SINK", &sink.url()),
         || sink.has("account"),
         |demo| {
             demo.assert_latest("account", &sink, "account");
             demo.assert_latest("tick", &sink, "tick");
+            demo.assert_latest("tick", &sink, "hypertable");
             demo.assert_history("account", &sink, "account_history");
         },
     );
