@@ -20,6 +20,7 @@ from .indexing import indexing
 from .lab import ROOT, Failure, Lab, install
 from .latency import latency
 from .report import Section, chart
+from .sinks import sinks
 from .workloads import Options, backlog
 
 Workload = Callable[[Lab, Options], Iterator[Section]]
@@ -28,8 +29,9 @@ WORKLOADS: dict[str, tuple[Workload, str]] = {
     "load": (workloads.load, "first load of 1,000,000 rows into Postgres"),
     "backlog": (
         partial(backlog, updates=300_000, per_block=1000, every_sink=True),
-        "300,000 updates in blocks of 1,000, into every sink",
+        "300,000 updates in blocks of 1,000, into Postgres, Kafka and others",
     ),
+    "sinks": (sinks, "100,000 updates into MySQL, OpenSearch, SQS, a hypertable, a handler and Avro"),
     "small": (partial(backlog, updates=100_000, per_block=5), "100,000 updates in blocks of 5"),
     "hot": (partial(backlog, updates=300_000, per_block=1000, hot=True), "backlog, to 1,000 entities"),
     "hot-small": (partial(backlog, updates=100_000, per_block=5, hot=True), "small, to 1,000 entities"),
@@ -42,7 +44,7 @@ WORKLOADS: dict[str, tuple[Workload, str]] = {
     "indexing": (indexing, "the real graph-node, with and without graphtap"),
 }
 # The others run the same code on other numbers.
-TINY = ["load", "backlog", "latency", "memory", "wide", "idle", "distance", "indexing"]
+TINY = ["load", "backlog", "sinks", "latency", "memory", "wide", "idle", "distance", "indexing"]
 
 
 def arguments() -> argparse.Namespace:

@@ -92,12 +92,14 @@ class Graphtap(Contender):
             f"pools{n}": {"type": "subgraph_entity", "name": entity, "subgraphs": [{"name": f"bench{n}"}]}
             for n in deployments
         }
-        transforms = {
+        transforms: dict[str, object] = {
             f"some{n}": {"sql": f"select * from pools{n} where {where}", "primary_key": "id"}
             for n in deployments
             if where
         }
         sinks = {f"copy{n}": {"from": f"some{n}" if where else f"pools{n}", **target.sink(n)} for n in deployments}
+        if target.handler:
+            transforms["handled"], sinks["copy1"]["from"] = {"from": "pools1", **target.handler}, "handled"
         definition = {"sources": sources, "transforms": transforms, "sinks": sinks}
         self.pipeline = Pipeline(target, url or source.database.url, definition)
 

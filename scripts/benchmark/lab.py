@@ -271,6 +271,12 @@ class Lab(ExitStack):
         return Server(self.serve("mysql", self.folder / "mysql", port, "mysql"), port)
 
     @cached_property
+    def sqs(self) -> Server:
+        install("sqs")
+        port = free_port()
+        return Server(self.serve("sqs", port, env={"SQS_JAVA_OPTIONS": "-Xms2G -Xmx2G -XX:+UseParallelGC"}), port)
+
+    @cached_property
     def opensearch(self) -> Server:
         install("opensearch")
         port, env = free_port(), {"OPENSEARCH_JAVA_OPTS": "-Xms1G -Xmx1G -XX:+UseG1GC"}

@@ -1,4 +1,4 @@
-"""MySQL and OpenSearch as targets, and the rate at which each takes rows that it already holds."""
+"""MySQL, OpenSearch and a hypertable as targets, and the rate at which each takes rows that it already holds."""
 
 import json
 import subprocess
@@ -6,15 +6,15 @@ import time
 from abc import abstractmethod
 from collections.abc import Iterator
 
-from .contenders import Contender, Cost, Graphtap
+from .contenders import Contender, Cost
 from .lab import ROOT, Failure, Lab, http, post
 from .source import Source
-from .targets import Target
+from .targets import Tables, Target
 
 
 class Store(Target):
     @abstractmethod
-    def copy_over(self, other: Target) -> None:
+    def copy_over(self, other: "Store") -> None:
         """Has the server write its rows over those of another target, which have the same keys."""
 
     @abstractmethod
@@ -29,7 +29,9 @@ class MySql(Store):
         self.secret = f"mysql://{self.name}:secret@{lab.mysql.address}/{self.name}"
         self.run(
             f"create database {self.name}; create user {self.name} identified by 'secret';"
-            f"grant all on *.* to {self.name}"
+            f"grant all on *.* to {self.name};"
+            # As the benchmark's Postgres has it.
+            "set global innodb_buffer_pool_size = 1 << 30, global innodb_redo_log_capacity = 2 << 30"
         )
 
     def run(self, sql: str) -> list[str]:
@@ -54,7 +56,7 @@ class MySql(Store):
         self.copy_over(twin)
         return twin
 
-    def copy_over(self, other: Target) -> None:
+    def copy_over(self, other: Store) -> None:
         columns = [line.partition("\t")[0] for line in self.run(f"show columns from {self.name}.pool")]
         update = ", ".join(f"`{column}` = s.`{column}`" for column in columns)
         self.run(f"insert into {other.name}.pool select * from {self.name}.pool s on duplicate key update {update}")
@@ -89,7 +91,7 @@ class OpenSearch(Store):
         self.copy_over(twin)
         return twin
 
-    def copy_over(self, other: Target) -> None:
+    def copy_over(self, other: Store) -> None:
         http(f"{self.url}/_refresh", method="POST")
         copy = {"source": {"index": self.name, "size": 5000}, "dest": {"index": other.name}}
         if failures := post(f"{self.secret}/_reindex?slices=2", copy)["failures"]:
@@ -99,26 +101,57 @@ class OpenSearch(Store):
         http(self.url, method="DELETE")
 
 
+class Hypertable(Tables, Store):
+    """Four of Postgres's own partitions, by a column that an update does not change."""
+
+    NUMBERS = "liquidity sqrt_price fee_growth tx_count token_0_price token_1_price volume_usd total_value_locked_usd"
+
+    def __init__(self, lab: Lab) -> None:
+        super().__init__(lab)
+        self.create("pool")
+
+    def create(self, table: str) -> None:
+        numbers = "".join(f"{name} numeric, " for name in self.NUMBERS.split())
+        self.database.run(f"""
+            create schema if not exists sgd1;
+            create table sgd1.{table} (
+                vid bigint, block_range text, id bytea, token_0 bytea, token_1 bytea, name text, fee_tier integer,
+                tick integer, {numbers} _gs_chain text, _gs_gid text, primary key (id, fee_tier)
+            ) partition by range (fee_tier)""")
+        for low in range(0, 10_000, 2500):
+            bounds = f"from ({low}) to ({low + 2500})"
+            self.database.run(f"create table sgd1.{table}_{low} partition of sgd1.{table} for values {bounds}")
+
+    def sink(self, deployment: int) -> dict[str, object]:
+        keys = {"type": "timescalehypertable", "table": "pool", "timestamp_column": "fee_tier", "primary_key": "id"}
+        return super().sink(deployment) | keys
+
+    def twin(self) -> Store:
+        self.create("twin")
+        self.copy_over(self)
+        return self
+
+    def copy_over(self, other: Store) -> None:
+        names = self.database.value("select array(select json_object_keys((select to_json(t) from sgd1.pool t limit 1)))")
+        update = ", ".join(f"{name} = excluded.{name}" for name in names)
+        self.database.run(f"insert into sgd1.twin table sgd1.pool on conflict (id, fee_tier) do update set {update}")
+
+
 class OwnBulkRate(Contender):
-    """The server upserting the updated rows from a table of its own, with no client."""
+    """The server taking the same updates without graphtap, once graphtap has put them in `staged`."""
 
     def __init__(self, label: str, source: Source, staged: Store) -> None:
-        super().__init__(label, source, staged)
-        self.staged, self.feeder = staged, Graphtap(label, source, staged)
+        self.staged, self.twin = staged, staged.twin()
+        super().__init__(label, source, self.twin)
 
     def load(self) -> Cost:
-        self.feeder.load()
-        self.target = self.staged.twin()
         return Cost()
-
-    def prepare(self) -> None:
-        self.feeder.catch_up()
 
     def catch_up(self) -> Cost:
         start = time.perf_counter()
-        self.staged.copy_over(self.target)
+        self.staged.copy_over(self.twin)
         return Cost(time.perf_counter() - start)
 
     def discard(self) -> None:
-        self.staged.discard()
-        self.target.discard()
+        if self.twin is not self.staged:
+            super().discard()

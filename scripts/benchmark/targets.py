@@ -24,6 +24,8 @@ class Target(ABC):
     secret = ""
     process: Process | None = None
     """The server that takes the writes."""
+    handler: dict[str, object] | None = None
+    """The keys of a transform in front of the sink."""
 
     def __init__(self, lab: Lab) -> None:
         self.lab = lab

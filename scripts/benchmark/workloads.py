@@ -9,7 +9,6 @@ from .contenders import BuiltIn, Contender, Cost, Debezium, Graphtap, Limit
 from .lab import Lab, background
 from .report import MEMORY, SECONDS, Section
 from .source import Layout, Source
-from .stores import MySql, OpenSearch, OwnBulkRate
 from .targets import Blackhole, ClickHouse, Parquet, Tables, Topic, Webhook
 
 # Nineteen rows in twenty pass it.
@@ -122,10 +121,6 @@ def backlog(
     other_entries: list[Entry] = [
         ("blackhole", lambda label: Graphtap(label, ours, Blackhole(lab))),
         ("ClickHouse", lambda label: Graphtap(label, ours, ClickHouse(lab))),
-        ("MySQL", lambda label: Graphtap(label, ours, MySql(lab))),
-        ("MySQL's own bulk rate", lambda label: OwnBulkRate(label, ours, MySql(lab))),
-        ("OpenSearch", lambda label: Graphtap(label, ours, OpenSearch(lab))),
-        ("OpenSearch's own bulk rate", lambda label: OwnBulkRate(label, ours, OpenSearch(lab))),
         ("Parquet", lambda label: Graphtap(label, ours, Parquet(lab))),
         ("webhook", lambda label: Graphtap(label, ours, Webhook(lab))),
     ]
@@ -170,8 +165,6 @@ def backlog(
         kafka.compare(KAFKA, "Debezium", MEMORY)
         for label, _ in other_entries[1:]:
             others.compare(label, "blackhole")
-        for label in ("MySQL", "OpenSearch"):
-            others.compare(label, f"{label}'s own bulk rate")
         yield from (kafka, others, wal)
 
 
