@@ -4,6 +4,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::sent;
 use super::state::{self, Checkpoint};
 use crate::model::{self, Error, Result};
 
@@ -105,6 +106,10 @@ struct Feed {
     after: Option<i32>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     history_from: Option<i32>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    sent: Option<Sent>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    settled: Option<i32>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     fields: Vec<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -120,13 +125,13 @@ macro_rules! stored_as_is {
 
         impl From<$own> for $stored {
             fn from(own: $own) -> Self {
-                Self { $($field: own.$field),* }
+                Self { $($field: own.$field.into()),* }
             }
         }
 
         impl From<$stored> for $own {
             fn from(stored: $stored) -> Self {
-                Self { $($field: stored.$field),* }
+                Self { $($field: stored.$field.into()),* }
             }
         }
     };
@@ -135,6 +140,7 @@ macro_rules! stored_as_is {
 stored_as_is!(Source for state::SourceId { id: String, name: String });
 stored_as_is!(Lane for model::StreamKey { subgraph: String, confirmations: u32 });
 stored_as_is!(Deployment for model::DeploymentKey { id: i32, hash: String, shard: String, network: String });
+stored_as_is!(Sent for sent::Sent { deployment: Deployment, block: i32, reorgs: Option<i32>, copied: Vec<(i32, i64)> });
 stored_as_is!(Head for model::Head { block: i32, hash: String });
 stored_as_is!(Stamp for model::ChainVersion { reorgs: i32, block: i32 });
 
@@ -278,6 +284,8 @@ impl From<state::FeedRecord> for Feed {
             epoch: own.epoch,
             after: own.after,
             history_from: own.history_from,
+            sent: own.sent.map(Into::into),
+            settled: own.settled,
             fields: own.fields,
             range_column: own.range_column,
         }
@@ -299,6 +307,8 @@ impl From<Feed> for state::FeedRecord {
             epoch: stored.epoch,
             after: stored.after,
             history_from: stored.history_from,
+            sent: stored.sent.map(Into::into),
+            settled: stored.settled,
             fields: stored.fields,
             range_column: stored.range_column,
         }

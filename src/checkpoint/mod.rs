@@ -5,11 +5,13 @@
 //! are apart so that renaming something in the program cannot change what is stored.
 
 mod format;
+mod sent;
 mod spelling;
 mod state;
 mod store;
 
 pub use format::{FORMAT, decode, encode};
+pub use sent::Sent;
 pub use spelling::Spell;
 pub use state::{Checkpoint, FeedRecord, Incarnation, Phase, RetiredFeed, SourceId, StreamRecord};
 pub use store::{CheckpointStore, Claim};

@@ -1,3 +1,4 @@
+use super::sent::Sent;
 use crate::model::{
     Block, ChainVersion, DeploymentKey, Error, FeedId, Position, Result, ScanCursor, StreamKey,
     printable,
@@ -68,8 +69,13 @@ pub struct FeedRecord {
     pub epoch: u32,
     /// Under `start_at: latest`, versions that began at or below this block are left out.
     pub after: Option<Block>,
+    /// While a load that only goes forward is unfinished, what it must leave out.
+    pub sent: Option<Sent>,
     /// For history, the block from which the sink's is complete.
     pub history_from: Option<Block>,
+    /// For the history of a pruned subgraph, no revert that the sink's rows lack goes below this
+    /// block. While the feed serves, those are reverts yet to come; in a load, those since the old rows.
+    pub settled: Option<Block>,
     /// The entity's fields that the sink holds under their own names. They are kept here because
     /// graph-node forgets them when it removes the deployment.
     pub fields: Vec<String>,
@@ -147,6 +153,13 @@ impl StreamRecord {
 
     pub fn serves(&self) -> bool {
         self.phase == Phase::Serve
+    }
+}
+
+impl FeedRecord {
+    /// Whether a load must leave out what `block` did to the version `vid`.
+    pub fn has_sent(&self, block: Block, vid: i64) -> bool {
+        self.sent.as_ref().is_some_and(|sent| sent.has(block, vid))
     }
 }
 

@@ -176,16 +176,13 @@ fn move_head(
     let Some(reorgs) = reorgs else {
         return follower.advance(head, withheld);
     };
-    for (_, record) in stream.feeds.iter_mut() {
-        record.after = record.after.map(|after| after.min(head.block));
-    }
+    let block = head.block;
+    let to = ChainVersion { reorgs, block };
+    stream.feeds.note_revert(follower.position.delivered(), to);
     if stream.recent_reverts.len() == RECENT_REVERTS {
         stream.recent_reverts.pop_front();
     }
-    let block = head.block;
-    stream
-        .recent_reverts
-        .push_back(ChainVersion { reorgs, block });
+    stream.recent_reverts.push_back(to);
     follower.revert(head, reorgs, withheld);
 }
 

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::batches::Batches;
+use super::loss_cause::list;
 use crate::checkpoint::FeedRecord;
 use crate::interpret::{EntityChange, EntityDelta};
 use crate::model::{
@@ -77,12 +78,8 @@ impl FeedSet {
 
     /// Their targets, for a log line.
     pub fn targets(&self) -> String {
-        let targets = BTreeSet::from_iter(self.iter().map(|member| &member.record.target));
-        match Vec::from_iter(targets)[..] {
-            [only] => printable(only),
-            [first, second] => printable(&format!("{first} and {second}")),
-            ref more => format!("{} targets", more.len()),
-        }
+        let targets = BTreeSet::from_iter(self.iter().map(|member| &*member.record.target));
+        printable(&list(&Vec::from_iter(targets)))
     }
 
     /// Their subgraph, its deployment and their sinks, to begin a log line.
@@ -123,6 +120,17 @@ impl FeedSet {
             .collect()
     }
 
+    /// The stream has gone back from one state to another.
+    pub fn note_revert(&mut self, from: ChainVersion, to: ChainVersion) {
+        for (_, record) in self.iter_mut() {
+            record.after = record.after.map(|after| after.min(to.block));
+            record.settled = record.settled.map(|settled| settled.min(to.block));
+            if let Some(sent) = &mut record.sent {
+                sent.revert(from, to);
+            }
+        }
+    }
+
     pub fn scan(&self, block: Block, from: ScanCursor) -> Scan {
         let tables = self.by_table.keys().map(|&table| ScanTable {
             table,
@@ -131,7 +139,11 @@ impl FeedSet {
                 .any(|member| member.mapping.feed.history),
             after: self
                 .reading(table)
-                .map(|member| member.record.after)
+                .map(|Member { record, .. }| {
+                    record
+                        .after
+                        .max(record.sent.as_ref().map(|sent| sent.block))
+                })
                 .min()
                 .flatten(),
         });
@@ -156,17 +168,19 @@ impl FeedSet {
 
     /// Writes the rows of a load at `block`.
     pub async fn write_chunk(
-        &self,
+        &mut self,
         chunk: &Chunk,
         block: Block,
         batches: &mut Batches,
         sink: &mut dyn Sink,
     ) -> Result<()> {
         let table = self.deployment.tables.get(chunk.table);
-        for Member { mapping, record } in self.reading(chunk.table) {
+        for index in self.by_table.get(&chunk.table).into_iter().flatten() {
+            let Member { mapping, record } = &mut self.members[*index];
             let wanted = chunk.versions.iter().filter(|version| {
                 (mapping.feed.history || version.upper.is_none())
                     && Some(version.lower) > record.after
+                    && !record.has_sent(version.upper.unwrap_or(version.lower), version.vid)
             });
             for version in wanted {
                 let rows = mapping.rows(version, &mut batches.builders);
@@ -199,6 +213,9 @@ impl FeedSet {
                 }
             }
             batches.write_to(sink).await?;
+            if let (Some(sent), Some(last)) = (&mut record.sent, chunk.versions.last()) {
+                sent.add_copy(block, last.vid);
+            }
         }
         Ok(())
     }
@@ -242,7 +259,9 @@ impl FeedSet {
                 let Some(version) = change.after.as_ref().or(change.before.as_ref()) else {
                     return Ok(());
                 };
-                if mapping.feed.history && Some(version.lower) <= record.after {
+                if mapping.feed.history && Some(version.lower) <= record.after
+                    || cause == Cause::Block && record.has_sent(block, version.vid)
+                {
                     return Ok(());
                 }
                 let changes = mapping.changes(change, detail, &mut batches.builders);

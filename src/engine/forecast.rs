@@ -161,7 +161,7 @@ impl Observation {
         let Some(state) = self.states.get(&stream.deployment) else {
             return Vec::new();
         };
-        let at = |position, pruned| ProposedLoad::new(binding, position, state, pruned);
+        let at = |position, pruned| ProposedLoad::new(binding, position, pruned);
         match stream.phase {
             Phase::Wait => {
                 let point = SnapshotPoint {
@@ -175,7 +175,8 @@ impl Observation {
                     &point,
                     &self.coverage(stream),
                 );
-                gate.before_load(&at(&position, state.pruned_to()), continues)
+                let load = ProposedLoad::new(binding, &position, state.pruned_to());
+                gate.before_load(&load, continues)
             }
             Phase::Copy(_) => gate.before_replacement(&at(&stream.position, state.pruned_to())),
             Phase::Replay { pruned, .. } => gate.before_replacement(&at(&stream.position, pruned)),

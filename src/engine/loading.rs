@@ -4,6 +4,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use super::forward;
 use super::load::start_position;
 use super::loss::ProposedLoad;
 use super::replica::Replica;
@@ -21,9 +22,8 @@ pub async fn start_load(replica: &mut Replica, index: usize, state: &SourceState
     );
     let (pending, binding) = (replica.streams.is_pending(stream), stream.binding());
     let required = replica.streams.block_to_reach(stream).filter(|_| !staged);
-    // As when `confirmations` is raised: a load from an earlier block would send some again.
-    let only_forward = replica.writer.capabilities().only_forward;
-    let required = required.max(replica.streams.block_sent(stream).filter(|_| only_forward));
+    let (retired, capabilities) = (&replica.streams.retired, replica.writer.capabilities());
+    let required = required.max(forward::block_to_reach(retired, &binding, capabilities));
     let overwrites = !staged && replica.streams.predecessor(stream).is_some();
     if !replica.streams.running[index].may_start(state, required)? {
         return Ok(false);
@@ -56,8 +56,7 @@ pub async fn start_load(replica: &mut Replica, index: usize, state: &SourceState
         .pass_gate(|gate| {
             let (position, continues) =
                 start_position(gate, &binding, inherited.as_ref(), &point, &coverage);
-            let load =
-                ProposedLoad::new(&binding, &position, &point.state, point.state.pruned_to());
+            let load = ProposedLoad::new(&binding, &position, point.state.pruned_to());
             // A pending version replaces nothing yet, and is asked again when it does.
             let losses = if pending {
                 Vec::new()
@@ -67,23 +66,19 @@ pub async fn start_load(replica: &mut Replica, index: usize, state: &SourceState
             let began = binding
                 .mappings
                 .iter()
-                .map(|mapping| gate.start_block(&binding, mapping));
-            (losses, (position, Vec::from_iter(began)))
+                .map(|mapping| gate.beginning(&load, mapping));
+            let began = Vec::from_iter(began);
+            (losses, (position, began))
         })
         .await?;
 
     // The clock keeps epochs rising even when the checkpoint is lost or restored.
     replica.streams.epoch =
         (replica.streams.epoch + 1).max((point.state.unix_millis / 1000) as u32);
-    let (stream, block) = (
-        &mut replica.streams.running[index],
-        position.blocks.delivered,
-    );
-    for ((mapping, record), began) in stream.feeds.iter_mut().zip(began) {
+    let stream = &mut replica.streams.running[index];
+    for ((_, record), began) in stream.feeds.iter_mut().zip(began) {
         record.epoch = replica.streams.epoch;
-        record.after = mapping
-            .start_at_latest
-            .then(|| began.map_or(block, |began| began.min(block)));
+        (record.after, record.sent, record.settled) = (began.after, began.sent, began.settled);
     }
     stream
         .begin_copy(position, &*replica.source, &mut *replica.writer.sink)
@@ -133,17 +128,15 @@ pub async fn finish_load(replica: &mut Replica, index: usize) -> Result<bool> {
     }
     replica.commit_writes().await?;
     let stream = &replica.streams.running[index];
-    let (
-        StreamState::Replaying {
-            follower, pruned, ..
-        },
-        Some(state),
-    ) = (&stream.state, &stream.observed)
+    let StreamState::Replaying {
+        follower, pruned, ..
+    } = &stream.state
     else {
         return Ok(false);
     };
     let (binding, load) = (stream.binding(), stream.load());
-    let proposed = ProposedLoad::new(&binding, &follower.position, state, *pruned);
+    let position = follower.position.clone();
+    let proposed = ProposedLoad::new(&binding, &position, *pruned);
     let replacements = replica
         .pass_gate(|gate| {
             let replacements = binding
@@ -170,13 +163,14 @@ pub async fn finish_load(replica: &mut Replica, index: usize) -> Result<bool> {
     let label = feeds.label();
     for ((_, record), replacement) in feeds.iter_mut().zip(replacements) {
         record.history_from = replacement.history_from;
+        (record.sent, record.settled) = (None, None);
         let start = record.history_from.filter(|_| replacement.history_is_cut);
         cut.extend(start.map(|block| (block, record.target.as_str())));
     }
     cut.sort_unstable();
     for alike in cut.chunk_by(|a, b| a.0 == b.0) {
         let (block, targets) = (alike[0].0, Vec::from_iter(alike.iter().map(|own| own.1)));
-        let targets = super::loss::list(&targets);
+        let targets = super::loss_cause::list(&targets);
         tracing::warn!(
             "{label}: the source has pruned older versions, so the history in {targets} begins at block {block}"
         );

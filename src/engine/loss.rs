@@ -4,17 +4,21 @@
 //! | Step | Would lose | When |
 //! |---|---|---|
 //! | A load replaces a history | Versions | The source has pruned some that the sink lacks, or the new version has pruned some that the sink has |
+//! | The same, after a revert that the old rows lack | Their being right | Pruning has passed the lowest block that the revert may have gone to |
 //! | The same, where the rows have no block range | Pruned versions | They cannot be told from those that a reorg or an edit has taken |
 //! | A load starts past the sink's block | Events | The sink keeps events, and pruning has passed its block |
-//! | A load brings a new version | A field's values | The version lacks a field that the sink holds, and the source does not say `dropped_fields: clear` |
+//! | A load goes [`forward`] | The undoing of events, or their coming once | It follows a revert that the sink lacks, or a part of another deployment's copy |
+//! | A load brings a new version | A field's values | The version lacks, or may lack, a field that the sink holds, and the source does not say `dropped_fields: clear` |
 //! | A former feed's rows are removed | Its history, or all of them | Neither its deployment nor the one that takes its place has it all; or both are missing |
 //! | WAL is released | Versions or events | The subgraph prunes, so that the log may be their only copy |
 
 use std::collections::{BTreeMap, HashMap};
 
 use super::consent::Loss;
-use crate::checkpoint::{Checkpoint, RetiredFeed};
-use crate::model::{Block, ChainVersion, DeploymentKey, Position};
+use super::forward::{self, Progress};
+use super::loss_cause::{Cause, list};
+use crate::checkpoint::{Checkpoint, FeedRecord, RetiredFeed, Sent};
+use crate::model::{Block, DeploymentKey, Position};
 use crate::plan::{Binding, BoundPlan, FeedMapping};
 use crate::sink::{Capabilities, Keep};
 use crate::source::SourceState;
@@ -33,29 +37,35 @@ pub struct Gate<'a> {
 /// A load that is about to begin or to end.
 pub struct ProposedLoad<'a> {
     binding: &'a Binding,
-    at: ChainVersion,
+    position: &'a Position,
     /// It cannot read versions that closed at or below this block.
     pruned: Option<Block>,
-    /// How far back a reorg that the sink missed may have gone.
-    reorg_reach: Block,
 }
 
 impl<'a> ProposedLoad<'a> {
     /// Whatever closed after the load's block is replayed, so pruning past it takes nothing more.
-    pub fn new(
-        binding: &'a Binding,
-        position: &Position,
-        state: &SourceState,
-        pruned: Option<Block>,
-    ) -> Self {
-        let at = position.delivered();
+    pub fn new(binding: &'a Binding, position: &'a Position, pruned: Option<Block>) -> Self {
         Self {
             binding,
-            at,
-            pruned: pruned.map(|pruned| pruned.min(at.block)),
-            reorg_reach: state.reorg_reach(),
+            position,
+            pruned: pruned.map(|pruned| pruned.min(position.blocks.delivered)),
         }
     }
+
+    fn deployment(&self) -> &DeploymentKey {
+        &self.binding.deployment.key
+    }
+
+    fn reorgs(&self) -> i32 {
+        self.position.wal.reorgs
+    }
+}
+
+/// What a load's [`FeedRecord`] begins with.
+pub struct Beginning {
+    pub after: Option<Block>,
+    pub sent: Option<Sent>,
+    pub settled: Option<Block>,
 }
 
 /// What the end of a load does to one feed's old rows.
@@ -68,37 +78,13 @@ pub struct Replacement {
     pub dropped_fields: Vec<String>,
 }
 
-/// A loss, apart from the targets that suffer it.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-enum Cause {
-    HistoryGap {
-        /// The block up to which the old history stays, if any of it does.
-        held: Option<Block>,
-        first: Block,
-        pruned: Block,
-    },
-    EventGap {
-        held: Block,
-        pruned: Block,
-    },
-    UnmarkedHistory,
-    Field {
-        name: String,
-        old: String,
-    },
-    FormerHistory {
-        subgraph: String,
-        pruned: Option<Block>,
-    },
-}
-
 impl Gate<'_> {
     /// A load that `continues` from where the sink's events stopped skips none.
     pub fn before_load(&self, load: &ProposedLoad<'_>, continues: bool) -> Vec<Loss> {
         self.gather(load.binding, |mapping| {
-            let held = self
-                .held_events(load.binding, mapping)
-                .filter(|_| !continues);
+            let held = self.held_events(load.binding, mapping);
+            let held =
+                held.filter(|_| !mapping.immutable && (!continues || self.goes_forward(mapping)));
             let skipped = held.zip(load.pruned);
             let skipped = skipped.filter(|(held, pruned)| held < pruned);
             let gap = skipped.map(|(held, pruned)| Cause::EventGap { held, pruned });
@@ -125,18 +111,71 @@ impl Gate<'_> {
         held.filter(|held| *held >= earliest).min()
     }
 
-    /// Under `start_at: latest`, the block up to which a load leaves versions out, unless the feed is new.
-    pub fn start_block(&self, binding: &Binding, mapping: &FeedMapping) -> Option<Block> {
-        let old = self.checkpoint.held(&mapping.feed.id)?;
-        let is_same_chain = old.deployment.network == binding.deployment.key.network;
-        match old.exact_at {
-            Some(at) if self.goes_forward(mapping) => is_same_chain.then_some(at.block),
-            _ => old.feed.after,
+    pub fn beginning(&self, load: &ProposedLoad<'_>, mapping: &FeedMapping) -> Beginning {
+        let (new, at) = (load.deployment(), load.position);
+        if self.goes_forward(mapping) {
+            let Progress { after, sent } = match self.progress(load.binding, mapping) {
+                Some(progress) => progress.go_on(new, at),
+                None => Progress::none(new, at),
+            };
+            return Beginning {
+                after,
+                sent: Some(sent),
+                settled: None,
+            };
+        }
+        let (old, block) = (self.checkpoint.held(&mapping.feed.id), at.blocks.delivered);
+        let after = old.and_then(|old| old.feed.after).unwrap_or(block);
+        Beginning {
+            after: mapping.start_at_latest.then_some(after.min(block)),
+            sent: None,
+            settled: self.settled(load, mapping),
         }
     }
 
     fn goes_forward(&self, mapping: &FeedMapping) -> bool {
-        self.capabilities.only_forward && mapping.start_at_latest
+        forward::goes_forward(self.capabilities, mapping)
+    }
+
+    /// The feed's record in the stream that loads it.
+    fn loading(&self, binding: &Binding, mapping: &FeedMapping) -> Option<&FeedRecord> {
+        let mut streams = self.checkpoint.streams.iter();
+        let load = streams.find(|stream| !stream.serves() && stream.key == binding.key)?;
+        load.feeds.iter().find(|feed| feed.id == mapping.feed.id)
+    }
+
+    /// Of a feed that goes forward: by its load, if that has begun.
+    fn progress(&self, binding: &Binding, mapping: &FeedMapping) -> Option<Progress> {
+        if !self.goes_forward(mapping) {
+            return None;
+        }
+        match self.loading(binding, mapping) {
+            Some(FeedRecord {
+                after,
+                sent: Some(sent),
+                ..
+            }) => Some(Progress {
+                after: *after,
+                sent: sent.clone(),
+            }),
+            _ => Progress::of(
+                &self.checkpoint.held(&mapping.feed.id)?,
+                &binding.deployment.key,
+            ),
+        }
+    }
+
+    /// The lowest block that a revert since the old history may have gone to, if that history stays.
+    fn settled(&self, load: &ProposedLoad<'_>, mapping: &FeedMapping) -> Option<Block> {
+        let old = self.held_history(mapping);
+        let old = old.filter(|old| old.deployment == *load.deployment())?;
+        let known = self
+            .loading(load.binding, mapping)
+            .and_then(|own| own.settled);
+        known.or(match old.exact_at?.reorgs == load.reorgs() {
+            true => Some(load.position.blocks.delivered),
+            false => old.feed.settled.or(old.feed.history_from),
+        })
     }
 
     pub fn replacement(&self, load: &ProposedLoad<'_>, mapping: &FeedMapping) -> Replacement {
@@ -184,16 +223,35 @@ impl Gate<'_> {
             old,
         });
         let evicted = self.evicted(mapping, Some(load));
+        let old_rows = match self.goes_forward(mapping) {
+            true => self.stray_events(load, mapping),
+            false => (self.history_gap(load, mapping)).or_else(|| self.rewind(load, mapping)),
+        };
         fields
-            .chain(self.history_gap(load, mapping))
+            .chain(self.unknown_fields(load.binding, mapping))
+            .chain(old_rows)
             .chain(self.unmarked_history(load, mapping))
             .chain(evicted)
             .collect()
     }
 
+    fn stray_events(&self, load: &ProposedLoad<'_>, mapping: &FeedMapping) -> Option<Cause> {
+        let progress = self.progress(load.binding, mapping)?;
+        if progress.misses_revert(load.deployment(), load.reorgs()) {
+            let sent = progress.sent.reach();
+            return Some(Cause::SentFork { sent });
+        }
+        let sent = progress.sent.block;
+        (progress.loses_copy(load.deployment())).then_some(Cause::SentCopy { sent })
+    }
+
     /// The block up to which the sink has the feed's events.
-    /// A history's rows say all that its events would, and immutable entities only ever appear.
+    /// Where all rows are sent again, a history's say all that its events would, and immutable
+    /// entities only ever appear.
     fn held_events(&self, binding: &Binding, mapping: &FeedMapping) -> Option<Block> {
+        if self.goes_forward(mapping) {
+            return Some(self.progress(binding, mapping)?.sent.block);
+        }
         let changes = self.capabilities.keeps_events && !mapping.feed.history && !mapping.immutable;
         let (old, new) = (
             self.checkpoint.held(&mapping.feed.id)?,
@@ -215,20 +273,27 @@ impl Gate<'_> {
             .held(&mapping.feed.id)
             .filter(|_| !mapping.immutable)?;
         let (from, pruned) = (old.feed.history_from?, load.pruned?);
-        let stays = self.goes_forward(mapping)
-            || old.deployment == load.binding.deployment.key && mapping.feed.history;
-        let (held, reach) = match old.exact_at.filter(|_| stays) {
-            // Another deployment's vids mean other rows, as do those after a truncate, so none of
-            // the old history can stay. Nor can it in a feed that is no longer a history.
-            None => (None, 0),
-            Some(at) if at.reorgs == load.at.reorgs => (Some(at.block), 0),
-            // The sink's last blocks may be from a fork that is gone.
-            Some(at) => (Some(at.block), load.reorg_reach),
-        };
-        let first = held.unwrap_or(from) - reach + 1;
+        // Another deployment's vids mean other rows, as do those after a truncate, so none of the old
+        // history can stay. Nor can it in a feed that is no longer a history.
+        let stays = old.deployment == *load.deployment() && mapping.feed.history;
+        let held = old.exact_at.filter(|_| stays).map(|at| at.block);
+        let first = held.unwrap_or(from) + 1;
         (pruned >= first).then_some(Cause::HistoryGap {
             held,
             first,
+            pruned,
+        })
+    }
+
+    /// A reload keeps the old versions that have been pruned, but those above the target of a revert
+    /// are from a fork that is gone. Without a block range it keeps none after a revert.
+    fn rewind(&self, load: &ProposedLoad<'_>, mapping: &FeedMapping) -> Option<Cause> {
+        let (settled, pruned) = (self.settled(load, mapping)?, load.pruned?);
+        let old = self.held_history(mapping)?;
+        let held = old.exact_at?.block;
+        (pruned > settled && tells_pruned_rows(load, mapping, &old)).then_some(Cause::Rewind {
+            held,
+            settled,
             pruned,
         })
     }
@@ -242,11 +307,27 @@ impl Gate<'_> {
             .then_some(Cause::UnmarkedHistory)
     }
 
+    /// The feed as a deployment other than this one left it.
+    fn earlier_version(&self, binding: &Binding, mapping: &FeedMapping) -> Option<RetiredFeed> {
+        let old = self.checkpoint.held(&mapping.feed.id);
+        old.filter(|old| old.exact_at.is_some() && old.deployment != binding.deployment.key)
+    }
+
+    /// Release 0.1 recorded no fields. But unless the target is altered in place, where the column of
+    /// one that has gone would be left stale, the fingerprint covers them.
+    fn unknown_fields(&self, binding: &Binding, mapping: &FeedMapping) -> Option<Cause> {
+        let old = self.earlier_version(binding, mapping)?;
+        let is_unknown = old.feed.fields.is_empty() && !mapping.fields.is_empty();
+        let is_harmless = !mapping.feed.options.alters_in_place()
+            && (mapping.clears_dropped_fields || mapping.is_loaded_as(&old.feed));
+        let old = old.deployment.hash;
+        (is_unknown && mapping.takes_every_field && !is_harmless)
+            .then_some(Cause::UnknownFields { old })
+    }
+
     /// Each with the deployment that had it. SQL that names its columns has chosen what to keep.
     fn dropped_fields(&self, binding: &Binding, mapping: &FeedMapping) -> Vec<(String, String)> {
-        let old = self.checkpoint.held(&mapping.feed.id);
-        let old =
-            old.filter(|old| old.exact_at.is_some() && old.deployment != binding.deployment.key);
+        let old = self.earlier_version(binding, mapping);
         let (Some(old), Some(table)) = (old, binding.deployment.tables.get(mapping.table)) else {
             return Vec::new();
         };
@@ -302,71 +383,8 @@ fn tells_pruned_rows(load: &ProposedLoad<'_>, mapping: &FeedMapping, old: &Retir
         }
         None => {
             mapping.is_loaded_as(&old.feed)
-                && old.exact_at.is_some_and(|at| at.reorgs == load.at.reorgs)
+                && old.exact_at.is_some_and(|at| at.reorgs == load.reorgs())
         }
-    }
-}
-
-impl Cause {
-    fn describe(self, binding: &Binding, targets: &[&str]) -> Loss {
-        let (subgraph, new) = (&binding.key.subgraph, &binding.deployment.key.hash);
-        let named = list(targets);
-        let (cause, message, remedy) = match self {
-            Self::HistoryGap {
-                held,
-                first,
-                pruned,
-            } => (
-                held.map_or(format!("history from {first}"), |held| {
-                    format!("history {held}")
-                }),
-                format!(
-                    "the history in {named} would have a gap: deployment {new} has pruned blocks {first} to {pruned}"
-                ),
-                "undo any edit that caused this, or use a new table or topic".into(),
-            ),
-            Self::EventGap { held, pruned } => (
-                format!("events {held}"),
-                format!(
-                    "the events in {named} would have a gap: deployment {new} has pruned blocks {} to {pruned}, which the log no longer has either",
-                    held + 1
-                ),
-                "pin a deployment that still has those blocks, or start a new topic or sink".into(),
-            ),
-            Self::UnmarkedHistory => (
-                "unmarked".into(),
-                format!(
-                    "a reload would remove the versions in {named} that deployment {new} has pruned, since those rows have no `block_range` under its present name to tell them by"
-                ),
-                "undo the edit, or send the history, with `block_range`, to a new table or topic"
-                    .into(),
-            ),
-            Self::Field { name, old } => (
-                format!("field {name}"),
-                format!("the new version {new} has no field `{name}`, whose values {named} holds"),
-                format!(
-                    "pin deployment {old} in the pipeline, select the remaining fields in a transform, or give the source `dropped_fields: clear`"
-                ),
-            ),
-            Self::FormerHistory { subgraph, pruned } => (
-                format!("former {subgraph}"),
-                match pruned {
-                    Some(block) => format!(
-                        "the edit would remove history from {named} that the source has pruned, up to block {block}"
-                    ),
-                    None => format!(
-                        "the edit would remove rows from {named} whose subgraph, {subgraph}, the source no longer has"
-                    ),
-                },
-                "undo the edit, or use a new table or topic".into(),
-            ),
-        };
-        let cause = [&cause, subgraph, new].map(String::as_str).into_iter();
-        Loss::new(
-            cause.chain(targets.iter().copied()),
-            format!("{subgraph}: {message}"),
-            remedy,
-        )
     }
 }
 
@@ -415,13 +433,4 @@ pub fn former_feeds<'a>(
 ) -> impl Iterator<Item = &'a RetiredFeed> {
     let retired = checkpoint.retired.iter();
     retired.filter(move |old| old.feed.target == target && !plan.has_feed(&old.feed.id))
-}
-
-pub fn list(targets: &[&str]) -> String {
-    match targets {
-        [] => String::new(),
-        [only] => (*only).into(),
-        [first, second] => format!("{first} and {second}"),
-        [first, others @ ..] => format!("{first} and {} more", others.len()),
-    }
 }

@@ -260,7 +260,7 @@ impl Engine {
             let Some(state) = stream.tolerate(state)? else {
                 continue;
             };
-            stream.observed.clone_from(&state);
+            stream.observe(state.as_ref());
             match (&mut stream.state, state) {
                 (StreamState::Rejected, _) => {}
                 (StreamState::Waiting { .. }, None) => {

@@ -13,7 +13,8 @@
 //! |---|---|
 //! | `reconcile` | Which streams should exist, given the plan and the checkpoint |
 //! | `continuity` | Whether a position still holds on this server, and how to go on from it |
-//! | `loss`, `consent` | Whether a step would lose something, and whether the user has accepted that |
+//! | `loss`, `loss_cause`, `consent` | Whether a step would lose something, what, and whether the user has accepted that |
+//! | `forward` | Where a sink that must get no block twice goes on |
 //! | `retention` | How much of the log the slot must keep |
 //! | `forecast` | What the above would decide, for `validate` |
 //!
@@ -43,9 +44,11 @@ mod event;
 mod feeds;
 mod follower;
 mod forecast;
+mod forward;
 mod load;
 mod loading;
 mod loss;
+mod loss_cause;
 mod machine;
 mod older_versions;
 mod reconcile;
@@ -61,6 +64,7 @@ pub use consent::{Consent, Loss};
 pub use continuity::check_owner;
 pub use event::{Event, Needs, Retain, Settings, WalRequest};
 pub use forecast::{Action, Forecast, Observation, Step};
+pub use forward::goes_forward;
 pub use loss::{SourceStates, losses_by_release};
 pub use machine::Engine;
 pub use report::{Counters, StreamPhase, StreamReport};

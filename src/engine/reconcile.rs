@@ -3,6 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::forward;
 use crate::checkpoint::{Checkpoint, FeedRecord, Phase, RetiredFeed, StreamRecord};
 use crate::interpret::ReloadReason;
 use crate::model::{FeedId, Position};
@@ -77,9 +78,11 @@ pub fn reconcile(
         .iter()
         .filter(|stream| stream.lost == Some(ReloadReason::Truncated));
     for stream in truncated {
-        let retired = result.retired.iter_mut();
-        let wiped = retired.filter(|old| old.deployment == stream.record.deployment);
-        wiped.for_each(|old| old.exact_at = None);
+        let wiped = &stream.record.deployment;
+        for old in &mut result.retired {
+            forward::note_truncated(old, wiped, capabilities);
+            old.exact_at.take_if(|_| old.deployment == *wiped);
+        }
     }
     for binding in wanted {
         let position = result.inherited_position(&binding, &streams);
@@ -149,7 +152,7 @@ impl Reconciled {
                 None => {
                     // Release 0.1 recorded no fields.
                     let mut planned = binding.iter().flat_map(|binding| &binding.mappings);
-                    let same = planned.find(|mapping| mapping.is_loaded_as(feed));
+                    let same = planned.find(|new| new.feed.id == feed.id && feed.fields.is_empty());
                     let fields = same.map_or(&feed.fields, |mapping| &mapping.fields).clone();
                     self.retire(
                         record,
@@ -206,19 +209,10 @@ impl Reconciled {
             let mut known = serving.chain(self.retired.iter().map(|old| &old.feed));
             if !known.any(|known| known.id == feed.id) {
                 self.retire(load, feed);
-            } else if capabilities.only_forward && feed.after.is_some() {
-                self.keep_replayed_blocks(load, feed);
             }
-        }
-    }
-
-    /// Under `start_at: latest`, the next load must not send again what this one has replayed.
-    fn keep_replayed_blocks(&mut self, load: &StreamRecord, feed: &FeedRecord) {
-        let old = self.retired.iter_mut().find(|old| old.feed.id == feed.id);
-        if let Some(old) = old.filter(|old| old.deployment.network == load.deployment.network)
-            && let (Some(sent), Phase::Replay { .. }) = (&mut old.exact_at, load.phase)
-        {
-            sent.block = sent.block.max(load.position.blocks.delivered);
+            if let Some(old) = self.retired.iter_mut().find(|old| old.feed.id == feed.id) {
+                forward::note_abandoned(old, (load, feed), capabilities);
+            }
         }
     }
 
@@ -253,7 +247,9 @@ fn waiting(binding: &Binding, position: Position) -> StreamRecord {
         incarnation: Default::default(),
         epoch: 0,
         after: None,
+        sent: None,
         history_from: None,
+        settled: None,
         fields: mapping.fields.clone(),
         range_column: mapping.range_column_name(),
     });

@@ -114,6 +114,26 @@ impl SubgraphStream {
         }
     }
 
+    /// Takes note of the deployment's state. If no revert lies between the sink and that, none that is
+    /// to come can touch what has been pruned by now.
+    pub fn observe(&mut self, state: Option<&SourceState>) {
+        self.observed = state.cloned();
+        let (StreamState::Streaming(Follower { position, .. }), Some(state)) = (&self.state, state)
+        else {
+            return;
+        };
+        if state.pruned
+            && state.reorgs == position.wal.reorgs
+            && state.postmaster_start == position.server.postmaster_start
+        {
+            for (mapping, record) in self.feeds.iter_mut() {
+                record.settled = mapping
+                    .keeps_pruned_versions()
+                    .then_some(state.revert_floor);
+            }
+        }
+    }
+
     /// A source that fails for now pauses only the streams that need it.
     pub fn tolerate<T>(&mut self, result: Result<T>) -> Result<Option<T>> {
         match result.map_err(Error::in_source) {

@@ -117,19 +117,6 @@ impl StreamSet {
         replaced.map(|(_, block)| block).max()
     }
 
-    /// The last block that was sent of this load's feeds that have `start_at: latest`.
-    pub fn block_sent(&self, load: &SubgraphStream) -> Option<Block> {
-        let latest = load.feeds.iter().filter(|new| new.mapping.start_at_latest);
-        let sent = latest.filter_map(|new| {
-            let old = self
-                .retired
-                .iter()
-                .find(|old| old.feed.id == new.record.id)?;
-            (old.deployment.network == load.deployment().network).then_some(old.exact_at?.block)
-        });
-        sent.max()
-    }
-
     /// Whether the stream is a load that may replace the sink's rows now.
     pub fn is_ready(&mut self, index: usize) -> bool {
         let load = &self.running[index];

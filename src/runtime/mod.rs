@@ -9,6 +9,7 @@
 mod adoption;
 mod demand;
 mod forecast;
+mod former_fields;
 mod monitor;
 mod pipeline;
 mod preflight;

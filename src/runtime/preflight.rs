@@ -6,6 +6,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 
 use super::forecast::DestinationForecast;
+use super::former_fields;
 use super::pipeline::{Pipeline, Resolution};
 use crate::checkpoint::{Checkpoint, SourceId};
 use crate::engine::check_owner;
@@ -141,7 +142,9 @@ impl Preflight {
                 check_owner(stored, &self.source, &check.plan)?;
             }
             check.problems.extend(sink.check(&feeds).await);
-            stored
+            let mut stored = stored?;
+            former_fields::recall(&mut *sink, &mut stored, &check.plan).await?;
+            Ok::<_, Error>(stored)
         };
         match look.await {
             Ok(stored) => {

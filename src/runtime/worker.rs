@@ -10,6 +10,7 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use super::demand::Demand;
+use super::former_fields;
 use super::pipeline::{Pipeline, Resolution};
 use super::preflight::inexact_feeds;
 use super::subscriptions::{Subscriptions, WalReaders};
@@ -160,8 +161,9 @@ impl Worker {
             Error::all(inexact_feeds(&self.pipeline, &plan, &stored).await)?;
         }
         store.check_lock().map_err(Error::in_source)?;
-        let claimed = sink.claim().await?.unwrap_or_default();
+        let mut claimed = sink.claim().await?.unwrap_or_default();
         let plan = self.bind(&resolution, &claimed).await?;
+        former_fields::recall(&mut *sink, &mut claimed, &plan).await?;
         let (engine, needs) =
             Engine::open(source.clone(), sink, &claimed, plan, self.settings.clone()).await?;
         let now = Instant::now();

@@ -37,6 +37,11 @@ pub trait Inspect: Send {
         Ok(Rows::default())
     }
 
+    /// The target's columns that the feed lacks, if graphtap is known to have made them all.
+    async fn former_columns(&mut self, _feed: &Arc<Feed>) -> Result<Option<Vec<String>>> {
+        Ok(None)
+    }
+
     /// For each of these rows, the key of the foreign row that it would take over.
     async fn adoption_keys(&mut self, _scope: &Scope, _rows: Vec<Change>) -> Result<Vec<Vec<u8>>> {
         Ok(Vec::new())

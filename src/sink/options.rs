@@ -57,10 +57,9 @@ pub trait SinkOptions: Erased + Debug + Send + Sync {
         None
     }
 
-    /// Whether one destination can serve this sink and another of the same type and secret.
-    fn shares_destination(&self, _other: &AnyOptions) -> bool {
-        true
-    }
+    /// Whether one destination can serve this sink and another of the same type and secret. It cannot
+    /// if they differ in a key that `connect` reads, since that sees only the first sink's.
+    fn shares_destination(&self, other: &AnyOptions) -> bool;
 }
 
 /// `Clone` and `PartialEq` for a trait object.

@@ -66,12 +66,20 @@ impl SinkOptions for PrintOptions {
     fn check(&mut self, node: &Node) -> Result<(), Problem> {
         self.ops.check(node)
     }
+
+    fn shares_destination(&self, _other: &AnyOptions) -> bool {
+        true
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
 struct BlackholeOptions {}
 
-impl SinkOptions for BlackholeOptions {}
+impl SinkOptions for BlackholeOptions {
+    fn shares_destination(&self, _other: &AnyOptions) -> bool {
+        true
+    }
+}
 
 /// A sink that discards the stream `from`.
 pub fn blackhole(name: &str, from: &str) -> SinkPlan {

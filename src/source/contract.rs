@@ -51,7 +51,9 @@ pub struct SourceState {
     /// `None` before the first block, and during a graft or copy.
     pub head: Option<Head>,
     pub reorgs: i32,
-    pub deepest_reorg: i32,
+    /// graph-node refuses a revert to below this block, and only ever raises it. Nothing else bounds
+    /// a revert that was not seen, since it counts a rewind of any depth as one.
+    pub revert_floor: Block,
     /// Versions that closed at or below this block may have been pruned.
     pub earliest: Block,
     /// Whether `earliest` is past the subgraph's start.
@@ -83,16 +85,6 @@ impl SourceState {
 
     pub fn may_prune(&self) -> bool {
         self.pruned || self.history_blocks < i32::MAX
-    }
-
-    /// How far back a reorg may have gone. graph-node counts a revert of many blocks as one deep,
-    /// takes blocks as final after 250, and keeps at least twice that many.
-    pub fn reorg_reach(&self) -> Block {
-        let kept = self
-            .head
-            .as_ref()
-            .map_or(0, |head| head.block - self.earliest);
-        self.deepest_reorg.max((kept / 2).min(250))
     }
 
     /// Withheld blocks are read from the tables, which must keep them that long.

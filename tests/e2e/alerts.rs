@@ -91,6 +91,98 @@ fn an_edit_during_a_backlog_goes_on_from_the_last_checkpoint() {
 }
 
 #[test]
+fn a_truncate_repeats_no_block() {
+    let (w, receiver) = (World::new(), Receiver::accepting());
+    let tap = w.tap(&alert("account", "true", ""));
+    let tap = tap.secret("URL", &receiver.url());
+    let index = |ids: &[&str]| {
+        for id in ids {
+            w.subgraph.block(&[set("account", id)]);
+        }
+        tap.once().succeeds();
+    };
+    index(&["old"]);
+    index(&["a", "b"]);
+    w.subgraph.truncate();
+    index(&["old", "a"]);
+    index(&["b", "c", "c"]);
+    assert_eq!(summaries(&receiver.events()), ["i a", "i b", "i c", "u c"]);
+}
+
+#[test]
+fn an_edit_during_a_copy_repeats_nothing_that_the_copy_has_sent() {
+    let (w, calls) = (World::new(), AtomicU32::new(0));
+    let receiver = Receiver::answering(move |_, _| match calls.fetch_add(1, Ordering::Relaxed) {
+        220 => (410, String::new()),
+        _ => (200, String::new()),
+    });
+    let keys = "one_row_per_request: true";
+    let tap = w.tap(&alert("transfer", "true", keys)).chunk_rows(50);
+    let tap = tap.secret("URL", &receiver.url());
+    w.subgraph.bulk("transfer", 1);
+    tap.once().succeeds();
+
+    // Pruning leaves immutable rows, but their blocks can no longer be read one by one.
+    lose_slot(&w.source);
+    w.subgraph.bulk("transfer", 250);
+    w.subgraph.skip_to(10);
+    w.subgraph.prune_by_delete(5);
+    tap.once().fails(1, &["410 Gone"]);
+    tap.edit(&alert("transfer", "vid >= 0", keys));
+    tap.once().succeeds();
+
+    let events = receiver.events();
+    let vids = format!(
+        "select vid from {} order by 1",
+        w.subgraph.table("transfer")
+    );
+    for (n, vid) in w.source.column(&vids).iter().skip(1).enumerate() {
+        let times = events.iter().filter(|event| event["vid"] == *vid).count();
+        // Those after the last checkpoint come again.
+        assert!(times == 1 || times == 2 && n >= 100, "{n}: {times} times");
+    }
+}
+
+#[test]
+fn a_reorg_is_undone_after_an_edit_and_asked_about_after_a_gap() {
+    let (w, receiver) = (World::new(), Receiver::accepting());
+    let yaml = |condition| {
+        alert("account", condition, "")
+            .replace("key: id", "key: vid")
+            .replace("id, vid,", "id, vid, block_range,")
+    };
+    let tap = w.tap(&yaml("true")).secret("URL", &receiver.url());
+    let save = |id| _ = w.subgraph.block(&[set("account", id)]);
+    save("old");
+    tap.once().succeeds();
+    save("a");
+    save("b");
+    tap.once().succeeds();
+
+    w.subgraph.revert(1);
+    save("a");
+    tap.edit(&yaml("vid >= 0"));
+    tap.once().succeeds();
+    // A version from before the edit is still closed.
+    let mut events = summaries(&receiver.events());
+    events[3..].sort();
+    assert_eq!(events, ["i a", "i b", "d b", "i a", "u a"]);
+
+    lose_slot(&w.source);
+    w.subgraph.revert(1);
+    save("c");
+    save("d");
+    for output in [tap.validate(), tap.once()] {
+        output.fails(
+            1,
+            &["may have replaced blocks up to 3", "start_at: earliest"],
+        );
+    }
+    tap.on_file(&["run", "--once", "--accept-loss"]).succeeds();
+    assert_eq!(summaries(&receiver.events()[5..]), ["i d"]);
+}
+
+#[test]
 fn each_immutable_row_is_posted_once_as_its_body_column() {
     let (w, receiver) = (World::new(), Receiver::accepting());
     let keys = "ops: [insert], body_column: body";

@@ -69,9 +69,19 @@ fn plan(source_keys: &str, random: &mut Rng) -> Plan {
 
 pub fn run(seed: u64, tally: &mut Tally) {
     let mut random = Rng::with_seed(seed);
-    let kind = [Kind::Table, Kind::Table, Kind::Topic, Kind::Versioned][random.usize(..4)];
-    let source_keys =
-        ["", "", "", ", confirmations: 2", ", start_at: latest"][random.usize(..5)].to_owned();
+    let kinds = [
+        Kind::Table,
+        Kind::Table,
+        Kind::Topic,
+        Kind::Versioned,
+        Kind::Forward,
+    ];
+    let kind = kinds[random.usize(..kinds.len())];
+    let (confirmed, latest) = (", confirmations: 2", ", start_at: latest");
+    let source_keys = match kind {
+        Kind::Forward => [latest, ["", "", confirmed][random.usize(..3)]].concat(),
+        _ => ["", "", "", confirmed, latest][random.usize(..5)].to_owned(),
+    };
     trace!("{kind:?}");
     let mut run = Run {
         model: Model::new(random.fork()),
@@ -236,7 +246,7 @@ impl Run {
         }
         let mut sinks = self.plan.sinks.iter().map(|sink| sink.from.as_str());
         let needs_versions =
-            sinks.any(|from| from == "history" || self.kind == Kind::Topic && from != "transfer");
+            sinks.any(|from| from == "history" || self.kind.keeps_events() && from != "transfer");
         assert!(
             !(world.prunes && needs_versions),
             "the only copy of some versions was released"
@@ -380,7 +390,7 @@ impl Run {
             world.server += 1;
             // A cold copy keeps its timeline. It takes a shutdown, so it cannot fall between a
             // sink's writes and their checkpoint.
-            world.timeline += i32::from(self.kind == Kind::Versioned || self.random.bool());
+            world.timeline += i32::from(!self.kind.capabilities().atomic || self.random.bool());
             world.count("restore");
             (0..world.database.subgraphs.len()).for_each(|which| world.commit(which, Vec::new()));
             (0..self.random.usize(..12)).for_each(|_| world.write());
@@ -412,8 +422,16 @@ impl Run {
                 .retired
                 .iter()
                 .filter_map(|old| Some(old.exact_at?.block));
+            let loading = checkpoint.streams.iter().flat_map(|stream| &stream.feeds);
+            let feeds = loading.chain(checkpoint.retired.iter().map(|old| &old.feed));
+            let sent = feeds.filter_map(|feed| Some(feed.sent.as_ref()?.reach()));
             let blocks = world.database.subgraphs.iter().map(Subgraph::block);
-            let furthest = blocks.chain(served).chain(retired).max().unwrap();
+            let furthest = blocks
+                .chain(served)
+                .chain(retired)
+                .chain(sent)
+                .max()
+                .unwrap();
             let subgraph = &mut world.database.subgraphs[self.current];
             let writes = subgraph.advance(
                 (furthest - subgraph.block()) as usize + 30,
@@ -436,7 +454,9 @@ impl Run {
         });
         assert!(done, "the sink never caught up");
         let store = self.store.lock().unwrap();
-        store.durable.assert_exact(&self.model);
+        store
+            .durable
+            .assert_exact(self.kind, &self.model, &store.oracle);
         let streams = &store.durable.checkpoint.as_ref().unwrap().streams;
         let serving = streams
             .iter()

@@ -6,6 +6,7 @@
 mod driver;
 mod interpreter;
 mod oracle;
+mod repeats;
 mod sink;
 mod source;
 mod subgraph;
@@ -77,7 +78,13 @@ fn sinks_equal_the_source_at_every_commit() {
             "accepted history gap",
             "accepted event gap",
             "accepted dropped field",
+            "accepted unseen rewind",
+            "accepted unseen fork",
             "checked events",
+            "checked forward commit",
+            "forward reload",
+            "forward truncate",
+            "forward copy",
             "failed start",
             "removed deployment",
             "graft",

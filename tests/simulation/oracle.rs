@@ -7,12 +7,16 @@ use graphtap::engine::Loss;
 use graphtap::model::{Block, FeedId};
 use graphtap::sink::{Feed, Load};
 
+use crate::repeats::Repeats;
 use crate::source::World;
 use crate::subgraph::{ACCOUNT, Stored};
 
 const HISTORY: &str = "accepted history gap";
 const EVENTS: &str = "accepted event gap";
 const FIELD: &str = "accepted dropped field";
+const REWIND: &str = "accepted unseen rewind";
+const FORK: &str = "accepted unseen fork";
+const REPEAT: &str = "accepted repeat";
 
 #[derive(Default)]
 pub struct Oracle {
@@ -24,6 +28,9 @@ pub struct Oracle {
     published: BTreeSet<(FeedId, i32, Stored)>,
     /// Either side was, so that the past is no longer what it was.
     pub was_restored: bool,
+    pub repeats: Repeats,
+    /// The kind of each accepted loss, with the deployment being loaded.
+    kinds: BTreeSet<(&'static str, i32)>,
 }
 
 /// What the sink holds exactly of each feed.
@@ -49,6 +56,9 @@ impl Oracle {
             ("would remove rows", HISTORY),
             ("has no field", FIELD),
             ("the events in", EVENTS),
+            ("a rewind may", REWIND),
+            ("a reorg that the log", FORK),
+            ("twice", REPEAT),
         ];
         let (_, kind) = kinds
             .into_iter()
@@ -56,6 +66,7 @@ impl Oracle {
             .unwrap();
         for load in checkpoint.streams.iter().filter(|stream| !stream.serves()) {
             let id = load.deployment.id;
+            self.kinds.insert((kind, id));
             for new in &load.feeds {
                 let old = held(checkpoint).filter(|old| old.feed.target == new.target);
                 self.accepted
@@ -63,6 +74,21 @@ impl Oracle {
             }
         }
         kind
+    }
+
+    /// Whether the pruned part of the deployment's history may be from a fork that is gone.
+    pub fn accepts_rewind(&self, deployment: i32) -> bool {
+        self.kinds.contains(&(REWIND, deployment))
+    }
+
+    /// Whether a sink that only goes forward has had every change since it began, of one chain.
+    pub fn is_unbroken(&self, world: &World) -> bool {
+        let is_gap = |(kind, _): &(&str, i32)| [EVENTS, FORK].contains(kind);
+        let mut subgraphs = world.database.subgraphs.iter();
+        !(self.was_restored
+            || self.repeats.has_switched
+            || self.kinds.iter().any(is_gap)
+            || subgraphs.any(|subgraph| subgraph.was_truncated))
     }
 
     /// A history may begin later, and a field may go, only if that was accepted.

@@ -1,4 +1,4 @@
-//! Models of the three kinds of sink, which fail at any call and check themselves at every commit.
+//! Models of the four kinds of sink, which fail at any call and check themselves at every commit.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::{Arc, Mutex};
@@ -21,17 +21,24 @@ pub enum Kind {
     Topic,
     /// Like ClickHouse: no transactions, and the highest version of a key wins.
     Versioned,
+    /// Like a webhook under `start_at: latest`. What it got past its checkpoint is not judged, since
+    /// that may be repeated.
+    Forward,
 }
 
 impl Kind {
+    pub fn keeps_events(self) -> bool {
+        matches!(self, Self::Topic | Self::Forward)
+    }
+
     pub fn capabilities(self) -> Capabilities {
         Capabilities {
-            atomic: self != Self::Versioned,
-            state_only: self != Self::Topic,
+            atomic: matches!(self, Self::Table | Self::Topic),
+            state_only: !self.keeps_events(),
             stages: self == Self::Table,
-            keeps_events: self == Self::Topic,
-            only_forward: false,
-            commit_every: (self == Self::Topic).then_some(4),
+            keeps_events: self.keeps_events(),
+            only_forward: self == Self::Forward,
+            commit_every: self.keeps_events().then_some(4),
         }
     }
 }
@@ -242,8 +249,13 @@ impl Sink for ModelSink {
         assert_eq!(checkpoint.sequence, earlier.sequence + 1);
         let mut store = self.store.lock().unwrap();
         store.oracle.check_commit(&earlier, checkpoint);
+        if self.kind == Kind::Forward && !store.oracle.was_restored {
+            let world = &mut self.model.world();
+            (store.oracle.repeats).check_commit(checkpoint, &self.written, world);
+        }
         if self.kind != Kind::Versioned {
-            self.open.assert_exact(&self.model);
+            self.open
+                .assert_exact(self.kind, &self.model, &store.oracle);
         }
         let durable = flush != Flush::Quick || self.kind != Kind::Table;
         store.committed = self.open.clone();
@@ -255,7 +267,7 @@ impl Sink for ModelSink {
             world.assert_slot_has_what_is_needed();
         }
         for (event, feed, Change { op, row, .. }) in
-            self.written.drain(..).filter(|_| self.kind == Kind::Topic)
+            self.written.drain(..).filter(|_| self.kind.keeps_events())
         {
             if op != Op::Delete {
                 store.oracle.publish(&feed, parse(&row, ACCOUNT).unwrap());
@@ -273,7 +285,7 @@ impl Sink for ModelSink {
 }
 
 /// Reads back `vid, block_range or block, id, amount`.
-fn parse(row: &Row, table: usize) -> Option<Stored> {
+pub fn parse(row: &Row, table: usize) -> Option<Stored> {
     let text = |index| std::str::from_utf8(row.field(index)?).ok();
     let int = |index| Some(i32::from_be_bytes(row.field(index)?.try_into().ok()?));
     let range =
@@ -290,8 +302,14 @@ fn parse(row: &Row, table: usize) -> Option<Stored> {
 
 impl Contents {
     /// Every serving feed holds what the source did at the recorded block.
-    pub fn assert_exact(&self, model: &Model) {
+    pub fn assert_exact(&self, kind: Kind, model: &Model, oracle: &Oracle) {
         let mut world = model.world();
+        if kind == Kind::Forward {
+            if !oracle.is_unbroken(&world) {
+                return;
+            }
+            world.count("checked forward commit");
+        }
         for stream in self
             .checkpoint
             .iter()
@@ -304,7 +322,10 @@ impl Contents {
             }
             world.count("checked commit");
             // The model's chain goes another way after a restore, which pruning can then hide for good.
-            let unknowable = world.pruned_since_restore(&stream.deployment);
+            let unknowable = match oracle.accepts_rewind(stream.deployment.id) {
+                true => world.database.subgraphs[stream.deployment.id as usize - 1].earliest,
+                false => world.pruned_since_restore(&stream.deployment),
+            };
             for feed in &stream.feeds {
                 let table = if feed.target.ends_with("transfer") {
                     TRANSFER

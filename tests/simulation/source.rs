@@ -304,7 +304,7 @@ impl World {
         SourceState {
             head: subgraph.head.clone(),
             reorgs: subgraph.reorgs,
-            deepest_reorg: subgraph.deepest_reorg,
+            revert_floor: subgraph.earliest,
             earliest: subgraph.earliest,
             pruned: subgraph.earliest > 0,
             history_blocks: if self.prunes { 6 } else { i32::MAX },

@@ -94,9 +94,9 @@ pub struct Subgraph {
     /// The hash of each block of the current chain.
     hashes: Vec<u32>,
     pub reorgs: i32,
-    highest: Block,
-    /// The furthest that the head has gone back from the highest block.
-    pub deepest_reorg: i32,
+    /// The block that each revert went to.
+    pub revert_targets: Vec<Block>,
+    pub was_truncated: bool,
     pub earliest: Block,
     pub removed: bool,
 }
@@ -132,8 +132,8 @@ impl Subgraph {
             head: None,
             hashes: vec![0],
             reorgs: 0,
-            highest: 0,
-            deepest_reorg: 0,
+            revert_targets: Vec::new(),
+            was_truncated: false,
             earliest: 0,
             removed: false,
         }
@@ -144,8 +144,7 @@ impl Subgraph {
         *self = Self {
             deployment: self.deployment.clone(),
             reorgs: 0,
-            deepest_reorg: 0,
-            highest: 0,
+            revert_targets: Vec::new(),
             ..base.clone()
         };
     }
@@ -218,8 +217,7 @@ impl Subgraph {
 
     /// Goes to `target`, which a rewind may put above the head.
     pub fn revert(&mut self, target: Block, random: &mut Rng) -> Vec<Write> {
-        self.highest = self.highest.max(self.block());
-        self.deepest_reorg = self.deepest_reorg.max(self.highest - target);
+        self.revert_targets.push(target);
         self.hashes
             .resize_with(target as usize + 1, || random.u32(..));
         self.reorgs += 1;
@@ -237,6 +235,7 @@ impl Subgraph {
     }
 
     pub fn truncate(&mut self, random: &mut Rng) -> Vec<Write> {
+        self.was_truncated = true;
         let mut writes = self.revert(0, random);
         writes.retain(|write| write.table().is_none());
         writes.extend([Write::Truncate(ACCOUNT), Write::Truncate(TRANSFER)]);

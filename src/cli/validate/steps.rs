@@ -7,7 +7,7 @@ use indicatif::HumanCount;
 use serde::Serialize;
 
 use crate::cli::output::{self, count, some_of};
-use crate::engine::{Action, Forecast};
+use crate::engine::{Action, Forecast, goes_forward};
 use crate::model::Result;
 use crate::plan::BoundPlan;
 use crate::runtime::Pipeline;
@@ -69,7 +69,9 @@ pub async fn foresee(
             Action::ResumeLoad => other("resume", "its load"),
             Action::Load if is_latest => other("load", "nothing before the present block"),
             Action::Load => read("load"),
-            Action::Reload if is_latest && destination.capabilities().only_forward => {
+            Action::Reload
+                if mapping.is_some_and(|m| goes_forward(destination.capabilities(), m)) =>
+            {
                 other("resume", "with only the blocks that it has not been sent")
             }
             Action::Reload => read("reload"),

@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 use crate::checkpoint::Spell;
 use crate::config::{Columns, Node, Problem};
-use crate::sink::{Preset, SinkOptions, TargetQuestion};
+use crate::sink::{AnyOptions, Preset, SinkOptions, TargetQuestion};
 
 pub const CHECKPOINTS: &str = "graphtap_checkpoints";
 
@@ -96,5 +96,9 @@ impl SinkOptions for ClickHouseOptions {
 
     fn fingerprint(&self) -> String {
         format!("{} {}", self.schema_override.spell(), self.order().spell())
+    }
+
+    fn shares_destination(&self, _other: &AnyOptions) -> bool {
+        true
     }
 }

@@ -10,7 +10,7 @@ use super::number_type::NumberType;
 use crate::checkpoint::Spell;
 use crate::config::{Columns, Node, Problem};
 use crate::sink::encoding::{Encoding, Envelope, JsonValues};
-use crate::sink::{Preset, SinkOptions, TargetQuestion};
+use crate::sink::{AnyOptions, Preset, SinkOptions, TargetQuestion};
 
 pub const PARQUET: Preset = Preset {
     name: "parquet",
@@ -161,6 +161,10 @@ impl SinkOptions for FileOptions {
             "{encoding} {format} {}{types}",
             self.partition_columns().spell()
         )
+    }
+
+    fn shares_destination(&self, _other: &AnyOptions) -> bool {
+        true
     }
 }
 

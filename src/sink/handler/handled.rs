@@ -355,6 +355,11 @@ impl Inspect for Handled {
         self.inner()?.foreign_rows(&scope).await
     }
 
+    async fn former_columns(&mut self, feed: &Arc<Feed>) -> Result<Option<Vec<String>>> {
+        let feed = self.route(feed)?.output.clone();
+        self.inner()?.former_columns(&feed).await
+    }
+
     async fn adoption_keys(&mut self, scope: &Scope, rows: Vec<Change>) -> Result<Vec<Vec<u8>>> {
         let route = self.route(&scope.feed)?;
         self.inner()?

@@ -7,7 +7,7 @@ use serde::Deserialize;
 use crate::checkpoint::Spell;
 use crate::config::{Node, Problem};
 use crate::model::Result;
-use crate::sink::{Feed, Preset, SinkOptions, TargetQuestion};
+use crate::sink::{AnyOptions, Feed, Preset, SinkOptions, TargetQuestion};
 
 pub const PRESET: Preset = Preset {
     name: "mysql",
@@ -80,6 +80,10 @@ impl SinkOptions for MySqlOptions {
     }
 
     fn alters_in_place(&self) -> bool {
+        true
+    }
+
+    fn shares_destination(&self, _other: &AnyOptions) -> bool {
         true
     }
 }

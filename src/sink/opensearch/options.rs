@@ -4,7 +4,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::config::{Node, Problem};
-use crate::sink::{ENTITY_PLACEHOLDER, Preset, SinkOptions, TargetQuestion};
+use crate::sink::{AnyOptions, ENTITY_PLACEHOLDER, Preset, SinkOptions, TargetQuestion};
 
 pub const CHECKPOINTS: &str = "graphtap_checkpoints";
 pub const DELETIONS: &str = "graphtap_deletions";
@@ -65,5 +65,9 @@ impl SinkOptions for OpenSearchOptions {
 
     fn target(&self) -> Option<String> {
         Some(self.index.clone())
+    }
+
+    fn shares_destination(&self, _other: &AnyOptions) -> bool {
+        true
     }
 }

@@ -158,4 +158,8 @@ impl SinkOptions for PostgresOptions {
     fn alters_in_place(&self) -> bool {
         true
     }
+
+    fn shares_destination(&self, _other: &AnyOptions) -> bool {
+        true
+    }
 }

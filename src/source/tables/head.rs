@@ -65,14 +65,14 @@ const REORG_THRESHOLD: Block = 250;
 /// By id, for those of the deployments that have not been removed.
 pub async fn read(client: &Client, ids: &[i32]) -> Result<HashMap<i32, SourceState>> {
     let sql = format!(
-        "select h.block_number::int4, encode(h.block_hash, 'hex'), d.reorg_count, d.max_reorg_depth,
+        "select h.block_number::int4, encode(h.block_hash, 'hex'), d.reorg_count, h.id,
                 d.earliest_block_number, m.start_block_number::int4,
                 coalesce(m.history_blocks, 2147483647), pg_current_wal_insert_lsn(),
                 (extract(epoch from clock_timestamp()) * 1000)::int8,
                 (extract(epoch from pg_postmaster_start_time()) * 1000000)::int8,
                 ('x' || left(pg_walfile_name(pg_current_wal_lsn()), 8))::bit(32)::int4,
                 pg_snapshot_xmin(pg_current_snapshot())::xid::text::oid,
-                d.graft_base is not null, {PREDATES_FIX}, h.id
+                d.graft_base is not null, {PREDATES_FIX}
            from subgraphs.head h
            join subgraphs.deployment d using (id)
            left join subgraphs.subgraph_manifest m using (id)
@@ -88,12 +88,12 @@ pub async fn read(client: &Client, ids: &[i32]) -> Result<HashMap<i32, SourceSta
 
 /// A graft, or a deployment that an old graph-node may have pruned, takes further queries.
 async fn complete(client: &Client, row: Row) -> Result<(i32, SourceState)> {
-    let id: i32 = column(&row, 14)?;
+    let id: i32 = column(&row, 3)?;
     let hash = column::<Option<String>>(&row, 1)?.unwrap_or_default();
     let mut state = SourceState {
         head: column::<Option<i32>>(&row, 0)?.map(|block| Head { block, hash }),
         reorgs: column(&row, 2)?,
-        deepest_reorg: column(&row, 3)?,
+        revert_floor: column(&row, 4)?,
         earliest: column(&row, 4)?,
         pruned: false,
         history_blocks: column(&row, 6)?,

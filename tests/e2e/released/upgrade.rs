@@ -46,13 +46,7 @@ fn what_the_released_binary_let_go_wrong_is_mended() {
     servers.restore_source();
     let World { subgraph, sink, .. } = &servers.world;
     servers.restore_dump(sink, "postgres.sql");
-    let yaml = std::fs::read_to_string(servers.tap.file()).unwrap();
-    let (rest, sinks) = yaml.rsplit_once("sinks:").unwrap();
-    let sinks = sinks.lines().filter(|line| line.contains("*postgres"));
-    servers.tap.edit(&format!(
-        "{rest}sinks:\n{}",
-        Vec::from_iter(sinks).join("\n")
-    ));
+    keep_sinks(&servers, "*postgres");
 
     sink.run("truncate history; alter table account alter balance type float8");
     servers.tap.validate().fails(1, &["TYPE numeric"]);
@@ -63,6 +57,49 @@ fn what_the_released_binary_let_go_wrong_is_mended() {
         sink.count("history"),
         subgraph.db.count(&subgraph.table("account"))
     );
+}
+
+#[test]
+fn a_dropped_field_is_named_though_its_deployment_went_before_the_upgrade() {
+    let servers = Serving::deploy().servers;
+    servers.restore_source();
+    let (
+        World {
+            subgraph,
+            source,
+            sink,
+            ..
+        },
+        tap,
+    ) = (&servers.world, &servers.tap);
+    servers.restore_dump(sink, "postgres.sql");
+    let layout = Layout::entity("Account", "account", "balance: BigInt!", "balance numeric");
+    let new = Imitation::deploy_with(source, "demo", layout);
+    new.bulk("account", 3);
+    new.skip_to(20);
+    subgraph.remove();
+
+    // Nothing tells what was printed, nor who added a column.
+    keep_sinks(&servers, "print_recent");
+    tap.validate().fails(1, &["may lack a field"]);
+    keep_sinks(&servers, "postgres_account");
+    sink.run("alter table account add mine text");
+    tap.validate().fails(1, &["may lack a field"]);
+
+    sink.run("alter table account drop mine");
+    for output in [tap.validate(), tap.once()] {
+        output.fails(1, &["has no field `account.name`"]);
+    }
+    tap.on_file(&["run", "--once", "--accept-loss"]).succeeds();
+    assert_eq!(sink.column("select name is null from account"), ["t"; 3]);
+}
+
+/// Leaves the recorded file only the sinks whose lines have this text.
+fn keep_sinks(servers: &Servers, text: &str) {
+    let yaml = servers.yaml();
+    let (rest, sinks) = yaml.rsplit_once("sinks:").unwrap();
+    let sinks = Vec::from_iter(sinks.lines().filter(|line| line.contains(text))).join("\n");
+    servers.tap.edit(&format!("{rest}sinks:\n{sinks}"));
 }
 
 #[test]

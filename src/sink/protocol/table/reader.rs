@@ -9,7 +9,7 @@ use super::setup;
 use super::store::Store;
 use super::target::Target;
 use crate::checkpoint::{self, Checkpoint};
-use crate::model::{Block, Change, Error, Result};
+use crate::model::{Block, Change, Error, GID_COLUMN, Result};
 use crate::sink::Feed;
 use crate::sink::inspect::{Inspect, Reading, RowSummary, Rows, Scope};
 
@@ -101,6 +101,20 @@ impl<S: Store> Inspect for Reader<S> {
             None => Rows::default(),
         };
         self.store.rollback().await.map(|()| rows)
+    }
+
+    async fn former_columns(&mut self, feed: &Arc<Feed>) -> Result<Option<Vec<String>>> {
+        let Some(table) = self.store.describe(feed).await? else {
+            return Ok(Some(Vec::new()));
+        };
+        // A table that graphtap creates ends with this column. Anyone may have added those after it.
+        let gid = table.column(GID_COLUMN).filter(|_| table.created());
+        let others = table.columns.iter();
+        let others =
+            others.filter(|own| !own.generated && feed.shape.position(&own.name).is_none());
+        Ok(others
+            .map(|own| (own.id < gid?.id).then(|| own.name.clone()))
+            .collect())
     }
 
     async fn adoption_keys(&mut self, scope: &Scope, rows: Vec<Change>) -> Result<Vec<Vec<u8>>> {

@@ -90,3 +90,32 @@ fn history_that_had_no_block_range_when_pruning_began_is_never_left_stale() {
         w.source.count("sgd1.account")
     );
 }
+
+#[test]
+fn a_rewind_in_a_gap_that_pruning_has_passed_is_asked_about() {
+    let w = World::new();
+    save(&w.subgraph, 10);
+    w.subgraph.skip_to(1000);
+    let tap = w.tap(&mirror(&[], BOTH));
+    tap.once().succeeds();
+    w.subgraph.prune_by_delete(3);
+    tap.once().succeeds();
+
+    // No revert goes below what had been pruned already.
+    lose_slot(&w.source);
+    w.subgraph.revert(2);
+    w.subgraph.skip_to(1000);
+    tap.once().succeeds().logs(&["reloading"]);
+    w.assert_mirrored(&[], BOTH);
+
+    lose_slot(&w.source);
+    w.subgraph.revert_to(5);
+    save(&w.subgraph, 2);
+    w.subgraph.skip_to(1010);
+    w.subgraph.prune_by_delete(20);
+    for output in [tap.validate(), tap.once()] {
+        output.fails(1, &["may be wrong in blocks 4 to 20", "--accept-loss="]);
+    }
+    tap.on_file(&["run", "--once", "--accept-loss"]).succeeds();
+    tap.on_file(&["verify"]).succeeds();
+}

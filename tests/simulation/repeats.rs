@@ -1,0 +1,86 @@
+//! Judges, apart from the engine's own record, whether a sink that only goes forward got a block twice.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use graphtap::checkpoint::{Checkpoint, Phase};
+use graphtap::model::{Block, Cause, Change, FeedId};
+use graphtap::sink::Feed;
+
+use crate::sink::parse;
+use crate::source::World;
+use crate::subgraph::{ACCOUNT, Stored};
+
+#[derive(Default)]
+pub struct Repeats {
+    feeds: BTreeMap<FeedId, Sent>,
+    /// Whether some feed has gone on in another deployment, whose earlier blocks differ.
+    pub has_switched: bool,
+}
+
+#[derive(Default)]
+struct Sent {
+    epoch: u32,
+    deployment: i32,
+    reorgs: i32,
+    /// The last whole block of earlier epochs, and of all, less what reverts have undone.
+    earlier: Block,
+    through: Block,
+    /// Each with its deployment, and that one's count of reverts at the time.
+    copied: BTreeSet<(i32, i32, Stored)>,
+}
+
+impl Repeats {
+    pub fn check_commit(
+        &mut self,
+        checkpoint: &Checkpoint,
+        events: &[(String, Arc<Feed>, Change)],
+        world: &mut World,
+    ) {
+        let begun = (checkpoint.streams.iter()).filter(|stream| stream.phase != Phase::Wait);
+        for (stream, feed) in begun.flat_map(|s| s.feeds.iter().map(move |feed| (s, feed))) {
+            let sent = self.feeds.entry(feed.id.clone()).or_default();
+            let (id, reorgs) = (stream.deployment.id, stream.position.wal.reorgs);
+            let subgraph = &world.database.subgraphs[id as usize - 1];
+            let (targets, was_truncated) =
+                (subgraph.revert_targets.clone(), subgraph.was_truncated);
+            if feed.epoch < sent.epoch {
+                continue;
+            } else if feed.epoch > sent.epoch {
+                if sent.epoch > 0 && sent.deployment == id {
+                    world.count(if was_truncated {
+                        "forward truncate"
+                    } else {
+                        "forward reload"
+                    });
+                }
+                self.has_switched |= sent.epoch > 0 && sent.deployment != id;
+                (sent.epoch, sent.deployment, sent.reorgs) = (feed.epoch, id, reorgs);
+                sent.earlier = sent.through;
+            }
+            for to in &targets[sent.reorgs as usize..reorgs as usize] {
+                (sent.earlier, sent.through) = (sent.earlier.min(*to), sent.through.min(*to));
+            }
+            sent.reorgs = reorgs;
+            for (event, _, change) in events.iter().filter(|(_, own, _)| own.id == feed.id) {
+                let row = parse(&change.row, ACCOUNT).unwrap();
+                let is_new = match change.id.cause {
+                    Cause::Revert => true,
+                    Cause::Block => change.id.block > sent.earlier,
+                    Cause::Load => {
+                        world.count("forward copy");
+                        row.upper.unwrap_or(row.lower) > sent.earlier
+                            && sent.copied.insert((id, targets.len() as i32, row))
+                    }
+                };
+                assert!(is_new, "{event} repeats {row:?}");
+            }
+            if !matches!(stream.phase, Phase::Copy(_)) {
+                sent.through = sent.through.max(stream.position.blocks.delivered);
+            }
+        }
+        let streams = checkpoint.streams.iter().flat_map(|stream| &stream.feeds);
+        let known = streams.chain(checkpoint.retired.iter().map(|old| &old.feed));
+        (self.feeds).retain(|id, _| known.clone().any(|feed| feed.id == *id));
+    }
+}
