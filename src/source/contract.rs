@@ -138,6 +138,13 @@ pub struct Scan {
     pub from: ScanCursor,
 }
 
+impl Scan {
+    /// Under `start_at: latest`, no version is both new enough and as old as the block.
+    pub fn reads_nothing_of(&self, index: usize) -> bool {
+        self.tables[index].after >= Some(self.block)
+    }
+}
+
 #[derive(Debug, Clone, Copy)]
 pub struct ScanTable {
     pub table: usize,
@@ -154,7 +161,7 @@ pub struct Chunk {
     pub next: ScanCursor,
     /// Roughly how much of the scan is done, from 0 to 1.
     pub progress: f64,
-    /// In the snapshot that the versions were read in.
+    /// No earlier than the snapshot that these versions, or any before them, were read in.
     pub state: SourceState,
 }
 

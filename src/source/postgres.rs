@@ -1,14 +1,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
-use std::task::Context;
 use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use futures_util::future::{BoxFuture, join_all};
 use futures_util::stream::{self, BoxStream};
 use futures_util::{FutureExt, StreamExt};
-use tokio::sync::mpsc;
 use tokio_postgres::Client;
 
 use super::catalog::{PRIMARY, Shards};
@@ -158,31 +156,10 @@ impl Source for PostgresSource {
     }
 
     fn scan(&self, scan: Scan) -> BoxStream<'static, Result<Chunk>> {
-        let (shard, rows) = (
-            self.shard(&scan.deployment.key.shard).cloned(),
-            self.chunk_rows,
-        );
-        let (chunks, mut received) = mpsc::channel(1);
-        let reader = async move {
-            let read = async {
-                let shard = shard?;
-                let client = shard.db.dedicated().await?;
-                scan::scan(&client, &scan, rows, &chunks).await?;
-                shard.db.give_back(client);
-                Ok(())
-            };
-            if let Err(error) = read.await {
-                // No one may be listening any more.
-                let _ = chunks.send(Err(error)).await;
-            }
-        };
-        // Every stream of a first start has a scan, and each would open a connection at once.
-        let mut unstarted = Some(reader);
-        let poll = move |context: &mut Context<'_>| {
-            unstarted.take().map(tokio::spawn);
-            received.poll_recv(context)
-        };
-        stream::poll_fn(poll).boxed()
+        match self.shard(&scan.deployment.key.shard) {
+            Ok(shard) => scan::scan(shard.readers(), scan, self.chunk_rows),
+            Err(error) => stream::iter([Err(error)]).boxed(),
+        }
     }
 
     fn read_blocks(

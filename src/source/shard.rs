@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeSet, HashSet};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use super::catalog::check_layout;
 use super::connections::Connections;
@@ -12,6 +12,7 @@ use super::preflight::{Findings, Preflight};
 use super::state::lock::{Locker, PipelineLock};
 use super::state::registry::{Registry, Remains, unlisted_names};
 use super::state::schema::{Guard, Installation};
+use super::tables::readers::Readers;
 use super::wal::bound::{Response, WalBound};
 use super::wal::decode::Decoder;
 use super::wal::publication::{Publication, Tapped, Verified};
@@ -50,6 +51,7 @@ pub struct Shard {
     changing: tokio::sync::Mutex<()>,
     slot_name: Mutex<Option<String>>,
     verified: Verified,
+    readers: Mutex<Weak<Readers>>,
     done: Mutex<HashSet<Once>>,
     wal_was_bounded: AtomicBool,
     may_confirm: AtomicBool,
@@ -82,6 +84,7 @@ impl Shard {
             changing: Default::default(),
             slot_name: Default::default(),
             verified: Default::default(),
+            readers: Default::default(),
             done: Default::default(),
             wal_was_bounded: Default::default(),
             may_confirm: Default::default(),
@@ -90,6 +93,15 @@ impl Shard {
 
     pub fn link(&self) -> &Link {
         &self.db.link
+    }
+
+    /// The same for all scans that exist at one time.
+    pub(super) fn readers(&self) -> Arc<Readers> {
+        let mut known = self.readers.lock().unwrap_or_else(PoisonError::into_inner);
+        let readers = known.upgrade();
+        let readers = readers.unwrap_or_else(|| Arc::new(Readers::new(self.db.clone())));
+        *known = Arc::downgrade(&readers);
+        readers
     }
 
     fn first_time(&self, what: Once) -> bool {

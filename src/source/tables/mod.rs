@@ -4,6 +4,8 @@ pub mod block_range;
 pub mod digest;
 pub mod head;
 pub mod lookup;
+mod range;
+pub mod readers;
 mod relation;
 pub mod scan;
 pub mod snapshot;

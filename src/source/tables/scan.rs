@@ -1,180 +1,267 @@
-//! Reads whole tables as of a block, in chunks of a few megabytes, each in a short transaction.
+//! Reads whole tables as of a block. They are cut into ranges of vids, several of which are read at
+//! once, each in short transactions of its own. The chunks come in order all the same, so that one
+//! cursor says where to go on after a crash.
 
-use futures_util::future::join3;
-use tokio::sync::mpsc;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
+
+use futures_util::future::{join_all, join3};
+use futures_util::stream::{self, BoxStream};
+use futures_util::{FutureExt, StreamExt};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
+use tokio::task::JoinHandle;
+use tokio_postgres::Client;
 use tokio_postgres::types::Type;
-use tokio_postgres::{Client, Statement};
 
-use super::head;
-use super::relation::{Relation, wanted};
-use super::transaction::{begin, copy_and_end, prepare};
+use super::range::{Range, TableScan};
+use super::readers::{MOST_READERS, Readers};
+use super::relation::Relation;
+use super::transaction::{end, lock};
 use crate::database::{classify, column};
-use crate::interpret::Version;
-use crate::model::{Error, Result, ScanCursor};
-use crate::source::{Chunk, Scan, ScanTable, SourceState};
+use crate::model::{Error, Result};
+use crate::source::{Chunk, Scan, SourceState};
 
-const CHUNK_BYTES: usize = 2 << 20;
-/// A chunk's rows are counted from the last one's width, so they can turn out far larger.
-const MOST_CHUNK_BYTES: usize = 4 * CHUNK_BYTES;
-const FIRST_CHUNK_ROWS: i64 = 256;
-const MOST_CHUNK_ROWS: i64 = 200_000;
+/// How many ranges are being read, or wait to be taken. This is what bounds the memory.
+const RANGES_AHEAD: u32 = MOST_READERS as u32;
+const FIRST_RANGE_ROWS: i64 = 4096;
+/// For a table whose rows may be of any size.
+const FIRST_WIDE_CHUNK_ROWS: i64 = 256;
+const TABLES_SURVEYED_AT_ONCE: usize = 64;
 
-/// Sends chunks until the scan is done or the receiver is gone.
-pub async fn scan(
-    client: &Client,
-    scan: &Scan,
+/// What a look at a table finds.
+struct Survey {
+    /// Its lowest and highest vid. Whatever is written later comes through the log.
+    vids: (i64, i64),
+    /// It has values that are stored out of line, so its rows may be of any size.
+    is_wide: bool,
+    /// The first vids of the next few ranges after the one that was asked about.
+    starts: Vec<i64>,
+}
+
+struct Started {
+    chunks: mpsc::Receiver<Result<Chunk>>,
+    task: JoinHandle<()>,
+    _room: OwnedSemaphorePermit,
+}
+
+/// The chunks of the ranges, one range after another.
+struct InOrder {
+    ranges: mpsc::UnboundedReceiver<Result<Started>>,
+    current: Option<Started>,
+    latest: Option<SourceState>,
+}
+
+/// Nothing is read until the stream is first polled, since every subgraph of a first start has one.
+pub fn scan(
+    readers: Arc<Readers>,
+    scan: Scan,
     fixed_rows: Option<i64>,
-    chunks: &mpsc::Sender<Result<Chunk>>,
+) -> BoxStream<'static, Result<Chunk>> {
+    let start = async move {
+        let (started, ranges) = mpsc::unbounded_channel();
+        tokio::spawn(async move {
+            // An error takes its turn too, so that the ranges before it are not read in vain.
+            if let Err(error) = start_ranges(readers, scan.into(), fixed_rows, &started).await {
+                let _ = started.send(Err(error));
+            }
+        });
+        let (current, latest) = (None, None);
+        stream::try_unfold(
+            InOrder {
+                ranges,
+                current,
+                latest,
+            },
+            |mut chunks| async { Ok(chunks.next().await?.map(|chunk| (chunk, chunks))) },
+        )
+    };
+    start.flatten_stream().boxed()
+}
+
+impl InOrder {
+    async fn next(&mut self) -> Result<Option<Chunk>> {
+        loop {
+            if let Some(mut range) = self.current.take() {
+                if let Some(chunk) = range.chunks.recv().await {
+                    self.current = Some(range);
+                    return self.with_latest_state(chunk?).map(Some);
+                }
+                range
+                    .task
+                    .await
+                    .map_err(|error| Error::transient(error.to_string()))?;
+            }
+            self.current = self.ranges.recv().await.transpose()?;
+            if self.current.is_none() {
+                return Ok(None);
+            }
+        }
+    }
+
+    /// A chunk may have been read before one that comes ahead of it.
+    fn with_latest_state(&mut self, mut chunk: Chunk) -> Result<Chunk> {
+        let age = |state: &SourceState| (state.chain_version(), state.earliest);
+        match self.latest.take() {
+            Some(other) if other.postmaster_start != chunk.state.postmaster_start => {
+                return Err(Error::transient(
+                    "the source has restarted during a read of its tables",
+                ));
+            }
+            Some(other) if age(&other) > age(&chunk.state) => chunk.state = other,
+            _ => {}
+        }
+        self.latest = Some(chunk.state.clone());
+        Ok(chunk)
+    }
+}
+
+async fn start_ranges(
+    readers: Arc<Readers>,
+    scan: Arc<Scan>,
+    fixed_rows: Option<i64>,
+    started: &mpsc::UnboundedSender<Result<Started>>,
 ) -> Result<()> {
-    for (index, part) in scan.tables.iter().enumerate().skip(scan.from.table) {
-        let mut reader = TableReader {
-            client,
-            scan,
-            index,
-            part,
-            relation: Relation::of(&scan.deployment, part.table)?,
-            statements: Vec::new(),
-            vids: None,
-            rows: fixed_rows.unwrap_or(FIRST_CHUNK_ROWS),
+    let room = Arc::new(Semaphore::new(RANGES_AHEAD as usize));
+    let start = async |range: Range, share: u32| {
+        let room = room.clone().acquire_many_owned(share).await;
+        let room = room.map_err(|error| Error::transient(error.to_string()))?;
+        let (sender, chunks) = mpsc::channel(1);
+        let task = tokio::spawn(range.read(readers.clone(), sender));
+        let range = Started {
+            chunks,
+            task,
+            _room: room,
         };
-        let mut from = Some(if index == scan.from.table {
+        started
+            .send(Ok(range))
+            .map_err(|_| Error::transient("the scan was given up"))
+    };
+    let first_vid = |index| {
+        if index == scan.from.table {
             scan.from.vid
         } else {
             i64::MIN
-        });
-        while let Some(vid) = from {
-            let (chunk, bytes) = reader.read(vid).await?;
-            reader.rows = fixed_rows.map_or(reader.rows, |fixed| fixed.min(reader.rows));
-            from = (chunk.next.table == index).then_some(chunk.next.vid);
-            // After a large chunk, reading further ahead would hold a third in memory.
-            if chunks.send(Ok(chunk)).await.is_err()
-                || bytes > MOST_CHUNK_BYTES && chunks.reserve().await.is_err()
-            {
-                return Ok(());
+        }
+    };
+    let first_rows = fixed_rows.unwrap_or(FIRST_RANGE_ROWS);
+    let indexes = Vec::from_iter(scan.from.table..scan.tables.len());
+    for some in indexes.chunks(TABLES_SURVEYED_AT_ONCE) {
+        let asked = Vec::from_iter(some.iter().map(|index| (*index, first_vid(*index))));
+        for (&index, survey) in some
+            .iter()
+            .zip(survey_all(&readers, &scan, &asked, first_rows).await?)
+        {
+            let Survey {
+                vids,
+                is_wide,
+                mut starts,
+            } = survey?;
+            let rows = if is_wide {
+                FIRST_WIDE_CHUNK_ROWS
+            } else {
+                FIRST_RANGE_ROWS
+            };
+            let table = Arc::new(TableScan {
+                scan: scan.clone(),
+                index,
+                vids,
+                fixed_rows,
+                rows: AtomicI64::new(fixed_rows.unwrap_or(rows)),
+            });
+            let mut first = first_vid(index);
+            let range = |first, next, rows| Range {
+                table: table.clone(),
+                first,
+                next,
+                rows,
+            };
+            if is_wide {
+                // No other read goes on beside it, since a single row may take all the room.
+                start(range(first, None, None), RANGES_AHEAD).await?;
+                continue;
             }
+            let mut rows = first_rows;
+            loop {
+                starts.retain(|start| *start <= vids.1);
+                let has_more = starts.len() == RANGES_AHEAD as usize;
+                for next in starts {
+                    start(range(first, Some(next), Some(rows)), 1).await?;
+                    first = next;
+                }
+                if !has_more {
+                    break;
+                }
+                rows = table.rows.load(Relaxed);
+                let found = survey_all(&readers, &scan, &[(index, first)], rows).await?;
+                starts = found
+                    .into_iter()
+                    .next()
+                    .transpose()?
+                    .map_or(Vec::new(), |survey| survey.starts);
+            }
+            start(range(first, None, Some(rows)), 1).await?;
         }
     }
     Ok(())
 }
 
-struct TableReader<'a> {
-    client: &'a Client,
-    scan: &'a Scan,
-    index: usize,
-    part: &'a ScanTable,
-    relation: Relation<'a>,
-    /// The copy, once it is prepared.
-    statements: Vec<Statement>,
-    /// The lowest and highest at the first chunk. Whatever is written later comes through the log.
-    vids: Option<(i64, i64)>,
-    /// How many rows of the table the next chunk covers, wanted or not.
+/// Each table, by its index in the scan, from a vid on and in ranges of so many `rows`. All take one
+/// round trip.
+async fn survey_all(
+    readers: &Readers,
+    scan: &Scan,
+    tables: &[(usize, i64)],
     rows: i64,
+) -> Result<Vec<Result<Survey>>> {
+    readers
+        .lend(|reader| async move {
+            let surveys = tables
+                .iter()
+                .map(|(index, from)| survey(&reader.client, scan, *index, *from, rows));
+            let surveys = join_all(surveys).await;
+            Ok((reader, surveys))
+        })
+        .await
 }
 
-impl TableReader<'_> {
-    /// The chunk that starts at a vid, and its size.
-    async fn read(&mut self, from: i64) -> Result<(Chunk, usize)> {
-        let (client, scan) = (self.client, self.scan);
-        // Under `start_at: latest`, no version is both new enough and as old as the block.
-        if self.part.after >= Some(scan.block) {
-            let state = head::require(client, &scan.deployment).await?;
-            return Ok((self.chunk(Vec::new(), None, state), 0));
-        }
-        // The chunk's bounds reach the copy as settings, so that one round trip takes it all.
-        // `is true` hides the condition from the indexes, so that the primary key drives the read.
-        if self.statements.is_empty() {
-            let select = format!(
-                "{} where vid between current_setting('graphtap.first')::int8
-                                  and current_setting('graphtap.last')::int8
-                      and ({}) is true order by vid",
-                self.relation.select(usize::MAX),
-                wanted(&self.relation, self.part, scan.block),
-            );
-            self.statements = prepare(client, &[select]).await?;
-        }
-        let bounds = format!(
-            "select low, high, next, set_config('graphtap.first', $1::text, true),
-                    set_config('graphtap.last', least(next - 1, coalesce($2, high))::text, true)
-               from (select coalesce(min(vid), 0), coalesce(max(vid), 0),
-                            (select vid from {0} where vid >= $1 order by vid offset {1} limit 1)
-                       from {0}) found (low, high, next)",
-            self.relation.name, self.rows
-        );
-        let highest = self.vids.map(|(_, highest)| highest);
-        let parameters = [(&from as _, Type::INT8), (&highest as _, Type::INT8)];
-
-        let (mut versions, mut bytes, mut is_cut) = (Vec::new(), 0, false);
-        let splittable = self.rows > 1;
-        let relations = [&self.relation];
-        let state = begin(
-            client,
-            &scan.deployment,
-            &relations,
-            "set local enable_sort = off;",
-        );
-        let copy = copy_and_end(client, &self.statements, splittable, |_, version| {
-            is_cut = bytes > MOST_CHUNK_BYTES;
-            if !is_cut {
-                bytes += size_of::<Version>() + version.fields.encoded().len();
-                versions.push(version.as_of(scan.block));
-            }
-            Ok(())
+async fn survey(
+    client: &Client,
+    scan: &Scan,
+    index: usize,
+    from: i64,
+    rows: i64,
+) -> Result<Survey> {
+    if scan.reads_nothing_of(index) {
+        return Ok(Survey {
+            vids: (0, 0),
+            is_wide: false,
+            starts: Vec::new(),
         });
-        let (state, bounds, is_whole) =
-            join3(state, client.query_typed_one(&bounds, &parameters), copy).await;
-        let (state, bounds, is_whole) = (state?, bounds.map_err(classify)?, is_whole?);
-        let vids = (column(&bounds, 0)?, column(&bounds, 1)?);
-        let (_, last) = *self.vids.get_or_insert(vids);
-        let mut next = column::<Option<i64>>(&bounds, 2)?.filter(|next| *next <= last);
-        if !is_whole && !splittable {
-            return Err(Error::transient(
-                "the source cancelled a read of its tables",
-            ));
-        }
-        let fitting = if is_whole && !is_cut {
-            self.rows * CHUNK_BYTES as i64 / bytes.max(CHUNK_BYTES / 4) as i64
-        } else {
-            // The rest is read again.
-            next = versions
-                .last()
-                .map_or(Some(from), |version| version.vid.checked_add(1));
-            match versions.last() {
-                Some(latest) => {
-                    (versions.len() / 4).min(CHUNK_BYTES / latest.fields.encoded().len()) as i64
-                }
-                None => self.rows / 4,
-            }
-        };
-        self.rows = fitting.clamp(1, MOST_CHUNK_ROWS);
-
-        Ok((self.chunk(versions, next, state), bytes))
     }
-
-    /// `next` is the vid that the table's next chunk starts at, if it has one.
-    fn chunk(&self, versions: Vec<Version>, next: Option<i64>, state: SourceState) -> Chunk {
-        let (first, last) = self.vids.unwrap_or_default();
-        let (next, done) = match next {
-            Some(vid) => (
-                ScanCursor {
-                    table: self.index,
-                    vid,
-                },
-                (vid as f64 - first as f64) / (last as f64 - first as f64 + 1.0),
-            ),
-            None => (
-                ScanCursor {
-                    table: self.index + 1,
-                    ..ScanCursor::START
-                },
-                1.0,
-            ),
-        };
-        Chunk {
-            table: self.part.table,
-            versions,
-            next,
-            progress: (self.index as f64 + done.max(0.0)) / self.scan.tables.len() as f64,
-            state,
-        }
-    }
+    let relation = Relation::of(&scan.deployment, scan.tables[index].table)?;
+    let sql = format!(
+        "with recursive starts (vid, n) as (
+             select $1, 0 union all
+             select (select t.vid from {0} t where t.vid >= s.vid order by t.vid offset {rows} limit 1), n + 1
+               from starts s where s.vid is not null and n < {RANGES_AHEAD})
+         select (select coalesce(min(vid), 0) from {0}), (select coalesce(max(vid), 0) from {0}),
+                (select reltoastrelid <> 0 and pg_relation_size(reltoastrelid) > 0
+                   from pg_class where oid = $2::regclass) is true,
+                array(select vid from starts where n > 0 and vid is not null order by n)",
+        relation.name
+    );
+    let parameters = [(&from as _, Type::INT8), (&relation.name as _, Type::TEXT)];
+    let (locked, row, ended) = join3(
+        lock(client, &[&relation], "set local enable_sort = off;"),
+        client.query_typed_one(&sql, &parameters),
+        end(client),
+    )
+    .await;
+    let row = locked.and(row.map_err(classify))?;
+    ended?;
+    Ok(Survey {
+        vids: (column(&row, 0)?, column(&row, 1)?),
+        is_wide: column(&row, 2)?,
+        starts: column(&row, 3)?,
+    })
 }

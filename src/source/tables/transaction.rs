@@ -38,7 +38,11 @@ pub(super) async fn begin(
 /// Locks before the snapshot is taken: a snapshot older than a prune rebuild would see only part of
 /// the new table. The lock timeout is below the deadlock timeout, so graph-node is never the victim,
 /// and Postgres ends the transaction itself should graphtap stall in it.
-async fn lock(client: &Client, relations: &[&Relation<'_>], settings: &str) -> Result<()> {
+pub(super) async fn lock(
+    client: &Client,
+    relations: &[&Relation<'_>],
+    settings: &str,
+) -> Result<()> {
     let names: Vec<&str> = relations
         .iter()
         .map(|relation| relation.name.as_str())
