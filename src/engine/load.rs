@@ -17,7 +17,7 @@
 //! pruning can, and if neither has come by the last chunk, the copy is the state at S.
 //!
 //! Otherwise the chunks disagree, and the copy is no state that the source ever had. Let U be the
-//! state that the last chunk saw, and take any key:
+//! latest state that any chunk saw, and take any key:
 //!
 //! - If no transaction from S to U touched it, it had the same live version whenever its chunk was
 //!   read, and pruning takes only closed versions. The copy has it right.
@@ -104,6 +104,8 @@ pub struct TableCopy {
     pub progress: f64,
     /// `None` while the stream is paused.
     pub chunks: Option<BoxStream<'static, Result<Chunk>>>,
+    /// Once no chunk is left, a state of the source that none is after.
+    pub last_state: Option<SourceState>,
 }
 
 impl TableCopy {
@@ -113,6 +115,7 @@ impl TableCopy {
             cursor,
             progress: 0.0,
             chunks: None,
+            last_state: None,
         }
     }
 

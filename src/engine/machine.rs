@@ -171,18 +171,25 @@ impl Engine {
         }
         let mut worked = false;
         for index in 0..self.replica.streams.running.len() {
-            worked = delivery::catch_up(&mut self.replica, index).await?
-                || loading::finish_load(&mut self.replica, index).await?;
+            worked = delivery::catch_up(&mut self.replica, index).await?;
             if worked {
                 break;
             }
         }
         self.reload_uncertain().await?;
+        // A load's step waits for those of the others until the next tick, to share their commit.
+        if !worked || due == Due::Tick {
+            worked |= loading::finish_loads(&mut self.replica).await?;
+        }
         if self.replica.writer.uncommitted == Uncommitted::Blocks {
             self.replica.commit(Flush::Quick).await?;
         }
         if due == Due::Tick {
             self.tick().await?;
+        }
+        loading::ask_after_awaited(&mut self.replica).await?;
+        if due == Due::Tick {
+            worked |= loading::end_copies(&mut self.replica).await?;
         }
         // A load's readiness can raise another stream's target.
         let more = self
@@ -191,7 +198,9 @@ impl Engine {
             .running
             .iter()
             .any(|stream| stream.needs_tables());
-        Ok(loading::copy_chunk(&mut self.replica).await? || worked || more)
+        let replica = &mut self.replica;
+        let copied = loading::copy_chunk(replica).await? || loading::end_copies(replica).await?;
+        Ok(copied || worked || more)
     }
 
     async fn tick(&mut self) -> Result<()> {
@@ -250,10 +259,11 @@ impl Engine {
 
     /// Starts the loads that can start, resumes paused streams, and retires those that cannot go on.
     async fn check_source(&mut self) -> Result<()> {
-        let (mut invalid, mut overwrites) = (Vec::new(), false);
+        let (mut invalid, mut waiting) = (Vec::new(), Vec::new());
         let running = self.replica.streams.running.iter();
         let deployments = Vec::from_iter(running.map(|stream| &*stream.feeds.deployment));
         let states = self.replica.source.states(&deployments).await;
+        loading::prepare_serving(&mut self.replica, &states).await?;
         for (index, state) in states.into_iter().enumerate() {
             let stream = &mut self.replica.streams.running[index];
             stream.source_error = None;
@@ -270,10 +280,9 @@ impl Engine {
                         stream.deployment().hash
                     ));
                 }
-                (StreamState::Waiting { .. }, Some(state)) => {
-                    overwrites |= loading::start_load(&mut self.replica, index, &state).await?
-                }
+                (StreamState::Waiting { .. }, Some(state)) => waiting.push((index, state)),
                 (_, None) => invalid.push((index, Invalid::Position(ReloadReason::Removed))),
+                (_, Some(_)) if stream.awaited.is_some() => {}
                 (_, Some(state)) => {
                     if stream.state.is_paused() {
                         self.replica.commit_writes().await?;
@@ -283,6 +292,7 @@ impl Engine {
                 }
             }
         }
+        let overwrites = loading::start_loads(&mut self.replica, waiting).await?;
         if overwrites || !invalid.is_empty() {
             self.replica.reconcile(&invalid).await?;
         }

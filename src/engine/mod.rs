@@ -16,6 +16,7 @@
 //! | `loss`, `loss_cause`, `consent` | Whether a step would lose something, what, and whether the user has accepted that |
 //! | `forward` | Where a sink that must get no block twice goes on |
 //! | `retention` | How much of the log the slot must keep |
+//! | `together` | Which streams' loads share a commit |
 //! | `forecast` | What the above would decide, for `validate` |
 //!
 //! | With I/O | Does |
@@ -58,6 +59,7 @@ mod retention;
 mod state;
 mod stream;
 mod streams;
+mod together;
 mod writer;
 
 pub use consent::{Consent, Loss};

@@ -137,8 +137,12 @@ impl StreamState {
         }
     }
 
-    pub fn is_copying(&self) -> bool {
-        matches!(self, Self::Copying(copy) if copy.chunks.is_some())
+    pub fn has_chunks_left(&self) -> bool {
+        matches!(self, Self::Copying(copy) if copy.chunks.is_some() && copy.last_state.is_none())
+    }
+
+    pub fn has_copied_all(&self) -> bool {
+        matches!(self, Self::Copying(copy) if copy.chunks.is_some() && copy.last_state.is_some())
     }
 
     pub fn is_paused(&self) -> bool {

@@ -15,7 +15,7 @@ use crate::model::{
     Block, ChainVersion, DeploymentKey, Error, Position, Result, ScanCursor, StreamKey,
 };
 use crate::plan::Binding;
-use crate::sink::{Load, Sink};
+use crate::sink::{Load, LoadStep, Sink};
 use crate::source::{SnapshotPoint, Source, SourceState, WalCoverage};
 
 pub struct SubgraphStream {
@@ -23,7 +23,9 @@ pub struct SubgraphStream {
     pub feeds: FeedSet,
     pub state: StreamState,
     /// Whether the sink has been told of the feeds on this connection.
-    prepared: bool,
+    pub prepared: bool,
+    /// What the sink is doing for it in the background. It stays paused until that is done.
+    pub awaited: Option<LoadStep>,
     /// The deployment at the last check.
     pub observed: Option<SourceState>,
     /// A passing failure of the source, which has paused the stream since the last check began.
@@ -50,6 +52,7 @@ impl SubgraphStream {
             feeds: FeedSet::new(binding.deployment, members),
             state,
             prepared: false,
+            awaited: None,
             observed: None,
             source_error: None,
             committed_block,
@@ -242,6 +245,7 @@ impl SubgraphStream {
         if let StreamState::Copying(copy) = &mut self.state {
             let scan = self.feeds.scan(copy.position.blocks.delivered, copy.cursor);
             let is_done = copy.cursor.table >= scan.tables.len();
+            copy.last_state = self.observed.clone().filter(|_| is_done);
             copy.chunks = Some(if is_done {
                 stream::empty().boxed()
             } else {
@@ -250,18 +254,13 @@ impl SubgraphStream {
         }
     }
 
-    /// Writes one chunk. Once none is left, it returns a state of the source that all are before.
-    pub async fn copy_chunk(&mut self, writer: &mut SinkWriter) -> Result<Option<SourceState>> {
-        let (StreamState::Copying(copy), tables) = (&mut self.state, self.feeds.tables().len())
-        else {
-            return Ok(None);
+    pub async fn copy_chunk(&mut self, writer: &mut SinkWriter) -> Result<()> {
+        let StreamState::Copying(copy) = &mut self.state else {
+            return Ok(());
         };
-        if copy.cursor.table >= tables {
-            return Ok(self.observed.clone());
-        }
         let chunk = match copy.next_chunk().await {
             Ok(chunk) => chunk,
-            Err(error) => return self.tolerate(Err(error)),
+            Err(error) => return self.tolerate::<()>(Err(error)).map(drop),
         };
         let (block, sink) = (copy.position.blocks.delivered, &mut *writer.sink);
         self.feeds
@@ -269,16 +268,21 @@ impl SubgraphStream {
             .await?;
         self.loaded_rows += chunk.versions.len() as u64;
         writer.changed(Uncommitted::Load);
-        Ok((chunk.next.table >= tables).then_some(chunk.state))
+        if chunk.next.table >= self.feeds.tables().len() {
+            (copy.chunks, copy.last_state) = (Some(stream::empty().boxed()), Some(chunk.state));
+        }
+        Ok(())
     }
 
     /// From `Copying` to `Replaying`.
-    pub async fn end_copy(&mut self, last: &SourceState, writer: &mut SinkWriter) -> Result<()> {
+    pub async fn end_copy(&mut self, writer: &mut SinkWriter) -> Result<()> {
         writer
             .sink
             .end_copy(&self.feeds.sink_feeds(), &self.load())
             .await?;
-        if let StreamState::Copying(copy) = &self.state {
+        if let StreamState::Copying(copy) = &self.state
+            && let Some(last) = &copy.last_state
+        {
             let (until, pruned) = copy.replay_bounds(last);
             let follower = Follower::paused(copy.position.clone(), self.key.confirmations, false);
             self.state = StreamState::Replaying {

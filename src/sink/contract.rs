@@ -49,7 +49,7 @@ pub trait Sink: Send {
         false
     }
 
-    /// Starts a load afresh, or with `resume` goes on with the one that the checkpoint records.
+    /// Starts a load afresh, which a commit follows, or with `resume` goes on with the one that the checkpoint records.
     /// Returns false if any feed cannot resume; the engine then starts a new load.
     async fn begin_load(
         &mut self,
@@ -63,6 +63,15 @@ pub trait Sink: Send {
     /// Writes a few megabytes at most. It may return before the work is done, and leave an error
     /// to a later call.
     async fn write(&mut self, feed: &Arc<Feed>, stage: Stage, changes: Vec<Change>) -> Result<()>;
+
+    /// Offers the sink to do the slow part of a load's next step in the background, while other feeds
+    /// are written. It is asked again until it returns true: that is done, or is left to the step
+    /// itself. The load stands still meanwhile, at a committed position.
+    ///
+    /// After [`LoadStep::Finish`] readers may see the load's rows, and more of the replay may follow.
+    async fn run_ahead(&mut self, _step: &LoadStep) -> Result<bool> {
+        Ok(true)
+    }
 
     async fn end_copy(&mut self, _feeds: &[Arc<Feed>], _load: &Load) -> Result<()> {
         Ok(())
@@ -146,6 +155,23 @@ pub struct Load {
     /// Higher than that of any row written before the load began.
     pub epoch: u32,
     pub block: Block,
+}
+
+/// A step that can take long.
+#[derive(Debug, Clone)]
+pub enum LoadStep {
+    EndCopy(Vec<Arc<Feed>>),
+    /// Only for feeds that are not served, and that take the place of no other feed or deployment.
+    Finish(Vec<LoadedFeed>),
+}
+
+impl LoadStep {
+    pub fn feeds(&self) -> Vec<Arc<Feed>> {
+        match self {
+            Self::EndCopy(feeds) => feeds.clone(),
+            Self::Finish(loaded) => loaded.iter().map(|loaded| loaded.feed.clone()).collect(),
+        }
+    }
 }
 
 /// A feed whose load is about to replace its rows.

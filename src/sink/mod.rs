@@ -36,7 +36,7 @@ mod webhook;
 pub use crate::checkpoint::CheckpointStore;
 pub use bytes_as::BytesAs;
 pub use context::Context;
-pub use contract::{Capabilities, Flush, Keep, Load, LoadedFeed, Sink, Stage};
+pub use contract::{Capabilities, Flush, Keep, Load, LoadStep, LoadedFeed, Sink, Stage};
 pub use destination::{Destination, SinkPlan, SinkType};
 pub use feed::{Feed, unknown_columns, unused_overrides};
 pub use handler::Handler;

@@ -75,6 +75,48 @@ fn a_first_load_of_many_subgraphs_opens_few_connections() {
 }
 
 #[test]
+fn a_first_load_of_many_subgraphs_takes_few_commits() {
+    let w = World::on(Postgres::with(&["log_statement=all"]), Layout::v1());
+    let (tap, others) = beside_others(&w, 24);
+    tap.once().succeeds();
+    let commits = w
+        .postgres
+        .log()
+        .matches("update graphtap.checkpoints set")
+        .count();
+    assert!((3..24).contains(&commits), "{commits}");
+    others[23].assert_latest("account", &w.sink, "idle23");
+}
+
+#[test]
+fn many_tables_take_a_sink_no_more_round_trips_than_a_few() {
+    let w = World::new();
+    w.subgraph.random_blocks(20);
+    let pooler = PgBouncer::to(&w.postgres);
+    for (name, port) in [("direct", w.postgres.port), ("pooled", pooler.port)] {
+        let (sink, proxy) = (w.postgres.database(name), Proxy::to(port));
+        let copy = |n| {
+            format!(
+                "  copy{n}: {{type: postgres, from: account, schema: public, table: copy{n}, secret_name: SINK}}\n"
+            )
+        };
+        let yaml = format!(
+            "name: {name}\n{}{}",
+            mirror(ENTITIES, &[]),
+            String::from_iter((0..22).map(copy))
+        );
+        let tap = w.tap(&yaml).secret("SINK", &sink.url_via(&proxy));
+        let [load, start] = [(); 2].map(|()| proxy.round_trips(|| _ = tap.once().succeeds()));
+        assert!(
+            (10..110).contains(&load) && (10..50).contains(&start),
+            "{name}: {load}, {start}"
+        );
+        w.subgraph.assert_latest("account", &sink, "copy21");
+        w.subgraph.assert_latest("specimen", &sink, "specimen");
+    }
+}
+
+#[test]
 fn start_at_latest_reads_none_of_the_old_rows() {
     let w = World::on(Postgres::with(&["log_statement=all"]), Layout::v1());
     w.subgraph.bulk("account", 1000);

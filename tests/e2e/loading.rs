@@ -248,7 +248,7 @@ fn catching_up_from_the_tables_survives_kills_reorgs_and_prunes() {
 #[test]
 fn a_slot_lost_during_a_load_is_made_again_beside_a_sink_on_the_same_server() {
     let w = World::new();
-    w.subgraph.bulk("account", 2000);
+    w.subgraph.bulk("account", 6000);
     let mut run = w.tap(&mirror(ACCOUNT, &[])).chunk_rows(2).run();
     part_loaded(&w, &mut run);
     w.source

@@ -19,6 +19,7 @@ mod harness;
 mod help;
 #[cfg(feature = "kafka")]
 mod kafka;
+mod large_loads;
 mod lifecycle;
 mod loading;
 mod mirroring;

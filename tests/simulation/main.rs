@@ -89,6 +89,7 @@ fn sinks_equal_the_source_at_every_commit() {
             "removed deployment",
             "graft",
             "long load",
+            "early merge",
             "release",
             "refused release",
             "switch",

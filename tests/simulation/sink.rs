@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use async_trait::async_trait;
 use graphtap::checkpoint::{Checkpoint, FeedRecord, Incarnation, StreamRecord};
 use graphtap::model::{Block, Cause, Change, Error, EventId, FeedId, Op, Result, Row};
-use graphtap::sink::{Capabilities, Feed, Flush, Keep, Load, LoadedFeed, Sink, Stage};
+use graphtap::sink::{Capabilities, Feed, Flush, Keep, Load, LoadStep, LoadedFeed, Sink, Stage};
 
 use crate::oracle::Oracle;
 use crate::source::Model;
@@ -51,6 +51,8 @@ pub struct Contents {
     pub checkpoint: Option<Checkpoint>,
     rows: BTreeMap<FeedId, Arc<Rows>>,
     staged: BTreeMap<FeedId, Arc<Rows>>,
+    /// The feeds whose loads have replaced their rows ahead of their end.
+    merged: BTreeSet<FeedId>,
 }
 
 #[derive(Default)]
@@ -70,6 +72,8 @@ pub struct ModelSink {
     open: Contents,
     /// The events since the last commit.
     written: Vec<(String, Arc<Feed>, Change)>,
+    /// The feeds that it has kept waiting in `run_ahead`.
+    busy: BTreeSet<FeedId>,
 }
 
 impl ModelSink {
@@ -81,6 +85,7 @@ impl ModelSink {
             store: store.clone(),
             open,
             written: Vec::new(),
+            busy: BTreeSet::new(),
         }
     }
 
@@ -153,6 +158,7 @@ impl Sink for ModelSink {
         );
         for feed in feeds.iter().filter(|_| !resume) {
             self.open.staged.remove(&feed.id);
+            self.open.merged.remove(&feed.id);
             let stored = self.open.checkpoint.clone().unwrap_or_default();
             self.store
                 .lock()
@@ -185,7 +191,16 @@ impl Sink for ModelSink {
                 );
             }
             self.written.push((event, feed.clone(), change.clone()));
-            let staged = self.kind == Kind::Table && stage != Stage::Live;
+            let merged = self.open.merged.contains(&feed.id);
+            assert!(
+                !merged || stage == Stage::Replay,
+                "a merged table was served"
+            );
+            assert!(
+                stage == Stage::Live || !self.busy.contains(&feed.id),
+                "a load did not stand still"
+            );
+            let staged = self.kind == Kind::Table && stage != Stage::Live && !merged;
             let rows = if staged {
                 &mut self.open.staged
             } else {
@@ -205,7 +220,34 @@ impl Sink for ModelSink {
         self.leak()
     }
 
-    async fn end_copy(&mut self, _feeds: &[Arc<Feed>], _load: &Load) -> Result<()> {
+    async fn run_ahead(&mut self, step: &LoadStep) -> Result<bool> {
+        let ids = BTreeSet::from_iter(step.feeds().iter().map(|feed| feed.id.clone()));
+        if self.kind != Kind::Table || ids.is_subset(&self.open.merged) {
+            self.busy.retain(|id| !ids.contains(id));
+            return Ok(true);
+        }
+        if !self.busy.is_superset(&ids) || self.model.world().random.bool() {
+            self.busy.extend(ids);
+            return self.may_fail().map(|()| false);
+        }
+        let LoadStep::Finish(feeds) = step else {
+            self.busy.retain(|id| !ids.contains(id));
+            return Ok(true);
+        };
+        // In a transaction of its own, which is committed before the engine hears of it.
+        let store = self.store.clone();
+        for LoadedFeed { feed, keep, .. } in feeds {
+            for contents in [&mut self.open, &mut store.lock().unwrap().committed] {
+                contents.merge(&feed.id, *keep);
+            }
+        }
+        self.model.world().count("early merge");
+        self.may_fail().map(|()| false)
+    }
+
+    async fn end_copy(&mut self, feeds: &[Arc<Feed>], _load: &Load) -> Result<()> {
+        self.busy
+            .retain(|id| feeds.iter().all(|feed| feed.id != *id));
         assert!(
             self.written.is_empty(),
             "a copy ended over uncommitted writes"
@@ -219,10 +261,13 @@ impl Sink for ModelSink {
             "a load ended over uncommitted writes"
         );
         for LoadedFeed { feed, keep, .. } in feeds {
-            self.sweep(&feed.id, load, *keep);
-            let staged = self.open.staged.remove(&feed.id).unwrap_or_default();
-            Arc::make_mut(self.open.rows.entry(feed.id.clone()).or_default())
-                .extend(Arc::unwrap_or_clone(staged));
+            if self.kind != Kind::Table {
+                self.sweep(&feed.id, load, *keep);
+            } else if !self.open.merged.contains(&feed.id) {
+                self.open.merge(&feed.id, *keep);
+            }
+            self.open.merged.remove(&feed.id);
+            self.busy.remove(&feed.id);
             self.leak()?;
         }
         Ok(())
@@ -230,6 +275,8 @@ impl Sink for ModelSink {
 
     async fn abandon_load(&mut self, feed: &FeedId) -> Result<()> {
         self.open.staged.remove(feed);
+        self.open.merged.remove(feed);
+        self.busy.remove(feed);
         self.may_fail()
     }
 
@@ -301,6 +348,14 @@ pub fn parse(row: &Row, table: usize) -> Option<Stored> {
 }
 
 impl Contents {
+    fn merge(&mut self, feed: &FeedId, keep: Keep) {
+        let staged = self.staged.remove(feed).unwrap_or_default();
+        let rows = Arc::make_mut(self.rows.entry(feed.clone()).or_default());
+        rows.retain(|_, (_, row)| row.as_ref().is_some_and(|row| keep.holds(row)));
+        rows.extend(Arc::unwrap_or_clone(staged));
+        self.merged.insert(feed.clone());
+    }
+
     /// Every serving feed holds what the source did at the recorded block.
     pub fn assert_exact(&self, kind: Kind, model: &Model, oracle: &Oracle) {
         let mut world = model.world();

@@ -13,7 +13,7 @@ use super::spool::Spool;
 use crate::checkpoint::{Checkpoint, Incarnation};
 use crate::config::Secrets;
 use crate::model::{Block, Change, DeploymentKey, Error, FeedId, Result, RowBuilder};
-use crate::sink::contract::{Capabilities, Flush, Keep, Load, LoadedFeed, Sink, Stage};
+use crate::sink::contract::{Capabilities, Flush, Keep, Load, LoadStep, LoadedFeed, Sink, Stage};
 use crate::sink::feed::Feed;
 use crate::sink::inspect::{Inspect, Reading, RowSummary, Rows, Scope};
 
@@ -146,6 +146,20 @@ impl Handled {
         feeds.iter().map(|feed| self.output(feed)).collect()
     }
 
+    fn loaded_outputs(&mut self, feeds: &[LoadedFeed]) -> Result<Vec<LoadedFeed>> {
+        let mut outputs = feeds.to_vec();
+        for loaded in &mut outputs {
+            let route = self.route(&loaded.feed)?;
+            if let Keep::ClosedBy { column, .. } = &mut loaded.keep {
+                let moved = route.unchanged(*column);
+                *column = moved
+                    .ok_or_else(|| Error::definite("a handler has dropped the block range"))?;
+            }
+            loaded.feed = route.output.clone();
+        }
+        Ok(outputs)
+    }
+
     /// One for each of the route's steps.
     fn callers(&mut self, route: &Route) -> Result<Vec<Arc<Caller>>> {
         let caller = |(handler, _): &(Handler, Layout)| {
@@ -276,22 +290,21 @@ impl Sink for Handled {
         self.pass_on(&route.output, stage, answered).await
     }
 
+    async fn run_ahead(&mut self, step: &LoadStep) -> Result<bool> {
+        let step = match step {
+            LoadStep::EndCopy(feeds) => LoadStep::EndCopy(self.outputs(feeds)?),
+            LoadStep::Finish(feeds) => LoadStep::Finish(self.loaded_outputs(feeds)?),
+        };
+        self.sink.run_ahead(&step).await
+    }
+
     async fn end_copy(&mut self, feeds: &[Arc<Feed>], load: &Load) -> Result<()> {
         let outputs = self.outputs(feeds)?;
         self.written().await?.end_copy(&outputs, load).await
     }
 
     async fn finish_load(&mut self, feeds: &[LoadedFeed], load: &Load) -> Result<()> {
-        let mut outputs = feeds.to_vec();
-        for loaded in &mut outputs {
-            let route = self.route(&loaded.feed)?;
-            if let Keep::ClosedBy { column, .. } = &mut loaded.keep {
-                let moved = route.unchanged(*column);
-                *column = moved
-                    .ok_or_else(|| Error::definite("a handler has dropped the block range"))?;
-            }
-            loaded.feed = route.output.clone();
-        }
+        let outputs = self.loaded_outputs(feeds)?;
         self.written().await?.finish_load(&outputs, load).await
     }
 

@@ -1,17 +1,19 @@
 //! The sink's `graphtap` schema: checkpoints, progress, and which feed feeds which table.
 
+use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock};
 
 use serde::{Deserialize, Serialize};
 use tokio_postgres::Row;
 use tokio_postgres::error::SqlState;
 
-use super::catalog;
+use super::catalog::{self, Table};
 use super::ddl::create_schema;
-use super::errors::explain;
+use super::errors::{explain, read_only};
 use super::request::{Param, Request, requirement};
 use super::session::{IN_TRANSACTION, Session};
 use crate::checkpoint::Incarnation;
+use crate::database::literal;
 use crate::model::{Error, FeedId, Result, printable};
 use crate::sink::protocol::table::{
     Baseline, Commit, Fence, LoadPath, Progress, Registration, RunningLoad,
@@ -24,7 +26,7 @@ const FORMAT: u32 = 1;
 
 /// Each table's name, columns, and the privilege that default privileges may give other roles on it.
 /// `checkpoints.sequence` is the fence. `feeds.relation` is a `regclass`, so that it survives a dump.
-pub const TABLES: [(&str, &str, &str); 4] = [
+const TABLES: [(&str, &str, &str); 4] = [
     (
         "checkpoints",
         "pipeline text primary key,
@@ -82,9 +84,13 @@ const MIGRATION: &str = "
     add if not exists baseline jsonb,
     add if not exists unwatched_since xid";
 
-const IS_MIGRATED: &str = "
-    select from pg_attribute
-    where attrelid = to_regclass('graphtap.feeds') and attname = 'unwatched_since'";
+/// The tables that exist, and whether they need no [`MIGRATION`].
+const INSTALLED: &str = "
+    with own as (select c.oid, relname from pg_class c join pg_namespace n on n.oid = relnamespace
+                 where nspname = 'graphtap' and relname = any (array(select json_array_elements_text($1)::name)))
+    select json_build_array(array(select relname from own), exists (
+        select from own join pg_attribute on attrelid = oid
+        where relname = 'feeds' and attname = 'unwatched_since'))::text";
 
 /// The clock gives a fence that no earlier writer holds, even after a restore.
 const CLAIM: &str = "
@@ -134,10 +140,22 @@ pub async fn has_table(session: &mut Session, name: &str) -> Result<bool> {
     catalog::exists(session, "graphtap", name).await
 }
 
-pub async fn checkpoint(session: &mut Session, pipeline: &str) -> Result<Option<String>> {
-    if !has_table(session, "checkpoints").await? {
-        return Ok(None);
+/// Those of the tables that exist. Fails while the database takes no writes.
+pub async fn describe(session: &mut Session) -> Result<Vec<(&'static str, Table)>> {
+    let names = TABLES.map(|(name, ..)| ["graphtap", name]);
+    let sql = "select where current_setting('transaction_read_only')::bool";
+    let (found, is_read_only) =
+        catalog::describe(session, &names, Some(Request::once(sql, []))).await?;
+    if !is_read_only.is_empty() {
+        return Err(read_only());
     }
+    let named = |(table, [_, name]): (Result<Option<_>>, [_; 2])| {
+        Some(table.transpose()?.map(|table| (name, table)))
+    };
+    found.into_iter().zip(names).filter_map(named).collect()
+}
+
+pub async fn checkpoint(session: &mut Session, pipeline: &str) -> Result<Option<String>> {
     let sql = "select to_json(checkpoint)::text from graphtap.checkpoints
                where pipeline = $1 and checkpoint <> 'null'";
     session
@@ -145,26 +163,37 @@ pub async fn checkpoint(session: &mut Session, pipeline: &str) -> Result<Option<
         .await
 }
 
-/// Waits a little for an earlier writer's transaction, and then ends it. Whoever claims holds the
+/// The keys of the locks that a pipeline's transactions hold: those of its writer, and those that
+/// work in the background.
+fn lock_keys(pipeline: &str) -> [String; 2] {
+    let key = |kind| {
+        format!(
+            "hashtextextended('graphtap {kind} ' || {}, 0)",
+            literal(pipeline)
+        )
+    };
+    ["writer", "background"].map(key)
+}
+
+/// Waits a little for an earlier writer's transactions, and then ends them. Whoever claims holds the
 /// pipeline's lock in the source, so that writer is frozen, cut off, or about to stop.
 async fn displace_writer(session: &mut Session, pipeline: &str) -> Result<()> {
-    let sql = "select hashtextextended('graphtap writer ' || $1, 0)::text";
-    let lock: i64 = session
-        .json([Request::once(sql, [Param::text(pipeline)])])
-        .await?;
-    let wait = format!("set local lock_timeout = '3s'; select pg_advisory_xact_lock({lock})");
+    let [writer, background] = lock_keys(pipeline);
+    let take =
+        format!("select pg_advisory_xact_lock({writer}), pg_advisory_xact_lock({background})");
+    let wait = format!("set local lock_timeout = '3s'; {take}");
     // Only the role that logged in may end its processes, not one that it became.
     let end = format!(
         "set local role none;
          select pg_terminate_backend(pid) from pg_locks join pg_database d on d.oid = database
          where locktype = 'advisory' and granted and objsubid = 1 and datname = current_database()
-           and (classid::int8 << 32 | objid::int8) = {lock}"
+           and (classid::int8 << 32 | objid::int8) in ({writer}, {background})"
     );
     for _ in 0..2 {
         match session.attempt(&wait, false).await? {
             Ok(_) => {
-                session.become_writer(lock);
-                return Ok(());
+                session.become_writer(&writer);
+                return session.queue(Request::once(take, [])).await;
             }
             Err(error) if error.code() == Some(&SqlState::LOCK_NOT_AVAILABLE) => {}
             Err(error) => return Err(explain(error)),
@@ -180,17 +209,27 @@ async fn displace_writer(session: &mut Session, pipeline: &str) -> Result<()> {
 pub async fn claim(session: &mut Session, pipeline: &str) -> Result<Fence> {
     displace_writer(session, pipeline).await?;
     session.lock("bookkeeping").await?;
-    create_schema(session, "graphtap").await?;
+    let names = Param::json(&TABLES.map(|(name, ..)| name));
+    let (present, is_migrated): (Vec<String>, bool) =
+        session.json([Request::once(INSTALLED, [names])]).await?;
+    if present.is_empty() {
+        create_schema(session, "graphtap").await?;
+    }
+    let mut created = BTreeMap::<_, Vec<_>>::new();
     for (name, columns, public) in TABLES {
-        if !has_table(session, name).await? {
+        if !present.iter().any(|table| table == name) {
             let table = format!("graphtap.{name}");
             session
                 .run(format!("create table {table} ({columns})"))
                 .await?;
-            session.revoke_defaults(&table, public).await?;
+            created.entry(public).or_default().push(table);
         }
     }
-    if !session.exists(IS_MIGRATED).await? {
+    for (public, tables) in created {
+        let tables = Vec::from_iter(tables.iter().map(String::as_str));
+        session.revoke_defaults(&tables, public).await?;
+    }
+    if !is_migrated {
         session.run(MIGRATION).await?;
     }
     let fence = session
@@ -198,6 +237,21 @@ pub async fn claim(session: &mut Session, pipeline: &str) -> Result<Fence> {
         .await?;
     session.commit(true).await?;
     Ok(Fence(fence))
+}
+
+fn holds_fence(pipeline: &str, fence: Fence) -> Request {
+    let ours = "exists (select from graphtap.checkpoints where pipeline = $1 and sequence = $2)";
+    let params = [Param::text(pipeline), Param::int8(fence.0)];
+    Request::reused(requirement(ours), params).or(fenced())
+}
+
+/// Begins a transaction beside the writer's. It need not move the fence: no claim came before it,
+/// and none succeeds until it has ended.
+pub async fn begin_background(session: &mut Session, pipeline: &str, fence: Fence) -> Result<()> {
+    let [_, background] = lock_keys(pipeline);
+    session.become_writer(&background);
+    session.queue(holds_fence(pipeline, fence)).await?;
+    session.drain().await
 }
 
 /// Queues all of a commit but the `COMMIT`.
@@ -244,18 +298,15 @@ pub async fn probe(
     fence: Fence,
     check: Request,
 ) -> Result<Vec<Progress>> {
-    let ours = "exists (select from graphtap.checkpoints where pipeline = $1 and sequence = $2)";
-    let ours = Request::reused(
-        requirement(ours),
-        [Param::text(pipeline), Param::int8(fence.0)],
-    );
     let progress = "
         select coalesce(json_agg(p), '[]')::text from (
             select subgraph, confirmations, deployment, network, block_number,
                    encode(block_hash, 'hex') as block_hash
             from graphtap.progress where pipeline = $1 and confirmations between 0 and 4294967295) p";
     let progress = Request::reused(progress, [Param::text(pipeline)]);
-    session.json([check, ours.or(fenced()), progress]).await
+    session
+        .json([check, holds_fence(pipeline, fence), progress])
+        .await
 }
 
 /// A row of `graphtap.feeds`.
@@ -282,20 +333,22 @@ struct FeedRow {
     unwatched_since: Option<String>,
 }
 
-const ROUTES: [(&str, LoadPath); 4] = [
+const ROUTES: [(&str, LoadPath); 5] = [
+    ("merged", LoadPath::Merged),
     ("staging", LoadPath::Staged),
     ("keyed", LoadPath::Upserted),
     ("keyless", LoadPath::AppendedWithoutKey),
     ("direct", LoadPath::InPlace),
 ];
 
-/// For the registrations whose `column` is `value`, and whose table still has its name.
-pub fn registrations_request(column: &str, value: &str) -> Request {
+/// For the registrations whose `column` has one of the `values`, and whose table still has its name.
+pub fn registrations_request(column: &str, values: &[String]) -> Request {
     let sql = format!(
         "select coalesce(json_agg(f), '[]')::text from graphtap.feeds f
-         where {column} = $1 and relation = to_regclass(target)"
+         where {column} = any (array(select json_array_elements_text($1)))
+           and relation = to_regclass(target)"
     );
-    Request::reused(sql, [Param::text(value)])
+    Request::reused(sql, [Param::json(&values)])
 }
 
 pub fn registrations(session: &Session, reply: &[Row]) -> Result<Vec<Registration>> {

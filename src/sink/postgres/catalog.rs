@@ -6,11 +6,13 @@ use serde::Deserialize;
 use tokio_postgres::Row;
 
 use super::guard::{BINDS_ROLE, IS_CHILD, Part, SIGNATURE};
+use super::options::PostgresOptions;
 use super::request::{Param, Request};
 use super::session::Session;
 use super::types;
 use crate::database::ident;
 use crate::model::{Column, Error, GID_COLUMN, Result, Type, printable};
+use crate::sink::Feed;
 use crate::sink::protocol::table::{self, Dialect, Key, SqlType, TableColumn, names};
 
 pub type Table = table::Table<Details>;
@@ -24,8 +26,7 @@ static DESCRIBE: LazyLock<Arc<str>> = LazyLock::new(|| {
 
 /// With parameters of its own, [`DESCRIBE`] would be planned anew for each of its first five runs,
 /// which takes ten times as long as to run it.
-const NAME_TABLE: &str =
-    "select set_config('graphtap.schema', $1, true), set_config('graphtap.table', $2, true)";
+const NAME_TABLES: &str = "select set_config('graphtap.tables', $1::text, true)";
 
 const DIMENSIONS: &str = "
     select coalesce(json_agg(column_name), '[]')::text from timescaledb_information.dimensions
@@ -191,6 +192,11 @@ pub fn quoted_name(schema: &str, table: &str) -> String {
     format!("{}.{}", ident(schema), ident(table))
 }
 
+pub fn table_name(feed: &Feed) -> Result<String> {
+    let options: &PostgresOptions = feed.options.get()?;
+    Ok(quoted_name(&options.schema, &options.table))
+}
+
 pub async fn exists(session: &mut Session, schema: &str, table: &str) -> Result<bool> {
     let sql = "select exists (select from pg_class c join pg_namespace n on n.oid = relnamespace
                               where nspname = $1::name and relname = $2::name)::text";
@@ -198,39 +204,45 @@ pub async fn exists(session: &mut Session, schema: &str, table: &str) -> Result<
     session.json([request]).await
 }
 
-/// The table, without its registrations.
-pub async fn describe(session: &mut Session, schema: &str, table: &str) -> Result<Option<Table>> {
-    let reply = session.read(requests(schema, table)).await?;
-    described(session, schema, table, &reply).await
-}
-
-pub fn requests(schema: &str, table: &str) -> Vec<Request> {
-    vec![
-        Request::reused(NAME_TABLE, [schema, table].map(Param::text)),
-        Request::reused(DESCRIBE.clone(), []),
-    ]
-}
-
-/// From the reply to the last of the [`requests`].
-pub async fn described(
+/// Each table, by schema and name and without its registrations; and the reply to `also`. All take
+/// one round trip, or two where there is TimescaleDB.
+pub async fn describe(
     session: &mut Session,
-    schema: &str,
-    table: &str,
-    reply: &[Row],
-) -> Result<Option<Table>> {
-    let Some(found) = session.parse::<Option<Description>>(reply)? else {
-        return Ok(None);
-    };
+    names: &[[&str; 2]],
+    also: Option<Request>,
+) -> Result<(Vec<Result<Option<Table>>>, Vec<Row>)> {
+    let mut requests = vec![
+        Request::reused(NAME_TABLES, [Param::json(&names)]),
+        Request::reused(DESCRIBE.clone(), []),
+    ];
+    requests.extend(also);
+    let mut replies = session.read_each(requests).await?.into_iter().skip(1);
+    let (rows, also) = (replies.next().unwrap_or_default(), replies.next());
+    let found = rows.chunks(1).map(|row| session.parse(row));
+    let mut found: Vec<Option<Description>> = found.collect::<Result<_>>()?;
+    if found.iter().flatten().any(|table| table.has_timescale) {
+        let request = |name: &[&str; 2]| Request::reused(DIMENSIONS, name.map(Param::text));
+        let replies = session
+            .read_each(names.iter().map(request).collect())
+            .await?;
+        for (table, reply) in found.iter_mut().zip(replies) {
+            if let Some(table) = table {
+                let dimensions: Vec<String> = session.parse(&reply)?;
+                table.details.partitioned_by.extend(dimensions);
+            }
+        }
+    }
+    let tables = found.into_iter().zip(names);
+    let tables = tables.map(|(found, name)| found.map(|found| described(*name, found)).transpose());
+    Ok((tables.collect(), also.unwrap_or_default()))
+}
+
+fn described([schema, table]: [&str; 2], found: Description) -> Result<Table> {
     if !found.is_table {
         let cause = format!("`{schema}.{table}` exists, but is not a table");
         return Err(Error::definite(printable(&cause)).remedy("give the sink another `table`"));
     }
     let (name, mut details) = (quoted_name(schema, table), found.details);
-    if found.has_timescale {
-        let request = Request::reused(DIMENSIONS, [schema, table].map(Param::text));
-        let dimensions: Vec<String> = session.json([request]).await?;
-        details.partitioned_by.extend(dimensions);
-    }
     for root in details
         .parts
         .iter_mut()
@@ -246,7 +258,7 @@ pub async fn described(
     let arbiters = || details.indexes.iter().filter(|index| index.arbiter);
     let narrower = arbiters().flat_map(|index| index.keys_within(&details.partitioned_by));
     let other = |key: &ForeignKey| format!("{}.{}", key.other_schema, key.other_table);
-    Ok(Some(Table {
+    Ok(Table {
         name,
         id: found.oid.into(),
         storage: details.parts.iter().filter_map(stored).collect(),
@@ -261,7 +273,7 @@ pub async fn described(
             && details.policies.is_none(),
         registrations: Vec::new(),
         details,
-    }))
+    })
 }
 
 /// The indexes under which a row may need a value that another row gives up in the same transaction.

@@ -1,5 +1,6 @@
 //! Creates and alters the feeds' tables, and checks beforehand that it may.
 
+use std::collections::HashSet;
 use std::sync::LazyLock;
 
 use regex::Regex;
@@ -52,15 +53,22 @@ pub fn check_names(feed: &Feed) -> Result<()> {
     Ok(())
 }
 
-pub async fn check_schema(session: &mut Session, feed: &Feed) -> Result<()> {
+/// `has_graph_node` remembers whether the database is graph-node's.
+pub async fn check_schema(
+    session: &mut Session,
+    feed: &Feed,
+    has_graph_node: &mut Option<bool>,
+) -> Result<()> {
     let schema = options(feed)?.schema.as_str();
+    let is_like_graph_nodes = (GRAPH_NODES.as_ref()).is_none_or(|own| own.is_match(&feed.target));
+    if is_like_graph_nodes && has_graph_node.is_none() {
+        *has_graph_node = Some(catalog::exists(session, "public", "deployment_schemas").await?);
+    }
     let owner = if schema == "graphtap" {
         "graphtap"
     } else if schema.starts_with("pg_") || schema == "information_schema" {
         "Postgres"
-    } else if (GRAPH_NODES.as_ref()).is_none_or(|own| own.is_match(&feed.target))
-        && catalog::exists(session, "public", "deployment_schemas").await?
-    {
+    } else if is_like_graph_nodes && *has_graph_node == Some(true) {
         "graph-node"
     } else {
         return Ok(());
@@ -94,9 +102,8 @@ pub async fn create_schema(session: &mut Session, schema: &str) -> Result<()> {
     if !session.exists(&exists).await? {
         session.lock("schemas").await?;
         if !session.exists(&exists).await? {
-            session
-                .run(format!("create schema {}", ident(schema)))
-                .await?;
+            let create = format!("create schema {}", ident(schema));
+            session.run(create).await?;
         }
     }
     Ok(())
@@ -131,9 +138,22 @@ pub async fn conversion(
         .map_err(|error| error.at(place(feed)))
 }
 
-pub async fn create(session: &mut Session, feed: &Feed, overrides: &Overrides) -> Result<()> {
+pub async fn create(session: &mut Session, tables: &[(&Feed, &Overrides)]) -> Result<()> {
+    let (mut schemas, mut names) = (HashSet::new(), Vec::new());
+    for (feed, overrides) in tables {
+        let (session, schema) = (session.at(place(feed)), &options(feed)?.schema);
+        if schemas.insert(schema) {
+            create_schema(session, schema).await?;
+        }
+        names.push(create_table(session, feed, overrides).await?);
+    }
+    let names = Vec::from_iter(names.iter().map(String::as_str));
+    session.revoke_defaults(&names, "SELECT").await
+}
+
+/// Returns its name.
+async fn create_table(session: &mut Session, feed: &Feed, overrides: &Overrides) -> Result<String> {
     let options = options(feed)?;
-    create_schema(session, &options.schema).await?;
     let columns = feed.shape.columns.iter().map(|column| {
         let ty = overrides.get(&column.name).cloned();
         Details::definition(column, &ty.unwrap_or_else(|| natural(column.ty)))
@@ -159,7 +179,7 @@ pub async fn create(session: &mut Session, feed: &Feed, overrides: &Overrides) -
             session.run(by_id).await?;
         }
     }
-    session.revoke_defaults(&name, "SELECT").await
+    Ok(name)
 }
 
 pub async fn alter(session: &mut Session, target: &Target, what: Alteration<'_>) -> Result<()> {

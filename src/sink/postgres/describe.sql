@@ -1,8 +1,7 @@
--- A table as JSON, from one snapshot. catalog.rs names the table, and fills in the words in braces.
-with recursive root as (
+-- Tables as JSON, from one snapshot. catalog.rs names the tables, and fills in the words in braces.
+select (with recursive root as (
   select c.* from pg_class c join pg_namespace n on n.oid = c.relnamespace
-  where n.nspname = current_setting('graphtap.schema')::name
-    and c.relname = current_setting('graphtap.table')::name),
+  where n.nspname = (asked.name ->> 0)::name and c.relname = (asked.name ->> 1)::name),
 tree as (
   select oid, relkind, relpersistence from root
   union all
@@ -83,4 +82,6 @@ select to_json(description)::text from root, lateral (select
          left join pg_constraint k on k.conrelid = i.indrelid and k.conindid = c.oid and k.contype = 'p'
     where i.indrelid in (select oid from tree) and (i.indisunique or i.indisexclusion)
       and (i.indrelid = root.oid or not c.relispartition)
-    order by i.indisprimary desc, c.oid) u) as indexes) description
+    order by i.indisprimary desc, c.oid) u) as indexes) description)
+from json_array_elements(current_setting('graphtap.tables')::json) with ordinality asked (name, place)
+order by asked.place

@@ -93,6 +93,24 @@ impl Guard {
         self.earlier.push((table.into(), earlier));
     }
 
+    /// Makes `other` watch the table too, or with `gives_up` in place of this one. No rollback undoes it.
+    pub fn pass_to(&mut self, other: &mut Self, table: &str, gives_up: bool) {
+        let parts = match gives_up {
+            true => self.tables.remove(table),
+            false => self.tables.get(table).cloned(),
+        };
+        other
+            .tables
+            .extend(parts.map(|parts| (table.into(), parts)));
+    }
+
+    /// Takes on the tables that only `other` watches.
+    pub fn take_from(&mut self, other: Self) {
+        for (table, parts) in other.tables {
+            self.tables.entry(table).or_insert(parts);
+        }
+    }
+
     pub fn note_write(&mut self, table: &str) {
         if !self.written.contains(table) {
             self.written.insert(table.into());

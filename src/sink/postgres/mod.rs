@@ -1,15 +1,17 @@
-//! The Postgres sink: the [table protocol](super::protocol::table) over one connection.
+//! The Postgres sink: the [table protocol](super::protocol::table) over one connection, and a
+//! second while a large load ends.
 //!
 //! | File | Job |
 //! |---|---|
 //! | `store` | The protocol's traits |
 //! | `session`, `request`, `batch`, `errors` | Transactions, statements and their data, fit for a pooler |
-//! | `bookkeeping` | The schema `graphtap`, and the fence |
-//! | `catalog`, `hazards`, `guard` | What a table is like, what may not be so, and noticing a change |
-//! | `ddl`, `views`, `types` | Creating and altering tables |
+//! | `bookkeeping`, `background` | The schema `graphtap`, and the fence |
+//! | `catalog`, `hazards`, `guard`, `rewrites` | What a table is like, what may not be so, and noticing a change |
+//! | `ddl`, `views`, `types`, `staging` | Creating and altering tables |
 //! | `partitions`, `hypertable` | Tables that are partitioned by time, and making TimescaleDB's |
 //! | `rows`, `writer`, `merge`, `displaced`, `read_back` | Writing and reading rows |
 
+mod background;
 mod batch;
 mod bookkeeping;
 mod catalog;
@@ -24,8 +26,10 @@ mod options;
 mod partitions;
 mod read_back;
 mod request;
+mod rewrites;
 mod rows;
 mod session;
+mod staging;
 mod store;
 mod types;
 mod views;

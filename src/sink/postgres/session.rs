@@ -9,10 +9,10 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::pin::Pin;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
-use futures_util::future::{BoxFuture, MaybeDone, maybe_done};
+use futures_util::future::{BoxFuture, MaybeDone, maybe_done, try_join};
 use futures_util::{FutureExt, SinkExt, TryStreamExt, poll};
 use serde::de::DeserializeOwned;
 use tokio_postgres::error::SqlState;
@@ -20,7 +20,7 @@ use tokio_postgres::{Client, CopyInSink, Row, SimpleQueryMessage, Statement};
 
 use super::errors::explain;
 use super::request::{Param, Request};
-use crate::database::{Database, column, literal};
+use crate::database::{Database, column};
 use crate::model::{Error, Result};
 
 type Reply = BoxFuture<'static, Result<Vec<Row>, tokio_postgres::Error>>;
@@ -69,12 +69,13 @@ enum Transaction {
 }
 
 pub struct Session {
+    pub database: Database,
     client: Arc<Client>,
     settings: String,
     /// What a transaction that writes does after its settings.
     writer_setup: String,
-    /// `None` behind a pooler.
-    statements: Option<HashMap<Arc<str>, Statement>>,
+    /// Each is set once the server has prepared it. `None` behind a pooler.
+    statements: Option<HashMap<Arc<str>, Arc<OnceLock<Statement>>>>,
     /// What the next statements are about, for their errors.
     place: Arc<str>,
     queued: VecDeque<Queued>,
@@ -87,6 +88,7 @@ impl Session {
     pub async fn open(database: &Database) -> Result<Self> {
         let connection = database.connect_stateless().await?;
         Ok(Self {
+            database: database.clone(),
             client: connection.client,
             settings: format!("{}; {SETTINGS}", connection.transaction_settings),
             writer_setup: String::new(),
@@ -104,9 +106,9 @@ impl Session {
         self
     }
 
-    /// From now on every transaction that writes holds this advisory lock, by which the next writer
+    /// From now on every transaction that writes holds the advisory lock with this key, by which the next writer
     /// finds it, and checks deferrable constraints when it commits.
-    pub fn become_writer(&mut self, lock: i64) {
+    pub fn become_writer(&mut self, lock: &str) {
         self.writer_setup =
             format!("set constraints all deferred; select pg_advisory_xact_lock({lock})");
     }
@@ -139,7 +141,9 @@ impl Session {
     async fn push_request(&mut self, request: Request) -> Result<()> {
         let (client, bytes) = (self.client.clone(), request.bytes());
         let known = self.statements.as_ref().and_then(|s| s.get(&request.sql));
-        let statement = known.filter(|_| request.reused).cloned();
+        let statement = known
+            .filter(|_| request.reused)
+            .and_then(|s| s.get().cloned());
         let Request { sql, params, .. } = request;
         let reply = async move {
             let rows = match statement {
@@ -157,21 +161,32 @@ impl Session {
         self.push(bytes, request.unmet, reply.boxed()).await
     }
 
-    /// Waits until the queue has room, and prepares the statement if that is worth while.
-    async fn make_ready(&mut self, request: &Request) -> Result<()> {
+    async fn make_room(&mut self) -> Result<()> {
         self.end_copy().await?;
         while self.queued_bytes > MAX_QUEUED_BYTES || self.queued.len() > MAX_QUEUED_STATEMENTS {
             self.wait_for_oldest().await?;
         }
-        let known = self.statements.as_ref();
-        if request.reused && known.is_some_and(|known| !known.contains_key(&request.sql)) {
-            self.drain().await?;
-            let types: Vec<_> = request.params.iter().map(|p| p.ty.clone()).collect();
-            let statement = self.client.prepare_typed(&request.sql, &types).await;
-            let statement = statement.map_err(|error| explain(error).at(&self.place))?;
-            (self.statements.get_or_insert_default()).insert(request.sql.clone(), statement);
-        }
         Ok(())
+    }
+
+    /// Waits until the queue has room, and has the statement prepared if that is worth while. Until
+    /// that is answered, the statement goes as text.
+    async fn make_ready(&mut self, request: &Request) -> Result<()> {
+        self.make_room().await?;
+        let is_new =
+            |known: &&mut HashMap<_, _>| request.reused && !known.contains_key(&request.sql);
+        let Some(known) = self.statements.as_mut().filter(is_new) else {
+            return Ok(());
+        };
+        let (client, sql) = (self.client.clone(), request.sql.clone());
+        let prepared = known.entry(sql.clone()).or_default().clone();
+        let types = Vec::from_iter(request.params.iter().map(|param| param.ty.clone()));
+        let reply = async move {
+            let statement = client.prepare_typed(&sql, &types).await?;
+            prepared.get_or_init(|| statement);
+            Ok(Vec::new())
+        };
+        self.push(request.sql.len(), None, reply.boxed()).await
     }
 
     /// Returns whether it began one. A plain `BEGIN` leaves a read-only database read-only.
@@ -222,11 +237,11 @@ impl Session {
         self.queue(request).await
     }
 
-    /// Runs statements that have no parameters, in a transaction that writes.
+    /// Sends statements that have no parameters, in a transaction that writes.
     pub async fn run(&mut self, sql: impl Into<String>) -> Result<()> {
         self.open_transaction().await?;
-        self.push_sql(sql.into()).await?;
-        self.drain().await
+        self.make_room().await?;
+        self.push_sql(sql.into()).await
     }
 
     /// Holds a lock on `name` until the transaction ends.
@@ -253,6 +268,9 @@ impl Session {
     pub async fn rollback(&mut self) -> Result<()> {
         (self.copy, self.queued_bytes) = (None, 0);
         self.queued.clear();
+        if let Some(statements) = &mut self.statements {
+            statements.retain(|_, statement| statement.get().is_some());
+        }
         self.end("rollback").await?;
         self.drain().await
     }
@@ -279,7 +297,8 @@ impl Session {
         })
     }
 
-    async fn drain(&mut self) -> Result<()> {
+    /// Waits for all that has been sent.
+    pub async fn drain(&mut self) -> Result<()> {
         self.end_copy().await?;
         while !self.queued.is_empty() {
             self.wait_for_oldest().await?;
@@ -288,6 +307,11 @@ impl Session {
             self.transaction = Transaction::Open;
         }
         Ok(())
+    }
+
+    /// Runs a request of the client's own in the same round trip as those that are queued.
+    async fn behind_queue<T>(&mut self, request: impl Future<Output = T>) -> Result<T> {
+        Ok(try_join(self.drain(), request.map(Ok)).await?.1)
     }
 
     /// The rows of the last request.
@@ -351,11 +375,15 @@ impl Session {
         sql: &str,
         keep: bool,
     ) -> Result<Result<Vec<String>, tokio_postgres::Error>> {
+        self.end_copy().await?;
         let alone = self.begin(keep).await? && !keep;
-        self.run("savepoint attempt").await?;
-        let result = self.client.simple_query(sql).await;
+        self.push_sql("savepoint attempt".into()).await?;
+        // Outside a transaction the second savepoint fails, and takes `sql` with it. The first is
+        // for a syntax error, with which none of a message runs.
+        let (client, sql) = (self.client.clone(), format!("savepoint attempted; {sql}"));
+        let result = self.behind_queue(client.simple_query(&sql)).await?;
         match (alone, keep && result.is_ok()) {
-            (true, _) => self.rollback().await?,
+            (true, _) => self.end("rollback").await?,
             (false, true) => self.run("release attempt").await?,
             (false, false) => self.run("rollback to attempt; release attempt").await?,
         }
@@ -366,20 +394,16 @@ impl Session {
         Ok(result.map(|messages| messages.into_iter().filter_map(value).collect()))
     }
 
-    /// Takes back what default privileges gave other roles on a new table or view, except `kept`.
-    pub async fn revoke_defaults(&mut self, relation: &str, kept: &str) -> Result<()> {
-        let sql = format!(
-            "select coalesce(to_json(string_agg(format('revoke %s on %s from %s', privilege_type,
-                 oid::regclass, coalesce(nullif(grantee, 0)::regrole::text, 'public')), ';')), 'null')::text
-             from pg_class, aclexplode(relacl)
-             where oid = {}::regclass and grantee <> relowner and privilege_type <> {}",
-            literal(relation),
-            literal(kept)
-        );
-        match self
-            .json::<Option<String>>([Request::once(sql, [])])
-            .await?
-        {
+    /// Takes back what default privileges gave other roles on new tables or views, except `kept`.
+    pub async fn revoke_defaults(&mut self, relations: &[&str], kept: &str) -> Result<()> {
+        let sql = "
+            select coalesce(to_json(string_agg(format('revoke %s on %s from %s', privilege_type,
+                oid::regclass, coalesce(nullif(grantee, 0)::regrole::text, 'public')), ';')), 'null')::text
+            from pg_class, aclexplode(relacl)
+            where oid = any (array(select json_array_elements_text($1)::regclass::oid))
+              and grantee <> relowner and privilege_type <> $2";
+        let request = Request::once(sql, [Param::json(&relations), Param::text(kept)]);
+        match self.json::<Option<String>>([request]).await? {
             Some(revocations) => self.run(revocations).await,
             None => Ok(()),
         }
@@ -395,8 +419,10 @@ impl Session {
                 self.end_copy().await?;
                 self.begin(true).await?;
                 self.push_sql(COPY_SETTINGS.into()).await?;
-                self.drain().await?;
-                let mut stream = Box::pin(self.client.copy_in(sql).await.map_err(failed)?);
+                // No row is sent until the transaction is known to be open.
+                let client = self.client.clone();
+                let stream = self.behind_queue(client.copy_in(sql)).await?;
+                let mut stream = Box::pin(stream.map_err(failed)?);
                 stream.feed(COPY_HEADER.into()).await.map_err(failed)?;
                 let (place, sql) = (place.clone(), sql.to_owned());
                 OpenCopy { place, sql, stream }

@@ -1,29 +1,29 @@
 //! What the table protocol asks of Postgres, each part handed to the file that has its SQL.
 
 use std::collections::{HashMap, HashSet};
+use std::slice::from_ref;
 use std::sync::Arc;
 
 use async_trait::async_trait;
 
-use super::bookkeeping::{self, PLACE, TABLES};
-use super::catalog::{self, Details, Table, Target, quoted_name};
+use super::bookkeeping::{self, PLACE};
+use super::catalog::{self, Details, Table, Target, quoted_name, table_name};
 use super::displaced::Displaced;
-use super::errors::read_only;
-use super::guard::{Guard, Part};
+use super::guard::Guard;
 use super::merge::{self, Merge};
 use super::options::PostgresOptions;
-use super::request::{Param, Request};
-use super::rows::{RowSql, among, join, kept, numbered_columns, options, staging_table};
+use super::request::Request;
+use super::rows::{RowSql, among, join, kept, options, staging_table};
 use super::session::Session;
 use super::views::Dependents;
 use super::writer::Writer;
-use super::{batch, ddl, hazards, hypertable, read_back, types};
-use crate::database::{ident, literal};
+use super::{background, batch, ddl, hazards, hypertable, read_back, rewrites, staging, types};
+use crate::database::ident;
 use crate::model::{Block, Change, Error, FeedId, Result, Type, printable};
 use crate::sink::inspect::{RowSummary, Rows, Scope};
 use crate::sink::protocol::table::{
-    Alteration, Bookkeeping, Commit, Fence, LoadPath, Overrides, Progress, ReadBack, Registration,
-    RowSet, SqlType, Tables, place,
+    Alteration, Bookkeeping, Commit, Fence, LoadPath, Loan, Overrides, Progress, ReadBack,
+    Registration, RowSet, SqlType, Tables, place, place_of_all,
 };
 use crate::sink::{Context, Feed, Keep, unknown_columns, unused_overrides};
 
@@ -31,11 +31,14 @@ pub struct PostgresStore {
     session: Session,
     context: Context,
     claimed: bool,
+    /// It works beside the writer, and has no part in the checkpoint.
+    in_background: bool,
     /// Whether `graphtap.feeds` has been found to exist.
     has_feeds: bool,
     guard: Guard,
-    /// The tables that have been found to belong to no one else.
-    permitted: HashSet<String>,
+    has_graph_node: Option<bool>,
+    /// The schemas in which the last `check` found that tables may be created.
+    creatable: HashSet<String>,
     /// The types that `schema_override` names, by name and by the type that is cast to it.
     resolved: HashMap<(String, Type), SqlType>,
     /// By feed, and by whether it writes to the staging table.
@@ -50,9 +53,11 @@ impl PostgresStore {
             session,
             context: context.clone(),
             claimed: false,
+            in_background: false,
             has_feeds: false,
             guard: Guard::default(),
-            permitted: HashSet::new(),
+            has_graph_node: None,
+            creatable: HashSet::new(),
             resolved: HashMap::new(),
             writers: HashMap::new(),
             merges: Vec::new(),
@@ -63,21 +68,23 @@ impl PostgresStore {
         self.session.at(place(feed))
     }
 
-    /// Fails while the database takes no writes. Returns those of graphtap's own tables that exist,
-    /// and what is wrong with them.
+    /// Returns those of graphtap's own tables that exist, and what is wrong with them.
     async fn examine_database(&mut self) -> Result<(Vec<Table>, Vec<Error>)> {
-        let session = self.session.at(PLACE);
-        if (session.exists("select where current_setting('transaction_read_only')::bool")).await? {
-            return Err(read_only());
-        }
         let (mut tables, mut problems) = (Vec::new(), Vec::new());
-        for (name, ..) in TABLES {
-            let table = catalog::describe(session, "graphtap", name).await?;
-            let found = table.iter().flat_map(hazards::of_table);
+        for (name, table) in bookkeeping::describe(self.session.at(PLACE)).await? {
+            self.has_feeds |= name == "feeds";
+            let found = hazards::of_table(&table).into_iter();
             problems.extend(found.map(|p| p.at(format_args!("table `graphtap.{name}`"))));
-            tables.extend(table);
+            tables.push(table);
         }
         Ok((tables, problems))
+    }
+
+    /// Fails if the feed may not have the table that it names.
+    async fn check_target(&mut self, feed: &Feed) -> Result<()> {
+        ddl::check_names(feed)?;
+        ddl::check_schema(self.session.at(place(feed)), feed, &mut self.has_graph_node).await?;
+        hypertable::check_key(feed)
     }
 
     async fn apply_merges(&mut self) -> Result<()> {
@@ -85,25 +92,14 @@ impl PostgresStore {
     }
 }
 
-/// The pipeline's last transaction that saw the table as it was.
-fn watched_until(target: &Target) -> Result<String> {
-    Ok(match &target.registered()?.unwatched_since {
-        Some(xid) => format!("{}::xid", literal(xid)),
-        None => format!(
-            "(select xmin from graphtap.checkpoints where pipeline = {})",
-            literal(&target.pipeline)
-        ),
-    })
-}
-
-fn table_name(feed: &Feed) -> Result<String> {
-    options(feed).map(|options| quoted_name(&options.schema, &options.table))
-}
-
 #[async_trait]
 impl Bookkeeping for PostgresStore {
     async fn checkpoint(&mut self) -> Result<Option<String>> {
-        bookkeeping::checkpoint(self.session.at(PLACE), &self.context.pipeline).await
+        let session = self.session.at(PLACE);
+        match self.claimed || bookkeeping::has_table(session, "checkpoints").await? {
+            true => bookkeeping::checkpoint(session, &self.context.pipeline).await,
+            false => Ok(None),
+        }
     }
 
     async fn claim(&mut self) -> Result<Fence> {
@@ -118,7 +114,9 @@ impl Bookkeeping for PostgresStore {
     async fn commit(&mut self, commit: Commit<'_>) -> Result<()> {
         let session = self.session.at("the commit");
         session.queue(self.guard.check(false)).await?;
-        bookkeeping::save(session, &self.context.pipeline, &commit).await?;
+        if !self.in_background {
+            bookkeeping::save(session, &self.context.pipeline, &commit).await?;
+        }
         session.commit(commit.durable).await?;
         self.guard.end_transaction(true);
         Ok(())
@@ -137,7 +135,7 @@ impl Bookkeeping for PostgresStore {
     }
 
     async fn registration(&mut self, feed: &FeedId) -> Result<Option<Registration>> {
-        let request = bookkeeping::registrations_request("feed", &feed.0);
+        let request = bookkeeping::registrations_request("feed", from_ref(&feed.0));
         let reply = self.session.at(PLACE).read([request]).await?;
         Ok(bookkeeping::registrations(&self.session, &reply)?.pop())
     }
@@ -159,6 +157,9 @@ impl Bookkeeping for PostgresStore {
 impl Tables for PostgresStore {
     type Details = Details;
 
+    /// Each new table takes about five of the server's locks, of which it has 6,400 by default.
+    const FEEDS_AT_ONCE: usize = 100;
+
     async fn check(&mut self, feeds: &[Arc<Feed>]) -> Result<Vec<Error>> {
         let mut problems = unknown_columns(
             feeds,
@@ -168,6 +169,7 @@ impl Tables for PostgresStore {
         problems.extend(unused_overrides(feeds, |options: &PostgresOptions| {
             &options.schema_override
         }));
+        self.creatable.clear();
         ddl::check_may_create(self.session.at(PLACE), "graphtap").await?;
         if !self.claimed {
             problems.extend(self.examine_database().await?.1);
@@ -202,39 +204,50 @@ impl Tables for PostgresStore {
     }
 
     async fn describe(&mut self, feed: &Feed) -> Result<Option<Table>> {
-        let options = options(feed)?;
-        let session = self.session.at(place(feed));
-        ddl::check_names(feed)?;
-        if !self.permitted.contains(&feed.target) {
-            ddl::check_schema(session, feed).await?;
-            self.permitted.insert(feed.target.clone());
-        }
-        hypertable::check_key(feed)?;
-        self.has_feeds = self.has_feeds || bookkeeping::has_table(session, "feeds").await?;
-        let (schema, table) = (&options.schema, &options.table);
-        let mut requests = catalog::requests(schema, table);
-        if self.has_feeds {
-            requests.insert(
-                0,
-                bookkeeping::registrations_request("target", &table_name(feed)?),
+        self.describe_all(&[feed]).await?.pop().unwrap_or(Ok(None))
+    }
+
+    async fn describe_all(&mut self, feeds: &[&Feed]) -> Result<Vec<Result<Option<Table>>>> {
+        let (mut checked, mut names) = (Vec::new(), Vec::new());
+        for feed in feeds {
+            let (options, result) = (options(feed)?, self.check_target(feed).await);
+            names.extend(
+                result
+                    .is_ok()
+                    .then_some([&*options.schema, &*options.table]),
             );
+            checked.push(result);
         }
-        let mut replies = session.read_each(requests).await?;
-        let reply = replies.pop().unwrap_or_default();
-        let mut found = catalog::described(session, schema, table, &reply).await?;
-        if let Some((table, reply)) = found
-            .as_mut()
-            .zip(replies.first().filter(|_| self.has_feeds))
-        {
-            table.registrations = bookkeeping::registrations(session, reply)?;
+        let session = self.session.at(place_of_all(feeds));
+        self.has_feeds = self.has_feeds || bookkeeping::has_table(session, "feeds").await?;
+        let quoted = Vec::from_iter(
+            names
+                .iter()
+                .map(|[schema, table]| quoted_name(schema, table)),
+        );
+        let request =
+            (self.has_feeds).then(|| bookkeeping::registrations_request("target", &quoted));
+        let (mut tables, reply) = catalog::describe(session, &names, request).await?;
+        if self.has_feeds {
+            let all = bookkeeping::registrations(session, &reply)?;
+            for table in tables.iter_mut().flatten().flatten() {
+                let own = all.iter().filter(|feed| feed.table == table.name);
+                table.registrations = own.cloned().collect();
+            }
         }
-        Ok(found)
+        let mut tables = tables.into_iter();
+        let table = |checked: Result<()>| checked.and_then(|()| tables.next().unwrap_or(Ok(None)));
+        Ok(checked.into_iter().map(table).collect())
     }
 
     async fn may_create(&mut self, feed: &Feed) -> Result<()> {
-        let overrides = self.overrides(feed).await?;
+        let (overrides, schema) = (self.overrides(feed).await?, &options(feed)?.schema);
         ddl::conversion(self.at(feed), feed, &overrides).await?;
-        ddl::check_may_create(self.at(feed), &options(feed)?.schema).await
+        if !self.creatable.contains(schema) {
+            ddl::check_may_create(self.at(feed), schema).await?;
+            self.creatable.insert(schema.clone());
+        }
+        Ok(())
     }
 
     async fn hazards(&mut self, target: &Target) -> Result<Vec<Error>> {
@@ -253,37 +266,36 @@ impl Tables for PostgresStore {
         self.at(&target.feed).exists(&sql).await
     }
 
-    /// `VACUUM FULL`, `CLUSTER` and `SET TABLESPACE` keep each row's `xmin`. Rows that were
-    /// rewritten, or put back after a truncate, are all newer than the new file and than the last
-    /// commit that saw the old one.
-    async fn moved_intact(&mut self, target: &Target, part: u64) -> Result<bool> {
-        let watched_until = watched_until(target)?;
-        let sql = format!(
-            "select from {} where tableoid = {part} and age(xmin) >= age({watched_until})
-             and age(xmin) > (select age(xmin) from pg_class where oid = {part})",
-            target.table.name
-        );
-        self.at(&target.feed).exists(&sql).await
+    async fn have_any_rows(&mut self, targets: &[&Target]) -> Result<Vec<bool>> {
+        let feeds = Vec::from_iter(targets.iter().map(|target| &*target.feed));
+        let first_row = |target: &&Target| {
+            Request::once(format!("select from {} limit 1", target.table.name), [])
+        };
+        let session = self.session.at(place_of_all(&feeds));
+        let replies = session
+            .read_each(targets.iter().map(first_row).collect())
+            .await?;
+        Ok(replies.iter().map(|rows| !rows.is_empty()).collect())
     }
 
-    /// A truncate leaves no sign but a new row in `pg_class`, as a grant does too.
+    async fn moved_intact(&mut self, target: &Target, part: u64) -> Result<bool> {
+        self.at(&target.feed)
+            .exists(&rewrites::moved_intact(target, part)?)
+            .await
+    }
+
     async fn altered_unwatched(&mut self, target: &Target) -> Result<bool> {
-        let (table, oid, since) = (&target.table.name, target.table.id, watched_until(target)?);
-        let columns = join(
-            target.stored().map(|(.., column)| column.id.to_string()),
-            ",",
-        );
-        let sql = format!(
-            "select from pg_attribute
-              where attrelid = {oid} and attnum = any ('{{{columns}}}') and age(xmin) < age({since})
-             union all select from pg_class
-              where oid = {oid} and age(xmin) < age({since}) and not exists (table {table})"
-        );
-        self.at(&target.feed).exists(&sql).await
+        self.at(&target.feed)
+            .exists(&rewrites::altered(target)?)
+            .await
     }
 
     async fn create(&mut self, feed: &Feed, overrides: &Overrides) -> Result<()> {
-        ddl::create(self.at(feed), feed, overrides).await
+        self.create_all(&[(feed, overrides)]).await
+    }
+
+    async fn create_all(&mut self, tables: &[(&Feed, &Overrides)]) -> Result<()> {
+        ddl::create(&mut self.session, tables).await
     }
 
     async fn alter(&mut self, target: &Target, what: Alteration<'_>) -> Result<()> {
@@ -301,42 +313,24 @@ impl Tables for PostgresStore {
     }
 
     async fn open_staging(&mut self, feed: &Feed, create: bool) -> Result<Option<u64>> {
-        let (name, session) = (staging_table(&feed.id), self.at(feed));
-        if create {
-            let columns = numbered_columns(feed);
-            let sql = format!("create table {name} ({columns} collate \"C\", vid bigint)");
-            session.run(sql).await?;
-            session.revoke_defaults(&name, "").await?;
-        }
-        let sql = "select json_build_object('oid', oid::int8, 'name', $1, 'file', relfilenode::int8)::text
-                   from pg_class where oid = to_regclass($1)";
-        let part: Option<Part> = session
-            .json([Request::reused(sql, [Param::text(&name)])])
-            .await?;
-        let file = part.as_ref().and_then(|part| part.file);
-        self.guard.set(&name, part.map(|part| vec![part]));
-        Ok(file.map(u64::from))
+        Ok(self
+            .open_all_staging(&[feed], create)
+            .await?
+            .pop()
+            .flatten())
+    }
+
+    async fn open_all_staging(
+        &mut self,
+        feeds: &[&Feed],
+        create: bool,
+    ) -> Result<Vec<Option<u64>>> {
+        let session = self.session.at(place_of_all(feeds));
+        staging::open(session, &mut self.guard, feeds, create).await
     }
 
     async fn key_staging(&mut self, feed: &Feed) -> Result<()> {
-        let (name, session) = (staging_table(&feed.id), self.at(feed));
-        let keyed = format!(
-            "select from pg_index where indrelid = {}::regclass",
-            literal(&name)
-        );
-        match session.exists(&keyed).await? {
-            true => Ok(()),
-            false => {
-                ddl::add_key(
-                    session,
-                    feed,
-                    &name,
-                    &format!("c{}", feed.shape.gid()),
-                    "vid",
-                )
-                .await
-            }
-        }
+        staging::add_key(self.at(feed), feed).await
     }
 
     async fn drop_staging(&mut self, feed: &FeedId) -> Result<()> {
@@ -438,6 +432,28 @@ impl Tables for PostgresStore {
             self.merges.extend(writer.take_held()?);
         }
         self.apply_merges().await
+    }
+
+    async fn split(&mut self, fence: Fence, loans: &[Loan]) -> Result<Option<Self>> {
+        let (session, pipeline) = (self.session.at(PLACE), &self.context.pipeline);
+        let Some(session) = background::open(session, pipeline, fence, loans).await? else {
+            return Ok(None);
+        };
+        let mut other = Self {
+            in_background: true,
+            ..Self::new(session, &self.context)
+        };
+        for loan in loans {
+            self.guard
+                .pass_to(&mut other.guard, &loan.table, loan.alters);
+            self.guard
+                .pass_to(&mut other.guard, &staging_table(&loan.feed), true);
+        }
+        Ok(Some(other))
+    }
+
+    fn rejoin(&mut self, other: Self) {
+        self.guard.take_from(other.guard);
     }
 }
 

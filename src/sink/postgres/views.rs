@@ -128,7 +128,7 @@ impl Dependents {
     pub async fn create_views(&self, session: &mut Session) -> Result<()> {
         for view in &self.views {
             session.run(&view.create).await?;
-            session.revoke_defaults(&view.name, "").await?;
+            session.revoke_defaults(&[&view.name], "").await?;
             session.run(view.restore.join(";")).await?;
         }
         Ok(())

@@ -50,7 +50,7 @@ impl Writer {
                  create unlogged table {table} ({columns}, vid bigint, primary key (c{key}))"
             );
             session.run(create).await?;
-            session.revoke_defaults(&table, "").await?;
+            session.revoke_defaults(&[&table], "").await?;
             RowSql::for_staging(table, feed, true)
         } else if staged {
             RowSql::for_staging(staging_table(&feed.id), feed, false)

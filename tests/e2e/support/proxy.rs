@@ -4,6 +4,7 @@ use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::sync::{Arc, Condvar, Mutex};
 use std::thread;
+use std::time::Duration;
 
 use super::free_port;
 
@@ -28,6 +29,10 @@ struct State {
     /// The next request that contains this, in lower case, loses its reply.
     trap: Option<Vec<u8>>,
     dropped_replies: usize,
+    /// New connections are refused once a request has contained this.
+    last_welcome: Option<Vec<u8>>,
+    /// `None` unless they are counted.
+    round_trips: Option<usize>,
     links: Vec<Link>,
 }
 
@@ -37,6 +42,7 @@ struct Link {
     sockets: Vec<TcpStream>,
     silent: bool,
     loses_reply: bool,
+    awaits_reply: bool,
 }
 
 impl Link {
@@ -126,6 +132,11 @@ impl Proxy {
         self.cut();
     }
 
+    /// Once a request has contained the text, closes each new connection until `resume`.
+    pub fn refuse_after(&self, text: &str) {
+        self.change(|state| state.last_welcome = Some(text.to_ascii_lowercase().into()));
+    }
+
     /// The present connections stay open but never pass another byte. New ones work.
     pub fn go_silent(&self) {
         self.change(|state| state.links.iter_mut().for_each(|link| link.silent = true));
@@ -139,6 +150,20 @@ impl Proxy {
 
     pub fn dropped_replies(&self) -> usize {
         self.shared.state.lock().unwrap().dropped_replies
+    }
+
+    /// How many round trips all connections take during `work`. Each first reply is held for a moment,
+    /// so that requests which do not wait for it count as one.
+    pub fn round_trips(&self, work: impl FnOnce()) -> usize {
+        self.change(|state| state.round_trips = Some(0));
+        work();
+        self.shared
+            .state
+            .lock()
+            .unwrap()
+            .round_trips
+            .take()
+            .unwrap()
     }
 
     /// How many connections are open.
@@ -177,11 +202,23 @@ impl Shared {
                     memchr::memmem::find(&bytes.to_ascii_lowercase(), trap).is_some()
                 };
                 state.links[link].loses_reply |= state.trap.take_if(sprung).is_some();
+                state.refusing |= state.last_welcome.take_if(sprung).is_some();
             } else if state.links[link].loses_reply {
                 state.dropped_replies += 1;
                 break;
             }
+            let turns = !requests && state.links[link].awaits_reply;
+            state.links[link].awaits_reply |= requests;
+            let counted = state
+                .round_trips
+                .as_mut()
+                .filter(|_| turns)
+                .map(|count| *count += 1);
             drop(state);
+            if counted.is_some() {
+                thread::sleep(Duration::from_millis(20));
+                self.state.lock().unwrap().links[link].awaits_reply = false;
+            }
             if bytes.is_empty() || to.write_all(bytes).is_err() {
                 break;
             }

@@ -1,5 +1,7 @@
 //! The steps of a load, each of which records in the feed's registration how far it has come.
 
+use std::sync::Arc;
+
 use super::description::Dialect;
 use super::registration::{LoadPath, Registration, RunningLoad};
 use super::setup::{alter, problems, register};
@@ -7,7 +9,7 @@ use super::store::{Alteration, Store};
 use super::target::{RowSet, Target, place};
 use crate::checkpoint::{Checkpoint, FeedRecord, StreamRecord};
 use crate::model::{Column, Error, FeedId, Result, Scalar, Type, digest};
-use crate::sink::{Feed, Keep, Load};
+use crate::sink::{Feed, Load, LoadedFeed};
 
 fn name(feed: &Feed, load: &Load) -> String {
     let columns = feed.shape.columns.iter();
@@ -25,26 +27,58 @@ async fn record<S: Store>(
     register(store, target, own).await
 }
 
+/// The targets are those of one of the [`runs`](super::setup::runs).
 pub async fn begin<S: Store>(
+    store: &mut S,
+    targets: &mut [Target<S::Details>],
+    load: &Load,
+) -> Result<()> {
+    for target in targets.iter() {
+        discard(store, &target.feed.id, target.registration()).await?;
+    }
+    let (mut new, mut staged): (Vec<_>, Vec<_>) = targets
+        .iter_mut()
+        .partition(|target| may_load_directly(target));
+    let mut filled = Vec::new();
+    if !new.is_empty() {
+        filled = store
+            .have_any_rows(&Vec::from_iter(new.iter().map(|target| &**target)))
+            .await?;
+    }
+    for (target, has_rows) in new.drain(..).zip(filled) {
+        let path = if has_rows {
+            staged.push(target);
+            continue;
+        } else if !S::Details::LOADS_WITHOUT_KEY {
+            LoadPath::InPlace
+        } else if target.key().is_some() {
+            LoadPath::Upserted
+        } else {
+            alter(store, target, Alteration::DropKey).await?;
+            LoadPath::AppendedWithoutKey
+        };
+        record_start(store, target, load, path, None).await?;
+    }
+    if !staged.is_empty() {
+        let feeds = Vec::from_iter(staged.iter().map(|target| &*target.feed));
+        let files = store.open_all_staging(&feeds, true).await?;
+        for (target, file) in staged.into_iter().zip(files) {
+            record_start(store, target, load, LoadPath::Staged, file).await?;
+        }
+    }
+    Ok(())
+}
+
+async fn record_start<S: Store>(
     store: &mut S,
     target: &mut Target<S::Details>,
     load: &Load,
+    path: LoadPath,
+    staging: Option<u64>,
 ) -> Result<()> {
-    discard(store, &target.feed.id, target.registration()).await?;
-    let direct = may_load_directly(target) && !store.has_rows(target, RowSet::All).await?;
-    let (path, staging) = if direct && !S::Details::LOADS_WITHOUT_KEY {
-        (LoadPath::InPlace, None)
-    } else if direct && target.key().is_some() {
-        (LoadPath::Upserted, None)
-    } else if direct {
-        alter(store, target, Alteration::DropKey).await?;
-        (LoadPath::AppendedWithoutKey, None)
-    } else {
-        let file = store.open_staging(&target.feed, true).await?;
-        (LoadPath::Staged, file)
-    };
+    let name = name(&target.feed, load);
     let running = RunningLoad {
-        name: name(&target.feed, load),
+        name,
         path,
         staging,
     };
@@ -66,22 +100,39 @@ fn may_load_directly<D: Dialect>(target: &Target<D>) -> bool {
 /// Whether what the load has written so far is still there, and may be added to.
 pub async fn resumes<S: Store>(
     store: &mut S,
-    target: &Target<S::Details>,
+    targets: &[Arc<Target<S::Details>>],
     load: &Load,
 ) -> Result<bool> {
-    let running = target.registered()?.load.as_ref();
-    let Some(running) = running.filter(|running| running.name == name(&target.feed, load)) else {
-        return Ok(false);
-    };
-    Ok(match running.path {
-        LoadPath::Staged => {
-            let file = store.open_staging(&target.feed, false).await?;
-            file.is_some() && running.staging.is_none_or(|known| Some(known) == file)
+    let (mut staged, mut known_files) = (Vec::new(), Vec::new());
+    for target in targets {
+        let running = target.registered()?.load.as_ref();
+        let Some(running) = running.filter(|running| running.name == name(&target.feed, load))
+        else {
+            return Ok(false);
+        };
+        let resumes = match running.path {
+            LoadPath::Staged => {
+                staged.push(&*target.feed);
+                known_files.push(running.staging);
+                true
+            }
+            LoadPath::Upserted => target.key().is_some() && may_load_directly(target),
+            LoadPath::AppendedWithoutKey => target.table.keys.is_empty() && target.table.plain,
+            LoadPath::InPlace | LoadPath::Merged => true,
+        };
+        if !resumes {
+            return Ok(false);
         }
-        LoadPath::Upserted => target.key().is_some() && may_load_directly(target),
-        LoadPath::AppendedWithoutKey => target.table.keys.is_empty() && target.table.plain,
-        LoadPath::InPlace => true,
-    })
+    }
+    if staged.is_empty() {
+        return Ok(true);
+    }
+    let mut files = store
+        .open_all_staging(&staged, false)
+        .await?
+        .into_iter()
+        .zip(known_files);
+    Ok(files.all(|(file, known)| file.is_some() && known.is_none_or(|known| Some(known) == file)))
 }
 
 /// Whether the target goes on being served while a table that it has a foreign key with stands
@@ -113,7 +164,7 @@ pub async fn discard<S: Store>(
     let direct = |own: &&Registration| {
         own.load
             .as_ref()
-            .is_some_and(|l| l.path != LoadPath::Staged)
+            .is_some_and(|l| !matches!(l.path, LoadPath::Staged | LoadPath::Merged))
     };
     match registration.filter(direct) {
         Some(own) => store.delete(&own.table, RowSet::WrittenBy(feed)).await,
@@ -130,7 +181,7 @@ pub async fn drop_key<S: Store>(store: &mut S, target: &mut Target<S::Details>) 
     take_path(store, target, LoadPath::AppendedWithoutKey).await
 }
 
-async fn take_path<S: Store>(
+pub async fn take_path<S: Store>(
     store: &mut S,
     target: &mut Target<S::Details>,
     path: LoadPath,
@@ -152,31 +203,39 @@ pub async fn end_copy<S: Store>(store: &mut S, target: &mut Target<S::Details>) 
             take_path(store, target, LoadPath::InPlace).await
         }
         LoadPath::Upserted => take_path(store, target, LoadPath::InPlace).await,
-        LoadPath::InPlace => Ok(()),
+        LoadPath::InPlace | LoadPath::Merged => Ok(()),
     }
+}
+
+/// Replaces the feed's rows with those of its staging table, if it has one.
+pub async fn merge<S: Store>(
+    store: &mut S,
+    target: &mut Target<S::Details>,
+    loaded: &LoadedFeed,
+) -> Result<()> {
+    if target.load_path() != Some(LoadPath::Staged) {
+        return Ok(());
+    }
+    Error::all(problems(store, target).await?)?;
+    let new_key = target.needs_key().then(|| target.wanted_key());
+    if new_key.is_some() {
+        store.clear(target, loaded.keep).await?;
+    }
+    if target.needs_columns() {
+        alter(store, target, Alteration::Columns).await?;
+    }
+    if let Some(key) = &new_key {
+        alter(store, target, Alteration::Key(key)).await?;
+    }
+    store.merge(target, loaded.keep, &loaded.dropped).await
 }
 
 pub async fn finish<S: Store>(
     store: &mut S,
     target: &mut Target<S::Details>,
-    keep: Keep,
-    dropped: &[String],
+    loaded: &LoadedFeed,
 ) -> Result<()> {
-    let path = target.registered()?.load.as_ref().map(|load| load.path);
-    if path == Some(LoadPath::Staged) {
-        Error::all(problems(store, target).await?)?;
-        let new_key = (target.key().is_none() && !target.shared()).then(|| target.wanted_key());
-        if new_key.is_some() {
-            store.clear(target, keep).await?;
-        }
-        if target.missing().next().is_some() || target.mistyped().next().is_some() {
-            alter(store, target, Alteration::Columns).await?;
-        }
-        if let Some(key) = &new_key {
-            alter(store, target, Alteration::Key(key)).await?;
-        }
-        store.merge(target, keep, dropped).await?;
-    }
+    merge(store, target, loaded).await?;
     let done = |own: &mut Registration| (own.loaded, own.adopting, own.load) = (true, false, None);
     record(store, target, done).await
 }

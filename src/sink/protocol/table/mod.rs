@@ -11,12 +11,17 @@
 //! the feed's [`Registration`] shows what happened while nobody watched.
 //!
 //! **Loads.** The first load of a new table goes straight into it. Any other goes into a staging
-//! table and is then merged, so readers see the old rows or the new. See [`LoadPath`].
+//! table and is then merged, so readers see the old rows or the new. See [`LoadPath`]. `background`
+//! says how a large load ends without holding up the other tables.
+//!
+//! **Round trips.** Each step is taken for many feeds at once: first all that must be read, in one
+//! request, and then the changes, which are not waited for.
 //!
 //! A database implements [`Bookkeeping`], [`Tables`] and [`ReadBack`], and is wrapped in
 //! [`TableSink`]. Its DDL may commit implicitly: DDL comes only when no change of a block is
 //! uncommitted, and a step that is cut short is repeated or its load started again.
 
+mod background;
 mod copied_keys;
 mod description;
 mod load;
@@ -33,5 +38,5 @@ pub use description::{Dialect, Key, Overrides, SqlType, Table, TableColumn};
 pub use progress::Progress;
 pub use registration::{Baseline, LoadPath, Registration, RunningLoad};
 pub use sink::{CAPABILITIES, TableSink};
-pub use store::{Alteration, Bookkeeping, Commit, Fence, ReadBack, Tables};
-pub use target::{RowSet, Target, names, place};
+pub use store::{Alteration, Bookkeeping, Commit, Fence, Loan, ReadBack, Tables};
+pub use target::{RowSet, Target, names, place, place_of_all};

@@ -61,6 +61,9 @@ pub enum LoadPath {
     /// Into the table itself, which has its key or has it back.
     #[serde(rename = "Direct")]
     InPlace,
+    /// Into the table itself, now that the staging table has been merged in the background. Unlike
+    /// those of a first load, its rows stay if the load is abandoned.
+    Merged,
 }
 
 /// The table as graphtap last accepted or left it. It is stored as JSON, so no field may be renamed.

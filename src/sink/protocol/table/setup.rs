@@ -1,6 +1,7 @@
 //! Examines a feed's table, creates it, and finds out what has happened to it.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::slice::from_ref;
 use std::sync::Arc;
 
 use super::description::Dialect;
@@ -12,18 +13,62 @@ use crate::checkpoint::Incarnation;
 use crate::model::{Error, Result, printable};
 use crate::sink::{Context, Feed};
 
+/// Cuts feeds into the runs that are set up together. No table is twice in one, since what is done for
+/// one feed outdates the description that the next has.
+pub fn runs<S: Store>(mut feeds: &[Arc<Feed>]) -> Vec<&[Arc<Feed>]> {
+    let mut runs = Vec::new();
+    while !feeds.is_empty() {
+        let mut targets = HashSet::new();
+        let run = feeds.iter().take(S::FEEDS_AT_ONCE);
+        let (run, rest) =
+            feeds.split_at(run.take_while(|feed| targets.insert(&feed.target)).count());
+        runs.push(run);
+        feeds = rest;
+    }
+    runs
+}
+
+async fn find_all<S: Store>(
+    store: &mut S,
+    pipeline: &str,
+    feeds: &[Arc<Feed>],
+) -> Result<Vec<Result<Option<Target<S::Details>>>>> {
+    let tables = store
+        .describe_all(&Vec::from_iter(feeds.iter().map(|feed| &**feed)))
+        .await?;
+    let mut found = Vec::new();
+    for (feed, table) in feeds.iter().zip(tables) {
+        found.push(store.overrides(feed).await.and_then(|overrides| {
+            Ok(table?.map(|table| Target {
+                feed: feed.clone(),
+                pipeline: pipeline.into(),
+                overrides,
+                table,
+            }))
+        }));
+    }
+    Ok(found)
+}
+
 pub async fn find<S: Store>(
     store: &mut S,
     pipeline: &str,
     feed: &Arc<Feed>,
 ) -> Result<Option<Target<S::Details>>> {
-    let overrides = store.overrides(feed).await?;
-    Ok(store.describe(feed).await?.map(|table| Target {
-        feed: feed.clone(),
-        pipeline: pipeline.into(),
-        overrides,
-        table,
-    }))
+    find_all(store, pipeline, from_ref(feed))
+        .await?
+        .pop()
+        .unwrap_or(Ok(None))
+}
+
+fn watch<S: Store>(
+    store: &mut S,
+    feed: &Feed,
+    found: Option<Target<S::Details>>,
+) -> Result<Target<S::Details>> {
+    let target = found.ok_or_else(|| Error::transient("it has been dropped").at(place(feed)))?;
+    store.watch(&target.table)?;
+    Ok(target)
 }
 
 /// The target of a feed that has been prepared.
@@ -32,10 +77,33 @@ pub async fn open<S: Store>(
     pipeline: &str,
     feed: &Arc<Feed>,
 ) -> Result<Target<S::Details>> {
-    let dropped = || Error::transient("it has been dropped").at(place(feed));
-    let target = find(store, pipeline, feed).await?.ok_or_else(dropped)?;
-    store.watch(&target.table)?;
-    Ok(target)
+    let found = find(store, pipeline, feed).await?;
+    watch(store, feed, found)
+}
+
+/// In an order that every pipeline shares, so that none waits for one that waits for it.
+async fn lock_and_find<S: Store>(
+    store: &mut S,
+    pipeline: &str,
+    run: &[Arc<Feed>],
+) -> Result<Vec<Option<Target<S::Details>>>> {
+    for feed in BTreeMap::from_iter(run.iter().map(|feed| (&feed.target, feed))).values() {
+        store.lock(feed).await?;
+    }
+    find_all(store, pipeline, run).await?.into_iter().collect()
+}
+
+/// The targets of one of the [`runs`], which no other pipeline may alter until the next commit.
+pub async fn lock<S: Store>(
+    store: &mut S,
+    pipeline: &str,
+    run: &[Arc<Feed>],
+) -> Result<Vec<Target<S::Details>>> {
+    let found = lock_and_find(store, pipeline, run).await?;
+    let found = run.iter().zip(found);
+    found
+        .map(|(feed, found)| watch(store, feed, found))
+        .collect()
 }
 
 /// Every reason why the table cannot be trusted with the feed's rows.
@@ -85,11 +153,17 @@ pub async fn check<S: Store>(store: &mut S, context: &Context, feeds: &[Arc<Feed
         Ok(problems) => problems,
         Err(error) => return vec![error],
     };
-    let mut new_columns = HashMap::new();
-    for feed in feeds {
+    let (mut new_columns, mut targets) = (HashMap::new(), Vec::new());
+    for some in feeds.chunks(S::FEEDS_AT_ONCE) {
+        match find_all(store, &context.pipeline, some).await {
+            Ok(found) => targets.extend(found),
+            Err(error) => return [all, vec![error]].concat(),
+        }
+    }
+    for (feed, target) in feeds.iter().zip(targets) {
         let mut found = Vec::new();
         let checked = async {
-            if let Some(target) = find(store, &context.pipeline, feed).await? {
+            if let Some(target) = target? {
                 found = problems(store, &target).await?;
                 return adopts(store, &target, context.adopt).await.map(drop);
             }
@@ -153,34 +227,65 @@ async fn incarnation<S: Store>(store: &mut S, target: &Target<S::Details>) -> Re
     })
 }
 
-/// Makes the table exist and be watched, with the feed registered on it.
+/// Makes the tables of one of the [`runs`] exist and be watched, with the feeds registered on them.
 pub async fn prepare<S: Store>(
     store: &mut S,
     context: &Context,
-    feed: &Arc<Feed>,
-) -> Result<Target<S::Details>> {
-    store.lock(feed).await?;
-    let (mut target, created_table, adopting);
-    if let Some(found) = find(store, &context.pipeline, feed).await? {
-        target = found;
+    run: &[Arc<Feed>],
+) -> Result<Vec<Target<S::Details>>> {
+    let found = lock_and_find(store, &context.pipeline, run).await?;
+    let (mut existing, mut absent, mut overrides) = (Vec::new(), Vec::new(), Vec::new());
+    for (feed, found) in run.iter().zip(found) {
+        let Some(target) = found else {
+            overrides.push(store.overrides(feed).await?);
+            absent.push(feed.clone());
+            existing.push(None);
+            continue;
+        };
         store.watch(&target.table)?;
         Error::all(problems(store, &target).await?)?;
-        adopting = adopts(store, &target, context.adopt).await?;
-        created_table = target.table.created();
-    } else {
-        let overrides = store.overrides(feed).await?;
-        store.create(feed, &overrides).await?;
-        target = open(store, &context.pipeline, feed).await?;
-        (created_table, adopting) = (true, false);
+        let adopting = adopts(store, &target, context.adopt).await?;
+        existing.push(Some((target.table.created(), adopting, target)));
     }
+    let mut created = Vec::new().into_iter();
+    if !absent.is_empty() {
+        let tables = Vec::from_iter(absent.iter().map(|feed| &**feed).zip(&overrides));
+        store.create_all(&tables).await?;
+        created = find_all(store, &context.pipeline, &absent)
+            .await?
+            .into_iter();
+    }
+    let mut targets = Vec::new();
+    for (feed, existing) in run.iter().zip(existing) {
+        let (created_table, adopting, mut target) = match existing {
+            Some(existing) => existing,
+            None => (
+                true,
+                false,
+                watch(store, feed, created.next().unwrap_or(Ok(None))?)?,
+            ),
+        };
+        enrol(store, &mut target, created_table, adopting).await?;
+        targets.push(target);
+    }
+    Ok(targets)
+}
+
+/// Registers the feed on its table as that is now, and makes room in a shared table's key.
+async fn enrol<S: Store>(
+    store: &mut S,
+    target: &mut Target<S::Details>,
+    created_table: bool,
+    adopting: bool,
+) -> Result<()> {
     let known = target.registration().cloned();
     if known.is_none() && target.overlaps() {
         store.interrupt_others(&target.table.name).await?;
     }
     let fresh = || Registration {
-        feed: feed.id.clone(),
-        pipeline: context.pipeline.clone(),
-        network: feed.deployment.network.clone(),
+        feed: target.feed.id.clone(),
+        pipeline: target.pipeline.clone(),
+        network: target.feed.deployment.network.clone(),
         table: target.table.name.clone(),
         created_table,
         adopting,
@@ -192,17 +297,17 @@ pub async fn prepare<S: Store>(
         unwatched_since: None,
     };
     let own = Registration {
-        incarnation: incarnation(store, &target).await?,
+        incarnation: incarnation(store, target).await?,
         baseline: Some(target.table.baseline()),
         unwatched_since: None,
         ..known.unwrap_or_else(fresh)
     };
-    register(store, &mut target, own).await?;
+    register(store, target, own).await?;
     let joins = target.shared() && target.key().is_none();
     if let Some(key) = target.shared_key().filter(|_| joins) {
-        alter(store, &mut target, Alteration::Key(&key)).await?;
+        alter(store, target, Alteration::Key(&key)).await?;
     }
-    Ok(target)
+    Ok(())
 }
 
 pub async fn register<S: Store>(

@@ -1,10 +1,12 @@
 //! The engine's [`Sink`] over a database's tables: what goes where, and in which transaction.
 
 use std::collections::{HashMap, HashSet};
+use std::slice::from_ref;
 use std::sync::Arc;
 
 use async_trait::async_trait;
 
+use super::background::{self, Job};
 use super::copied_keys::CopiedKeys;
 use super::description::Dialect;
 use super::progress::{self, ProgressRows};
@@ -16,7 +18,7 @@ use super::{load, setup};
 use crate::checkpoint::{self, Checkpoint, Incarnation};
 use crate::model::{Change, Error, FeedId, Result};
 use crate::sink::inspect::Inspect;
-use crate::sink::{Capabilities, Context, Feed, Flush, Load, LoadedFeed, Sink, Stage};
+use crate::sink::{Capabilities, Context, Feed, Flush, Load, LoadStep, LoadedFeed, Sink, Stage};
 
 pub const CAPABILITIES: Capabilities = Capabilities {
     atomic: true,
@@ -51,6 +53,7 @@ pub struct TableSink<S: Store> {
     filled: Vec<FeedId>,
     /// Tables, each with a feed whose rows go at the commit, after a load has taken over what it can.
     evictions: Vec<(String, FeedId)>,
+    job: Option<Job<S>>,
 }
 
 impl<S: Store> TableSink<S> {
@@ -66,13 +69,44 @@ impl<S: Store> TableSink<S> {
             uncommitted: false,
             filled: Vec::new(),
             evictions: Vec::new(),
+            job: None,
         }
     }
 
     /// The feed's target, which no other pipeline may alter until the next commit.
     async fn lock(&mut self, feed: &Arc<Feed>) -> Result<Target<S::Details>> {
+        self.await_tables(from_ref(feed)).await?;
         self.db.store.lock(feed).await?;
         setup::open(&mut self.db.store, &self.context.pipeline, feed).await
+    }
+
+    /// Waits for the job in the background, if it has such a feed.
+    async fn await_job(&mut self, concerns: impl Fn(&Feed) -> bool) -> Result<()> {
+        let Some(job) = self
+            .job
+            .take_if(|job| job.feeds.iter().any(|feed| concerns(feed)))
+        else {
+            return Ok(());
+        };
+        let (other, targets) = job.outcome().await?;
+        self.db.store.rejoin(other);
+        targets
+            .into_iter()
+            .try_for_each(|target| self.remember(target).map(drop))
+    }
+
+    /// Waits until no other connection of the pipeline works on these feeds' tables.
+    async fn await_tables(&mut self, feeds: &[Arc<Feed>]) -> Result<()> {
+        self.await_job(|own| feeds.iter().any(|feed| feed.target == own.target))
+            .await
+    }
+
+    async fn targets(&mut self, feeds: &[Arc<Feed>]) -> Result<Vec<Arc<Target<S::Details>>>> {
+        let mut targets = Vec::new();
+        for feed in feeds {
+            targets.push(self.target(feed).await?);
+        }
+        Ok(targets)
     }
 
     /// Keeps a new description, and drops those of the same table that it outdates.
@@ -132,6 +166,8 @@ impl<S: Store> TableSink<S> {
     }
 
     async fn apply(&mut self, feed: &Arc<Feed>, stage: Stage, changes: &[Change]) -> Result<()> {
+        self.await_job(|own| stage != Stage::Live && own.id == feed.id)
+            .await?;
         let mut path = self.feeds.get(&feed.id).and_then(|prepared| prepared.path);
         if (stage, path) == (Stage::Copy, Some(LoadPath::Upserted))
             && !self.copied_keys.admits(feed, changes)
@@ -149,7 +185,7 @@ impl<S: Store> TableSink<S> {
                 return self.db.store.copy(feed, path, changes).await;
             }
             (Stage::Replay, Some(LoadPath::Staged)) => true,
-            (Stage::Replay, Some(LoadPath::InPlace)) => false,
+            (Stage::Replay, Some(LoadPath::InPlace | LoadPath::Merged)) => false,
             (Stage::Live, None | Some(LoadPath::Staged)) => false,
             // The table is new, and the load that fills it brings these changes too.
             (
@@ -158,7 +194,7 @@ impl<S: Store> TableSink<S> {
             ) => {
                 return Ok(());
             }
-            (Stage::Copy | Stage::Replay, _) => {
+            (Stage::Copy | Stage::Replay, _) | (Stage::Live, Some(LoadPath::Merged)) => {
                 return Err(Error::transient("its load is out of step").at(place(feed)));
             }
         };
@@ -253,29 +289,32 @@ impl<S: Store> Sink for TableSink<S> {
     }
 
     async fn prepare(&mut self, feeds: &[Arc<Feed>]) -> Result<Vec<Incarnation>> {
+        self.await_tables(feeds).await?;
         let mut incarnations = Vec::new();
-        for feed in feeds {
-            let target = setup::prepare(&mut self.db.store, &self.context, feed).await?;
+        for run in setup::runs::<S>(feeds) {
+            let targets = setup::prepare(&mut self.db.store, &self.context, run).await?;
             self.end_setup().await?;
-            incarnations.push(self.remember(target)?.registered()?.incarnation.clone());
+            for target in targets {
+                incarnations.push(self.remember(target)?.registered()?.incarnation.clone());
+            }
         }
         Ok(incarnations)
     }
 
     async fn begin_load(&mut self, feeds: &[Arc<Feed>], load: &Load, resume: bool) -> Result<bool> {
-        for feed in feeds {
-            if resume {
-                let target = self.target(feed).await?;
-                if !load::resumes(&mut self.db.store, &target, load).await? {
-                    return Ok(false);
-                }
-                continue;
+        self.await_tables(feeds).await?;
+        if resume {
+            let targets = self.targets(feeds).await?;
+            return load::resumes(&mut self.db.store, &targets, load).await;
+        }
+        self.uncommitted = true;
+        for run in setup::runs::<S>(feeds) {
+            let mut targets = setup::lock(&mut self.db.store, &self.context.pipeline, run).await?;
+            load::begin(&mut self.db.store, &mut targets, load).await?;
+            for target in targets {
+                self.copied_keys.forget(&target.feed.id);
+                self.remember(target)?;
             }
-            self.copied_keys.forget(&feed.id);
-            let mut target = self.lock(feed).await?;
-            load::begin(&mut self.db.store, &mut target, load).await?;
-            self.remember(target)?;
-            self.end_setup().await?;
         }
         Ok(true)
     }
@@ -290,33 +329,60 @@ impl<S: Store> Sink for TableSink<S> {
         self.diagnose(written).await
     }
 
+    async fn run_ahead(&mut self, step: &LoadStep) -> Result<bool> {
+        let feeds = step.feeds();
+        match &self.job {
+            Some(job) if job.feeds == feeds && !job.is_done() => return Ok(false),
+            Some(job) if job.is_done() => {
+                let is_own = job.feeds == feeds;
+                self.await_job(|_| true).await?;
+                if is_own {
+                    return Ok(true);
+                }
+            }
+            _ => {}
+        }
+        let Some(loans) = background::loans(step, &self.targets(&feeds).await?) else {
+            return Ok(true);
+        };
+        // A pooler may have no process for a second connection while this one is in a transaction.
+        if self.job.is_some() || self.uncommitted {
+            return Ok(false);
+        }
+        let other = self.db.store.split(self.fence, &loans).await?;
+        self.job = other.map(|other| Job::start(other, &self.context.pipeline, step));
+        Ok(self.job.is_none())
+    }
+
     async fn end_copy(&mut self, feeds: &[Arc<Feed>], _load: &Load) -> Result<()> {
+        self.await_tables(feeds).await?;
         self.uncommitted = true;
-        for feed in feeds {
-            let mut target = self.lock(feed).await?;
-            load::end_copy(&mut self.db.store, &mut target).await?;
-            self.remember(target)?;
+        for run in setup::runs::<S>(feeds) {
+            for mut target in setup::lock(&mut self.db.store, &self.context.pipeline, run).await? {
+                load::end_copy(&mut self.db.store, &mut target).await?;
+                self.remember(target)?;
+            }
         }
         Ok(())
     }
 
-    async fn finish_load(&mut self, feeds: &[LoadedFeed], _load: &Load) -> Result<()> {
+    async fn finish_load(&mut self, loaded: &[LoadedFeed], _load: &Load) -> Result<()> {
+        let feeds = Vec::from_iter(loaded.iter().map(|loaded| loaded.feed.clone()));
+        self.await_tables(&feeds).await?;
         self.uncommitted = true;
-        for loaded in feeds {
-            let mut target = self.lock(&loaded.feed).await?;
-            load::finish(
-                &mut self.db.store,
-                &mut target,
-                loaded.keep,
-                &loaded.dropped,
-            )
-            .await?;
-            self.remember(target)?;
+        let mut loaded = loaded.iter();
+        for run in setup::runs::<S>(&feeds) {
+            let targets = setup::lock(&mut self.db.store, &self.context.pipeline, run).await?;
+            for (mut target, loaded) in targets.into_iter().zip(&mut loaded) {
+                load::finish(&mut self.db.store, &mut target, loaded).await?;
+                self.remember(target)?;
+            }
         }
         Ok(())
     }
 
     async fn abandon_load(&mut self, feed: &FeedId) -> Result<()> {
+        self.await_job(|own| own.id == *feed).await?;
         if let Some(prepared) = self.feeds.get_mut(feed) {
             prepared.path = None;
         }

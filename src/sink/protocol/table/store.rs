@@ -68,10 +68,24 @@ pub enum Alteration<'a> {
     Key(&'a [String]),
 }
 
+/// A feed's table and staging table, as a second connection is to work on them.
+pub struct Loan {
+    pub feed: FeedId,
+    pub table: String,
+    /// The table's description may change.
+    pub alters: bool,
+}
+
 /// The feeds' tables. A staging table has a feed's columns and each row's vid.
+///
+/// A method for many feeds is never given none. It has a default that takes one after another, which
+/// a database replaces to save round trips.
 #[async_trait]
 pub trait Tables: Send {
     type Details: Dialect;
+
+    /// How many tables one transaction sets up. More than one needs DDL that a rollback undoes.
+    const FEEDS_AT_ONCE: usize = 1;
 
     /// What stands in the way of these feeds, whatever their tables are like.
     async fn check(&mut self, feeds: &[Arc<Feed>]) -> Result<Vec<Error>>;
@@ -82,6 +96,17 @@ pub trait Tables: Send {
     async fn lock(&mut self, feed: &Feed) -> Result<()>;
 
     async fn describe(&mut self, feed: &Feed) -> Result<Option<Table<Self::Details>>>;
+
+    async fn describe_all(
+        &mut self,
+        feeds: &[&Feed],
+    ) -> Result<Vec<Result<Option<Table<Self::Details>>>>> {
+        let mut tables = Vec::new();
+        for feed in feeds {
+            tables.push(self.describe(feed).await);
+        }
+        Ok(tables)
+    }
 
     /// Fails if the feed's table, which does not exist, could not be created.
     async fn may_create(&mut self, feed: &Feed) -> Result<()>;
@@ -94,6 +119,14 @@ pub trait Tables: Send {
 
     async fn has_rows(&mut self, target: &Target<Self::Details>, rows: RowSet<'_>) -> Result<bool>;
 
+    async fn have_any_rows(&mut self, targets: &[&Target<Self::Details>]) -> Result<Vec<bool>> {
+        let mut answers = Vec::new();
+        for target in targets {
+            answers.push(self.has_rows(target, RowSet::All).await?);
+        }
+        Ok(answers)
+    }
+
     /// Whether this part of the table's storage, which has a new file, is known to hold the rows
     /// that it had when it was last watched.
     async fn moved_intact(&mut self, target: &Target<Self::Details>, part: u64) -> Result<bool>;
@@ -103,11 +136,30 @@ pub trait Tables: Send {
 
     async fn create(&mut self, feed: &Feed, overrides: &Overrides) -> Result<()>;
 
+    async fn create_all(&mut self, tables: &[(&Feed, &Overrides)]) -> Result<()> {
+        for (feed, overrides) in tables {
+            self.create(feed, overrides).await?;
+        }
+        Ok(())
+    }
+
     /// Alters the table, and watches it as it then is.
     async fn alter(&mut self, target: &Target<Self::Details>, what: Alteration<'_>) -> Result<()>;
 
     /// Watches the feed's staging table, which with `create` is new, and returns its file.
     async fn open_staging(&mut self, feed: &Feed, create: bool) -> Result<Option<u64>>;
+
+    async fn open_all_staging(
+        &mut self,
+        feeds: &[&Feed],
+        create: bool,
+    ) -> Result<Vec<Option<u64>>> {
+        let mut files = Vec::new();
+        for feed in feeds {
+            files.push(self.open_staging(feed, create).await?);
+        }
+        Ok(files)
+    }
 
     /// Gives it `_gs_gid` as its key, if it has none. Where one repeats, the highest vid stays.
     async fn key_staging(&mut self, feed: &Feed) -> Result<()>;
@@ -146,6 +198,22 @@ pub trait Tables: Send {
     /// Applies the merges and writes that were held back to be applied together, for the sake of
     /// constraints between rows.
     async fn flush(&mut self) -> Result<()>;
+
+    /// A second connection, unless there is none to be had or the tables are too small to need one.
+    /// Its one transaction has found `fence`, is ended by a claim, and commits no checkpoint. It watches
+    /// the tables, and until `rejoin` this one does not watch those that it may alter or drop.
+    async fn split(&mut self, _fence: Fence, _loans: &[Loan]) -> Result<Option<Self>>
+    where
+        Self: Sized,
+    {
+        Ok(None)
+    }
+
+    fn rejoin(&mut self, _other: Self)
+    where
+        Self: Sized,
+    {
+    }
 }
 
 /// Reading a table back, for [`Inspect`](crate::sink::inspect::Inspect).
@@ -186,6 +254,6 @@ pub trait ReadBack: Tables {
 }
 
 /// All that [`TableSink`](super::TableSink) needs.
-pub trait Store: Bookkeeping + ReadBack {}
+pub trait Store: Bookkeeping + ReadBack + 'static {}
 
-impl<S: Bookkeeping + ReadBack> Store for S {}
+impl<S: Bookkeeping + ReadBack + 'static> Store for S {}

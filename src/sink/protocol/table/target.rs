@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::description::{Dialect, Overrides, SqlType, Table, TableColumn};
-use super::registration::{Baseline, Registration};
+use super::registration::{Baseline, LoadPath, Registration};
 use crate::model::{Column, Error, FeedId, GID_COLUMN, Result, Shape, printable};
 use crate::sink::Feed;
 
@@ -32,6 +32,13 @@ pub fn place(feed: &Feed) -> String {
     format!("table `{}`", printable(&feed.target))
 }
 
+pub fn place_of_all(feeds: &[&Feed]) -> String {
+    match feeds {
+        [only] => place(only),
+        _ => "the tables".into(),
+    }
+}
+
 pub fn names(shape: &Shape, indexes: &[usize]) -> Vec<String> {
     let columns = indexes.iter().filter_map(|&n| shape.columns.get(n));
     columns.map(|column| column.name.clone()).collect()
@@ -48,6 +55,20 @@ impl<D: Dialect> Target<D> {
         let lost = || Error::transient("its registration has been removed");
         self.registration()
             .ok_or_else(|| lost().at(place(&self.feed)))
+    }
+
+    pub fn load_path(&self) -> Option<LoadPath> {
+        Some(self.registration()?.load.as_ref()?.path)
+    }
+
+    /// The end of its load must add or retype columns.
+    pub fn needs_columns(&self) -> bool {
+        self.missing().next().is_some() || self.mistyped().next().is_some()
+    }
+
+    /// The end of its load must give it another key.
+    pub fn needs_key(&self) -> bool {
+        self.key().is_none() && !self.shared()
     }
 
     /// A restored table has new ids and files, so an earlier baseline says nothing about it.
