@@ -2,8 +2,8 @@
 //!
 //! A part is named `PARTITION_FIRST_LAST_LEVEL[_MUTATION]`. ClickHouse numbers inserts and mutations
 //! in rising order, and a merged part spans the numbers of those it replaces. So under inserts and
-//! merges alone, a partition's span of numbers only grows, as does the count that its parts cover,
-//! and the highest mutation stays the same.
+//! merges alone, the numbers that a partition's parts span stay spanned, and the highest mutation stays
+//! the same. A merge can also span a part that was dropped, and then no name shows the loss.
 
 use std::collections::BTreeMap;
 
@@ -15,11 +15,10 @@ use crate::sink::protocol::upsert::{Contents, Damage};
 
 /// The names of the fields are stored.
 #[derive(Default, Clone, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Parts {
-    /// The first and last insert of each partition.
-    spans: BTreeMap<String, (u64, u64)>,
-    /// How many numbers its parts span in all.
-    covered: u64,
+    /// For each partition, the first and last number of each unbroken run of its parts, in order.
+    runs: BTreeMap<String, Vec<(u64, u64)>>,
     mutation: u64,
 }
 
@@ -31,16 +30,19 @@ impl Parts {
             format!("SELECT toUInt64({index}) AS n, splitByChar('_', _part) AS part FROM {table} WHERE _part_offset = 0")
         });
         let sql = format!(
-            "SELECT n, part[1] AS id, min(toUInt64(part[2])), max(toUInt64(part[3])), \
-             max(toUInt64OrZero(part[5])), toUInt64(sum(toUInt64(part[3]) - toUInt64(part[2]) + 1)) FROM ({}) GROUP BY n, id SETTINGS apply_deleted_mask = 0",
+            "SELECT n, part[1], toUInt64(part[2]) AS first, toUInt64(part[3]), toUInt64OrZero(part[5]) \
+             FROM ({}) ORDER BY first SETTINGS apply_deleted_mask = 0",
             Vec::from_iter(selects).join(" UNION ALL ")
         );
         let mut all = vec![Self::default(); tables.len()];
-        let rows = server.fetch::<(u64, String, u64, u64, u64, u64)>(TIMEOUT, &sql);
-        for (index, partition, first, last, mutation, covered) in rows.await? {
+        let rows = server.fetch::<(u64, String, u64, u64, u64)>(TIMEOUT, &sql);
+        for (index, partition, first, last, mutation) in rows.await? {
             if let Some(parts) = all.get_mut(index as usize) {
-                parts.spans.insert(partition, (first, last));
-                parts.covered += covered;
+                let runs = parts.runs.entry(partition).or_default();
+                match runs.last_mut().filter(|run| first <= run.1 + 1) {
+                    Some(run) => run.1 = run.1.max(last),
+                    None => runs.push((first, last)),
+                }
                 parts.mutation = parts.mutation.max(mutation);
             }
         }
@@ -50,15 +52,18 @@ impl Parts {
 
 impl Contents for Parts {
     fn is_empty(&self) -> bool {
-        self.spans.is_empty()
+        self.runs.is_empty()
     }
 
     fn damage_since(&self, earlier: &Self) -> Option<Damage> {
-        let (mut all_remain, mut any_remains) = (self.covered >= earlier.covered, false);
-        for (partition, (first, last)) in &earlier.spans {
-            let now = self.spans.get(partition);
-            all_remain &= now.is_some_and(|now| now.0 <= *first && now.1 >= *last);
-            any_remains |= now.is_some_and(|now| now.0 <= *last);
+        let (mut all_remain, mut any_remains) = (true, false);
+        for (partition, runs) in &earlier.runs {
+            let now = self.runs.get(partition).map_or(&[][..], Vec::as_slice);
+            for (first, last) in runs {
+                let next = now.get(now.partition_point(|run| run.1 < *first));
+                all_remain &= next.is_some_and(|run| run.0 <= *first && run.1 >= *last);
+                any_remains |= next.is_some_and(|run| run.0 <= *last);
+            }
         }
         if earlier.is_empty() || all_remain && self.mutation <= earlier.mutation {
             return None;

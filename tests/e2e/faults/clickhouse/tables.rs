@@ -97,6 +97,25 @@ fn lost_and_changed_rows_are_loaded_again() {
 }
 
 #[test]
+fn a_dropped_part_is_noticed_though_later_ones_make_up_the_count() {
+    let s = Setup::new();
+    s.tap.once().succeeds();
+    s.clickhouse.run("SYSTEM STOP MERGES DB.account");
+    for id in ["lost", "kept"] {
+        s.w.subgraph.block(&[set("account", id)]);
+        s.tap.once().succeeds();
+    }
+    let part = s.value("SELECT _part FROM DB.account WHERE id = 'lost'");
+    let part = part.as_str().unwrap();
+    s.clickhouse
+        .run(&format!("ALTER TABLE DB.account DROP PART '{part}'"));
+    s.clickhouse
+        .run("INSERT INTO DB.account (id, is_deleted) VALUES ('theirs', 1)");
+    s.tap.once().succeeds();
+    s.assert_exact();
+}
+
+#[test]
 fn merges_and_harmless_changes_reload_nothing_and_harmful_ones_stop_the_sink() {
     let s = Setup::new();
     s.tap.once().succeeds();
