@@ -13,18 +13,21 @@ use std::ops::{ControlFlow, Range};
 
 use rdkafka::Message;
 use rdkafka::message::OwnedMessage;
+use serde::de::DeserializeOwned;
 
 use super::cluster::Cluster;
 use super::producer::Producer;
 use super::records::{header, headers};
 use super::settings::{Settings, default_transactional_id};
+use super::tags;
 use super::topic::{Content, Topic, at_topic, is_legal};
 use crate::checkpoint::{self, Checkpoint, FeedRecord};
 use crate::model::{Result, digest};
 use crate::sink::ENTITY_PLACEHOLDER;
-use crate::sink::protocol::events::read_back::FirstLoads;
+use crate::sink::protocol::events::read_back::Loads;
 
 const FIRST_LOADS: &str = "graphtap.first_loads";
+const ADOPTING: &str = "graphtap.adopting";
 const PRODUCER: &str = "graphtap.transactional_id";
 const OLD_KEY: &[u8] = b"checkpoint";
 /// How many Kafka destinations a pipeline of release 0.1 is searched for.
@@ -60,7 +63,7 @@ pub fn matches(template: &str, name: &str) -> bool {
 
 #[derive(Default)]
 pub struct Search {
-    pub found: Option<(Checkpoint, FirstLoads)>,
+    pub found: Option<(Checkpoint, Loads)>,
     /// The transactional ids that wrote what was found.
     pub producers: BTreeSet<String>,
     /// Topics of release 0.1 whose checkpoint only this destination needs.
@@ -100,7 +103,7 @@ impl Search {
         let fallback = search
             .fallback
             .take()
-            .map(|checkpoint| (checkpoint, FirstLoads::new()));
+            .map(|checkpoint| (checkpoint, Loads::default()));
         search.found = search.found.or(fallback);
         Ok(search)
     }
@@ -169,13 +172,16 @@ impl Search {
         if key == OLD_KEY && feeds(&checkpoint).all(is_covered) {
             self.old_topics.push(topic_name(producer));
         }
+        let loads = Loads {
+            first: json_header(record, FIRST_LOADS),
+            adopting: json_header(record, ADOPTING),
+        };
         match &mut self.found {
-            Some((newer, _)) => join(newer, checkpoint, is_covered),
-            None => {
-                let loads =
-                    header(record, FIRST_LOADS).and_then(|json| serde_json::from_str(json).ok());
-                self.found = Some((checkpoint, loads.unwrap_or_default()));
+            Some((newer, newer_loads)) => {
+                join(newer, checkpoint, is_covered);
+                newer_loads.adopting.extend(loads.adopting);
             }
+            None => self.found = Some((checkpoint, loads)),
         }
         Ok(())
     }
@@ -186,7 +192,7 @@ impl Search {
         &mut self,
         settings: &Settings,
         producer: &mut Producer,
-        (checkpoint, first_loads): (&Checkpoint, &FirstLoads),
+        (checkpoint, loads): (&Checkpoint, &Loads),
     ) -> Result<()> {
         let topic = topic_name(&default_transactional_id(&settings.context.pipeline, 0));
         for old in self.old_topics.drain(..) {
@@ -194,9 +200,11 @@ impl Search {
         }
         // The comma at the end tells the key of a topic called `checkpoint` from `OLD_KEY`.
         let key = BTreeSet::from_iter(settings.sinks.iter().map(|sink| format!("{},", sink.topic)));
-        let first_loads = serde_json::to_string(first_loads).unwrap_or_default();
+        let first_loads = serde_json::to_string(&loads.first).unwrap_or_default();
+        let adopting = serde_json::to_string(&loads.adopting).unwrap_or_default();
         let headers = headers([
             (FIRST_LOADS, &*first_loads),
+            (ADOPTING, &adopting),
             (PRODUCER, &settings.transactional_id),
         ]);
         let (key, json) = (String::from_iter(key), checkpoint::encode(checkpoint));
@@ -213,19 +221,27 @@ pub fn delete(cluster: &Cluster) -> Result<()> {
         (0..OLD_DESTINATIONS).map(|n| default_transactional_id(&settings.context.pipeline, n));
     let topics = BTreeSet::from_iter(ids.map(|id| topic_name(&id)));
     let own = topic(settings).name;
+    let ending = settings.context.pipeline.rsplit_once('.');
+    let is_numbered = ending.is_some_and(|(_, number)| number.parse::<usize>().is_ok());
     for topic in cluster
         .topic_names()?
         .iter()
         .filter(|name| topics.contains(*name))
     {
         let delete = || {
-            let mut last = BTreeMap::<Vec<u8>, _>::new();
+            let mut last = BTreeMap::<Vec<u8>, OwnedMessage>::new();
             cluster.scan(topic, cluster.written(topic)?, |record| {
                 last.insert(record.key().unwrap_or_default().to_vec(), record.detach());
                 Ok(ControlFlow::Continue(()))
             })?;
             // In release 0.1, the second topic of `dex` had the name that the pipeline `dex.2` uses.
             if *topic != own && last.keys().any(|key| key != OLD_KEY) {
+                return Ok(());
+            }
+            if let Some(old) = last.get(OLD_KEY).and_then(Message::payload)
+                && (*topic != own || is_numbered)
+                && !is_ours(cluster, &checkpoint::decode(old)?)?
+            {
                 return Ok(());
             }
             for (json, ours) in last
@@ -239,6 +255,31 @@ pub fn delete(cluster: &Cluster) -> Result<()> {
         delete().map_err(at_topic(topic))?;
     }
     Ok(())
+}
+
+/// Whether a checkpoint of release 0.1 is about this destination's topics, which no one else writes.
+fn is_ours(cluster: &Cluster, checkpoint: &Checkpoint) -> Result<bool> {
+    let settings = &cluster.settings;
+    let is_named = |topic: &&String| {
+        settings
+            .sinks
+            .iter()
+            .any(|sink| matches(&sink.topic, topic))
+    };
+    let topics = feeds(checkpoint).map(|feed| &feed.target).filter(is_named);
+    for topic in BTreeSet::from_iter(topics) {
+        if cluster.partitions(topic)?.is_none()
+            || tags::read(cluster, topic)?.is_none_or(|tag| tag.is_only_ours(settings))
+        {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
+fn json_header<T: DeserializeOwned + Default>(record: &OwnedMessage, name: &str) -> T {
+    let value = header(record, name).and_then(|json| serde_json::from_str(json).ok());
+    value.unwrap_or_default()
 }
 
 fn unread(cluster: &Cluster, topic: &str, wait: bool) -> Result<Range<i64>> {

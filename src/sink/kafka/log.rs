@@ -15,15 +15,13 @@ use super::errors::{TIMEOUT, classify};
 use super::format::{Format, avro_encoder};
 use super::prepared::{PreparedTopics, Revision};
 use super::producer::Producer;
-use super::records;
 use super::settings::Settings;
 use super::topic::{Topic, at_topic, largest_batch};
+use super::{records, tags};
 use crate::checkpoint::{Checkpoint, Incarnation};
 use crate::model::{Error, Result};
 use crate::sink::Feed;
-use crate::sink::protocol::events::read_back::{
-    FirstLoads, Record, RecordFormat, RecordLog, Visitor,
-};
+use crate::sink::protocol::events::read_back::{Loads, Record, RecordFormat, RecordLog, Visitor};
 
 pub struct KafkaLog {
     /// First, so that it aborts its transaction before anything else is closed.
@@ -115,7 +113,7 @@ impl RecordLog for KafkaLog {
         checkpoints::delete(&self.cluster).map(|()| Some("the checkpoint topic"))
     }
 
-    fn claim(&mut self) -> Result<Option<(Checkpoint, FirstLoads)>> {
+    fn claim(&mut self) -> Result<Option<(Checkpoint, Loads)>> {
         let (cluster, settings) = (&*self.cluster, &self.cluster.settings);
         let topic = checkpoints::topic(settings);
         topic
@@ -148,6 +146,16 @@ impl RecordLog for KafkaLog {
             .iter()
             .for_each(|(checkpoint, _)| self.topics.remember(checkpoint));
         Ok(found)
+    }
+
+    fn is_claimed(&self, feed: &Feed) -> Result<bool> {
+        let (cluster, topic) = (&*self.cluster, &feed.target);
+        let tag = || match cluster.partitions(topic)? {
+            Some(_) => tags::read(cluster, topic),
+            None => Ok(None),
+        };
+        let tag = tag().map_err(at_topic(topic))?;
+        Ok(tag.is_some_and(|tag| tag.claims.bars(&cluster.settings, feed)))
     }
 
     fn prepare(&mut self, feed: &Feed) -> Result<Incarnation> {
@@ -189,7 +197,7 @@ impl RecordLog for KafkaLog {
         producer.send(topic, record.partition, record.key, record.value, headers)
     }
 
-    fn commit(&mut self, checkpoint: Option<(&Checkpoint, &FirstLoads)>) -> Result<()> {
+    fn commit(&mut self, checkpoint: Option<(&Checkpoint, &Loads)>) -> Result<()> {
         self.cluster.errors.check()?;
         let producer = claimed(&mut self.producer)?;
         if let Some(checkpoint) = checkpoint {

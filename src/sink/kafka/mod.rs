@@ -3,6 +3,7 @@
 
 mod avro;
 mod checkpoints;
+mod claims;
 mod cluster;
 mod errors;
 mod format;

@@ -8,13 +8,13 @@ use std::time::{Duration, Instant};
 
 use super::cluster::Cluster;
 use super::format::{partition_of, row_in_json};
-use super::tags::{self, Tag};
+use super::tags::{self, Lock, Tag};
 use super::topic::{Topic, TopicState, at_topic};
 use super::{checkpoints, records};
 use crate::checkpoint::{Checkpoint, Incarnation};
-use crate::model::{CHAIN_COLUMN, Column, Error, Result, Scalar};
+use crate::model::{CHAIN_COLUMN, Column, Error, FeedId, Result, Scalar};
 use crate::sink::Feed;
-use crate::sink::protocol::events::read_back::text_in;
+use crate::sink::protocol::events::read_back::{sharing, text_in};
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(2);
 /// The broker forgets a tag that is not committed again, by default after a week.
@@ -47,6 +47,8 @@ pub struct PreparedTopics {
     /// What the checkpoint said of each topic when it was claimed.
     stored: BTreeMap<String, Incarnation>,
     prepared: BTreeMap<String, (Topic, Tag)>,
+    /// The feeds that have been prepared, on this connection or before.
+    feeds: BTreeSet<FeedId>,
     /// Runs beside the commits, so as not to delay them.
     checking: Option<JoinHandle<Result<()>>>,
     checked: Instant,
@@ -59,6 +61,7 @@ impl PreparedTopics {
             cluster: cluster.clone(),
             stored: BTreeMap::new(),
             prepared: BTreeMap::new(),
+            feeds: BTreeSet::new(),
             checking: None,
             checked: Instant::now(),
             renewed: Instant::now(),
@@ -66,9 +69,10 @@ impl PreparedTopics {
     }
 
     pub fn remember(&mut self, checkpoint: &Checkpoint) {
-        let feeds = checkpoint.prepared_feeds();
-        self.stored
-            .extend(feeds.map(|feed| (feed.target.clone(), feed.incarnation.clone())));
+        for feed in checkpoint.prepared_feeds() {
+            (self.stored).insert(feed.target.clone(), feed.incarnation.clone());
+            self.feeds.insert(feed.id.clone());
+        }
     }
 
     /// Keys stay with the count that a topic was prepared with, until a reload moves them.
@@ -84,16 +88,26 @@ impl PreparedTopics {
         let (cluster, topic) = (&*self.cluster, Topic::of(feed.options.get()?));
         let (name, created) = (&feed.target, topic.ensure(cluster, false)?);
         let state = inspect(cluster, &topic, batch_size)?;
-        let tag = self.next_tag(feed, created, &state)?;
+        let (claims, is_new) = (sharing::is_at_risk(feed), !self.feeds.contains(&feed.id));
+        let lock = (claims && is_new).then(|| Lock::take(cluster, name));
+        let lock = lock.transpose()?;
+        let mut tag = self.next_tag(feed, created, &state)?;
+        if claims {
+            tag.claims.add(&cluster.settings, feed, is_new)?;
+        }
         // Feeds that are already prepared would go on under the old tag.
         if self
             .prepared
             .get(name)
-            .is_some_and(|(_, known)| *known != tag)
+            .is_some_and(|(_, known)| !tag.continues(known))
         {
             return Err(Error::transient(REPLACED));
         }
-        tags::write(cluster, name, &tag)?;
+        match lock {
+            Some(lock) => lock.write(cluster, name, &tag)?,
+            None => tags::write(cluster, name, &tag)?,
+        }
+        self.feeds.insert(feed.id.clone());
 
         // A topic with a new token may still have rows, such as history that the source has pruned.
         let is_new = |old: &Incarnation| Revision::of(old).token != tag.token;
@@ -114,13 +128,16 @@ impl PreparedTopics {
     /// The tag that the topic should have from now on.
     fn next_tag(&self, feed: &Feed, created: bool, state: &TopicState) -> Result<Tag> {
         let (cluster, topic) = (&self.cluster, &feed.target);
-        let Some(tag) = tags::read(cluster, topic)?.filter(|_| !created) else {
+        let found = tags::read(cluster, topic)?;
+        let Some(tag) = found.clone().filter(|_| !created) else {
             // If a shared topic's tag has expired, the other pipeline's records are still there.
             let (old, mut tag) = (self.stored.get(topic), Tag::new(&cluster.settings, state));
             let was_shared = old.is_some_and(|old| Revision::of(old).widened) && !feed.shared;
             if was_shared && !cluster.written(topic)?.is_empty() {
                 tag.owner = None;
             }
+            // A pipeline that did not create the topic may still have been the first to claim it.
+            tag.claims = found.map(|found| found.claims).unwrap_or_default();
             return Ok(tag);
         };
         let mut change = tag.change(state);
@@ -153,9 +170,9 @@ impl PreparedTopics {
             let own = checkpoints::topic(&cluster.settings);
             own.inspect(&cluster).map_err(at_topic(&own.name))?;
             prepared.iter().try_for_each(|(name, (topic, tag))| {
-                check(&cluster, topic, tag, batch_size).map_err(at_topic(name))?;
+                let now = check(&cluster, topic, tag, batch_size).map_err(at_topic(name))?;
                 if renew {
-                    tags::write(&cluster, name, tag)
+                    tags::write(&cluster, name, &now)
                 } else {
                     Ok(())
                 }
@@ -170,12 +187,13 @@ impl PreparedTopics {
 const REPLACED: &str =
     "it has been deleted or changed, or another pipeline has begun to write to it";
 
-fn check(cluster: &Cluster, topic: &Topic, tag: &Tag, batch_size: usize) -> Result<()> {
+/// Returns the topic's tag as it is now.
+fn check(cluster: &Cluster, topic: &Topic, tag: &Tag, batch_size: usize) -> Result<Tag> {
     cluster.errors.check()?;
     let change = tag.change(&inspect(cluster, topic, batch_size)?);
-    let is_replaced = tags::read(cluster, &topic.name)?.as_ref() != Some(tag);
-    let change = is_replaced.then_some(REPLACED).or(change);
-    change.map_or(Ok(()), |change| Err(Error::transient(change)))
+    let now = tags::read(cluster, &topic.name)?.filter(|now| now.continues(tag));
+    let now = now.ok_or_else(|| Error::transient(REPLACED))?;
+    change.map_or(Ok(now), |change| Err(Error::transient(change)))
 }
 
 fn inspect(cluster: &Cluster, topic: &Topic, batch_size: usize) -> Result<TopicState> {

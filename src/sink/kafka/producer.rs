@@ -6,10 +6,11 @@ use std::sync::{Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use rdkafka::config::RDKafkaLogLevel;
+use rdkafka::consumer::ConsumerGroupMetadata;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::message::{DeliveryResult, OwnedHeaders};
 use rdkafka::producer::{BaseRecord, Producer as _, ProducerContext, ThreadedProducer};
-use rdkafka::{ClientContext, Message};
+use rdkafka::{ClientContext, Message, TopicPartitionList};
 
 use super::errors::{BackgroundErrors, POLL, TIMEOUT, classify, classify_code, lock};
 use super::settings::Settings;
@@ -91,12 +92,7 @@ impl Producer {
         value: Option<&[u8]>,
         headers: OwnedHeaders,
     ) -> Result<()> {
-        if !self.open {
-            self.inner
-                .begin_transaction()
-                .map_err(|error| self.first_cause(classify(error)))?;
-            self.open = true;
-        }
+        self.begin()?;
         let in_flight = &self.inner.context().in_flight;
         if in_flight.load(Ordering::Acquire) > IN_FLIGHT {
             self.drain_to(IN_FLIGHT / 2)?;
@@ -124,6 +120,28 @@ impl Producer {
             }
             record = unsent;
         }
+    }
+
+    /// The same for a group's offsets.
+    pub fn send_offsets(
+        &mut self,
+        offsets: &TopicPartitionList,
+        group: &ConsumerGroupMetadata,
+    ) -> Result<()> {
+        self.begin()?;
+        let send = || (self.inner).send_offsets_to_transaction(offsets, group, TIMEOUT);
+        self.resume("the group's coordinator does not answer", send)
+            .map_err(|error| self.first_cause(error))
+    }
+
+    fn begin(&mut self) -> Result<()> {
+        if !self.open {
+            self.inner
+                .begin_transaction()
+                .map_err(|error| self.first_cause(classify(error)))?;
+            self.open = true;
+        }
+        Ok(())
     }
 
     pub fn commit(&mut self) -> Result<()> {

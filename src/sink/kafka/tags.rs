@@ -4,19 +4,22 @@
 //! along with it, and an offset can carry text. So graphtap commits one such tag on each topic, in a
 //! group that consumes nothing. A lost tag only costs a reload, which then finds no differences. Two
 //! pipelines that tag a topic at once may overwrite each other; the one that lost sees that at its
-//! next check, and tags the topic as shared.
+//! next check, and tags the topic as shared. That would be too late for a new claim, which is
+//! therefore written under a [`Lock`].
 
 use std::time::SystemTime;
 
 use rdkafka::consumer::{CommitMode, Consumer};
 use rdkafka::{Offset, TopicPartitionList};
 
+use super::claims::Claims;
 use super::cluster::Cluster;
-use super::errors::classify;
+use super::errors::{BackgroundErrors, classify};
+use super::producer::Producer;
 use super::settings::Settings;
 use super::topic::TopicState;
 use crate::checkpoint::FORMAT;
-use crate::model::{Result, digest};
+use crate::model::{Error, Result, digest};
 
 /// So far ahead that no monitor reports the group as lagging.
 const OFFSET: Offset = Offset::Offset(1 << 53);
@@ -31,6 +34,7 @@ pub struct Tag {
     /// `None` in a tag of release 0.1.
     pub partitions: Option<i32>,
     deleted: i64,
+    pub claims: Claims,
 }
 
 impl Tag {
@@ -41,6 +45,7 @@ impl Tag {
             owner: Some(owner),
             partitions: Some(state.partitions),
             deleted: state.deleted.unwrap_or(0),
+            claims: Claims::default(),
         }
     }
 
@@ -50,6 +55,17 @@ impl Tag {
         names
             .iter()
             .any(|name| self.owner == Some(digest([name], 12)))
+    }
+
+    /// Whether it is that tag, with at most some more claims.
+    pub fn continues(&self, earlier: &Self) -> bool {
+        let claims = self.claims.clone();
+        self.claims.includes(&earlier.claims)
+            && *self
+                == Self {
+                    claims,
+                    ..earlier.clone()
+                }
     }
 
     /// What has happened to the topic since it was tagged, if that calls for a reload.
@@ -71,6 +87,7 @@ impl Tag {
             token: if reload { new.token } else { self.token },
             partitions: new.partitions,
             deleted: self.deleted.max(new.deleted),
+            claims: self.claims,
         }
     }
 
@@ -84,6 +101,7 @@ impl Tag {
                 .next()
                 .and_then(|count| count.parse().ok())
                 .unwrap_or(0),
+            claims: Claims::parse(words),
         })
     }
 }
@@ -103,11 +121,38 @@ pub fn read(cluster: &Cluster, topic: &str) -> Result<Option<Tag>> {
 }
 
 pub fn write(cluster: &Cluster, topic: &str, tag: &Tag) -> Result<()> {
+    let offsets = offsets(topic, tag)?;
+    cluster.request(|_| cluster.consumer.commit(&offsets, CommitMode::Sync))
+}
+
+/// Taken before a tag is read, it writes one only if no one has taken it since. It is a transactional
+/// id of the topic's own, whose earlier holder the broker fences.
+pub struct Lock(Producer);
+
+impl Lock {
+    pub fn take(cluster: &Cluster, topic: &str) -> Result<Self> {
+        let mut settings = cluster.settings.clone();
+        settings.transactional_id = format!("graphtap.topics.{}", digest([topic], 12));
+        Producer::fenced(&settings, &BackgroundErrors::default(), usize::MAX).map(Self)
+    }
+
+    pub fn write(mut self, cluster: &Cluster, topic: &str, tag: &Tag) -> Result<()> {
+        let group = cluster.consumer.group_metadata();
+        let group = group.ok_or_else(|| Error::transient("the consumer has no group"))?;
+        self.0.send_offsets(&offsets(topic, tag)?, &group)?;
+        self.0.commit()
+    }
+}
+
+fn offsets(topic: &str, tag: &Tag) -> Result<TopicPartitionList> {
     let (owner, partitions) = (tag.owner.as_deref(), tag.partitions.unwrap_or(0));
     let (token, owner, deleted) = (&tag.token, owner.unwrap_or(SHARED), tag.deleted);
     let mut offsets = TopicPartitionList::new();
     let mut offset = offsets.add_partition(topic, 0);
     offset.set_offset(OFFSET).map_err(classify)?;
-    offset.set_metadata(format!("{FORMAT} {token} {owner} {partitions} {deleted}"));
-    cluster.request(|_| cluster.consumer.commit(&offsets, CommitMode::Sync))
+    let claims = &tag.claims;
+    offset.set_metadata(format!(
+        "{FORMAT} {token} {owner} {partitions} {deleted}{claims}"
+    ));
+    Ok(offsets)
 }

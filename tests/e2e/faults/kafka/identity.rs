@@ -82,3 +82,36 @@ fn a_pipeline_of_the_same_name_on_another_source_is_refused_and_fences_no_one() 
     assert!(!first.stderr().contains("taken over"));
     assert_eq!(a.records().len(), 2);
 }
+
+#[test]
+fn delete_tells_its_second_checkpoint_topic_of_release_0_1_from_a_numbered_pipelines() {
+    let (a, kafka) = (Accounts::new(""), Kafka::shared());
+    a.w.subgraph.block(&[account("a", 1)]);
+    let name = format!("{}.2", a.topic);
+    let numbered = a.w.tap(&pipeline(&name, "account", &["demo"], ""));
+    let numbered = numbered.secret("KAFKA", &kafka.secret());
+    let clean = |tap: &Tap| {
+        _ = tap
+            .on_file(&["delete", "--yes", "--clean-sinks"])
+            .succeeds()
+    };
+    let [(_, ours), (topic, theirs)] =
+        [(&a.tap, &a.topic), (&numbered, &name)].map(|(tap, name)| {
+            tap.once().succeeds();
+            let topic = checkpoint_topics(name).remove(0);
+            let checkpoint = kafka.fold(&topic).into_values().next().unwrap();
+            clean(tap);
+            eventually("its topic is gone", || !kafka.has_topic(&topic));
+            (topic, checkpoint)
+        });
+
+    // That release gave both the same name, and one key.
+    for (checkpoint, owner, other) in [(theirs, &numbered, &a.tap), (ours, &a.tap, &numbered)] {
+        create_topic(&topic, &[("cleanup.policy", "compact")]);
+        produce(&topic, &format!("checkpoint={checkpoint}\n"), &[]);
+        clean(other);
+        assert_eq!(kafka.records(&topic).len(), 1);
+        clean(owner);
+        eventually("the topic is gone", || !kafka.has_topic(&topic));
+    }
+}

@@ -68,3 +68,50 @@ fn pipelines_may_not_share_a_topic_under_keys_that_could_collide() {
     a.tap.once().succeeds();
     assert_eq!(balances(&Kafka::shared().fold(&a.topic)), ["a 1", "a 2"]);
 }
+
+#[test]
+fn of_two_pipelines_that_could_collide_only_one_gets_an_empty_topic() {
+    let a = Accounts::new("");
+    a.w.subgraph.block(&[]);
+    let sql = "select id, balance, 'x' as kind from rows";
+    let yaml = transformed(&a.topic, "demo", sql, "id, kind");
+    let taps = ["first", "second"].map(|name| {
+        let yaml = yaml.replacen("name: ", &format!("name: {name}-"), 1);
+        a.w.tap(&yaml).secret("KAFKA", &Kafka::shared().secret())
+    });
+    let runs = (taps.each_ref()).map(|tap| tap.spawn(&["run", "--once", "pipeline.yaml"]));
+    let ends = runs.map(Running::wait);
+    let loser = usize::from(ends[0].code == Some(0));
+    ends[1 - loser].succeeds();
+    ends[loser].fails(1, &["another pipeline", "_gs_gid"]);
+    taps[loser].validate().fails(1, &["another pipeline"]);
+
+    a.w.subgraph.block(&[account("a", 1)]);
+    taps[loser].clone().arg("--adopt").once().succeeds();
+    assert!(a.is_exact());
+}
+
+#[test]
+fn an_interrupted_adoption_goes_on_without_the_flag() {
+    let a = Accounts::new("");
+    let large = String::from_iter((0..4000).map(|_| fastrand::alphanumeric()));
+    a.w.subgraph
+        .block(&[account("a", 1), account("b", 2).with("name", large)]);
+    let compact = ("cleanup.policy", "compact");
+    create_topic(&a.topic, &[compact, ("max.message.bytes", "2000")]);
+    produce(&a.topic, "a={}\nvanished={}\n", &[]);
+    a.tap
+        .clone()
+        .arg("--adopt")
+        .once()
+        .fails(1, &["max.message.bytes"]);
+
+    configure(&a.topic, &[compact, ("max.message.bytes", "1000000")]);
+    a.tap.once().succeeds();
+    assert!(a.is_exact());
+
+    // Once it has ended, another program's records are left alone again.
+    produce(&a.topic, "theirs={}\n", &[]);
+    a.tap.on_file(&["reload"]).succeeds();
+    assert!(Kafka::shared().fold(&a.topic).contains_key("theirs"));
+}

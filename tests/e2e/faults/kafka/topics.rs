@@ -1,5 +1,6 @@
 //! What is done to a topic, before the pipeline starts and while it runs.
 
+use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer};
 use rdkafka::{Offset, TopicPartitionList};
 
 use super::*;
@@ -25,6 +26,40 @@ fn grow(topic: &str, count: usize) {
     let more = NewPartitions::new(topic, count);
     let grown = admin(async |admin, options| admin.create_partitions([&more], options).await);
     grown.unwrap().remove(0).unwrap();
+}
+
+#[test]
+fn a_topic_of_release_0_1_is_reloaded_only_if_its_partitions_grew() {
+    let a = Accounts::new("topic_partitions: 2");
+    let ids = (0..40).map(|n| account(&format!("k{n}"), 1));
+    a.w.subgraph.block(&Vec::from_iter(ids));
+    a.tap.once().succeeds();
+    let consumer: BaseConsumer = client()
+        .set("group.id", "graphtap.topics")
+        .create()
+        .unwrap();
+    // That release's tag ended before the number of partitions.
+    let as_released = || {
+        let mut first = TopicPartitionList::new();
+        first.add_partition(&a.topic, 0);
+        let found = consumer.committed_offsets(first.clone(), PATIENCE).unwrap();
+        let tag = found.find_partition(&a.topic, 0).unwrap();
+        let mut old = first.find_partition(&a.topic, 0).unwrap();
+        old.set_offset(tag.offset()).unwrap();
+        old.set_metadata(Vec::from_iter(tag.metadata().split(' ').take(3)).join(" "));
+        consumer.commit(&first, CommitMode::Sync).unwrap();
+    };
+    as_released();
+    assert!(!a.tap.once().succeeds().stderr.contains("loading"));
+
+    as_released();
+    grow(&a.topic, 5);
+    eventually("the broker shows them", || {
+        Kafka::shared().topics()[&a.topic]["partitions"][4].is_object()
+    });
+    a.tap.once().succeeds().logs(&["has gained partitions"]);
+    assert_eq!(after_compaction(&a), live_balances(&[&a.w.subgraph]));
+    a.tap.on_file(&["verify"]).succeeds();
 }
 
 #[test]

@@ -10,10 +10,10 @@ mod diff;
 mod encoder;
 mod publisher;
 mod record_log;
-mod sharing;
+pub mod sharing;
 mod summaries;
 mod thread;
 
 pub use encoder::text_in;
-pub use record_log::{FirstLoads, Headers, NO_ROW, Record, RecordFormat, RecordLog, Visitor};
+pub use record_log::{Headers, Loads, NO_ROW, Record, RecordFormat, RecordLog, Visitor};
 pub use thread::{CAPABILITIES, over_records};

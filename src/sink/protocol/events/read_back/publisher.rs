@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::diff::Reload;
 use super::encoder::{Buffers, Encoder};
-use super::record_log::{FirstLoads, RecordLog};
+use super::record_log::{Loads, RecordLog};
 use super::{sharing, summaries};
 use crate::checkpoint::{Checkpoint, Incarnation};
 use crate::model::{Change, Error, FeedId, Result};
@@ -24,7 +24,7 @@ pub struct Publisher {
     incarnations: BTreeMap<FeedId, Incarnation>,
     encoders: BTreeMap<FeedId, Rc<Encoder>>,
     buffers: Buffers,
-    first_loads: FirstLoads,
+    loads: Loads,
     reloads: BTreeMap<FeedId, Reload>,
     staged_bytes: usize,
     /// The epoch of the stored checkpoint, while nothing but positions has changed since.
@@ -40,7 +40,7 @@ impl Publisher {
             incarnations: BTreeMap::new(),
             encoders: BTreeMap::new(),
             buffers: Buffers::default(),
-            first_loads: FirstLoads::new(),
+            loads: Loads::default(),
             reloads: BTreeMap::new(),
             staged_bytes: 0,
             unchanged_epoch: None,
@@ -56,8 +56,8 @@ impl Publisher {
     }
 
     pub fn claim(&mut self) -> Result<Option<Checkpoint>> {
-        let (checkpoint, first_loads) = self.log.claim()?.unzip();
-        self.first_loads = first_loads.unwrap_or_default();
+        let (checkpoint, loads) = self.log.claim()?.unzip();
+        self.loads = loads.unwrap_or_default();
         let serving = checkpoint
             .iter()
             .flat_map(|stored| &stored.streams)
@@ -71,7 +71,7 @@ impl Publisher {
     }
 
     fn adopts(&self, feed: &Feed) -> bool {
-        self.adopt && !self.loaded.contains(&feed.id)
+        self.adopt && !self.loaded.contains(&feed.id) || self.loads.adopting.contains(&feed.id)
     }
 
     pub fn prepare(&mut self, feed: &Feed) -> Result<Incarnation> {
@@ -109,12 +109,15 @@ impl Publisher {
 
     pub fn begin_load(&mut self, feed: &Feed, load: &Load, resume: bool) -> Result<bool> {
         if resume {
-            return Ok(self.first_loads.get(&feed.id) == Some(&load.epoch));
+            return Ok(self.loads.first.get(&feed.id) == Some(&load.epoch));
         }
         self.end_load(&feed.id);
+        if self.adopts(feed) {
+            self.loads.adopting.insert(feed.id.clone());
+        }
         match Reload::begin(&*self.log, &feed.id, &feed.target, self.adopts(feed))? {
             Some(reload) => _ = self.reloads.insert(feed.id.clone(), reload),
-            None => _ = self.first_loads.insert(feed.id.clone(), load.epoch),
+            None => _ = self.loads.first.insert(feed.id.clone(), load.epoch),
         }
         Ok(true)
     }
@@ -151,13 +154,14 @@ impl Publisher {
         // A load must not count as done in a target that changed under it.
         self.log.prepare(feed)?;
         self.loaded.insert(feed.id.clone());
+        self.loads.adopting.remove(&feed.id);
         let reload = self.end_load(&feed.id);
         reload.map_or(Ok(()), |reload| self.finish(reload, feed, load, keep))
     }
 
     pub fn end_load(&mut self, feed: &FeedId) -> Option<Reload> {
         self.unchanged_epoch = None;
-        self.first_loads.remove(feed);
+        self.loads.first.remove(feed);
         self.reloads.remove(feed)
     }
 
@@ -186,7 +190,9 @@ impl Publisher {
         if flush == Flush::Quick && only_moves {
             return Ok(false);
         }
-        self.log.commit(Some((checkpoint, &self.first_loads)))?;
+        let planned = checkpoint.streams.iter().flat_map(|stream| &stream.feeds);
+        (self.loads.adopting).retain(|id| planned.clone().any(|feed| feed.id == *id));
+        self.log.commit(Some((checkpoint, &self.loads)))?;
         self.unchanged_epoch = Some(checkpoint.epoch);
         Ok(true)
     }

@@ -1,6 +1,6 @@
 //! What the protocol needs of a log that can be read back.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
@@ -8,9 +8,14 @@ use crate::checkpoint::{Checkpoint, Incarnation};
 use crate::model::{Block, Change, Error, FeedId, Op, Result, Row};
 use crate::sink::Feed;
 
-/// The loads, by epoch, that had nothing to be compared with. They publish as they go, so they can
-/// resume. The log stores this with each checkpoint.
-pub type FirstLoads = BTreeMap<FeedId, u32>;
+/// What the log stores of unfinished loads, with each checkpoint.
+#[derive(Default)]
+pub struct Loads {
+    /// By epoch, those that had nothing to be compared with. They publish as they go, so they can resume.
+    pub first: BTreeMap<FeedId, u32>,
+    /// Those that began under `--adopt`. They go on so, since the log may be half taken over.
+    pub adopting: BTreeSet<FeedId>,
+}
 
 /// Stands for the flat row in a value that holds none.
 pub const NO_ROW: &[u8] = br#"{"_gs_gid":null}"#;
@@ -23,7 +28,11 @@ pub trait RecordLog {
 
     fn checkpoint(&self) -> Result<Option<Checkpoint>>;
 
-    fn claim(&mut self) -> Result<Option<(Checkpoint, FirstLoads)>>;
+    fn claim(&mut self) -> Result<Option<(Checkpoint, Loads)>>;
+
+    /// Whether another pipeline has said that it writes keys which this feed could, rows or no rows.
+    /// [`prepare`](Self::prepare) says so for a feed, and of two that would collide it fails for one.
+    fn is_claimed(&self, feed: &Feed) -> Result<bool>;
 
     /// Fails if the target has changed since this connection first prepared it.
     fn prepare(&mut self, feed: &Feed) -> Result<Incarnation>;
@@ -39,7 +48,7 @@ pub trait RecordLog {
     fn append(&mut self, target: &str, record: &Record<'_>) -> Result<()>;
 
     /// Commits the transaction, if one is open or there is a checkpoint to add to it.
-    fn commit(&mut self, checkpoint: Option<(&Checkpoint, &FirstLoads)>) -> Result<()>;
+    fn commit(&mut self, checkpoint: Option<(&Checkpoint, &Loads)>) -> Result<()>;
 
     fn probe(&mut self) -> Result<()>;
 

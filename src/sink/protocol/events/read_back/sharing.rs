@@ -10,25 +10,37 @@ use crate::checkpoint::Incarnation;
 use crate::model::{CHAIN_COLUMN, Error, Result};
 use crate::sink::Feed;
 
-pub fn check(log: &dyn RecordLog, feeds: &[Arc<Feed>]) -> Result<()> {
-    let lacks_gid = |feed: &&Arc<Feed>| !feed.shape.key_when(true).contains(&feed.shape.gid());
-    let at_risk = Vec::from_iter(feeds.iter().filter(lacks_gid));
+/// Whether another pipeline could write the feed's keys.
+pub fn is_at_risk(feed: &Feed) -> bool {
+    !feed.shape.key_when(true).contains(&feed.shape.gid())
+}
+
+pub fn has_chain_in_key(feed: &Feed) -> bool {
+    let chain = feed.shape.position(CHAIN_COLUMN);
+    chain.is_some_and(|chain| feed.shape.key.contains(&chain))
+}
+
+pub fn refusal(feed: &Feed) -> Error {
+    let cause = format!(
+        "another pipeline writes to `{}`, and could write the same keys",
+        feed.target
+    );
+    Error::definite(cause).remedy(
+        "add `_gs_gid` to the `primary_key`, or write somewhere else; if that pipeline is gone, run once with --adopt",
+    )
+}
+
+pub(super) fn check(log: &dyn RecordLog, feeds: &[Arc<Feed>]) -> Result<()> {
+    let at_risk = Vec::from_iter(feeds.iter().filter(|feed| is_at_risk(feed)));
     if at_risk.is_empty() {
         return Ok(());
     }
     let checkpoint = log.checkpoint()?.unwrap_or_default();
     for feed in at_risk {
-        let is_new = checkpoint
-            .prepared_feeds()
-            .all(|known| known.target != feed.target);
-        if is_new && could_collide(log, feed, feeds)? {
-            let cause = format!(
-                "another pipeline writes to `{}`, and could write the same keys",
-                feed.target
-            );
-            return Err(Error::definite(cause).remedy(
-                "add `_gs_gid` to the `primary_key`, or write somewhere else; if that pipeline is gone, run once with --adopt",
-            ));
+        let is_new = (checkpoint.prepared_feeds()).all(|known| known.id != feed.id);
+        let joins = (checkpoint.prepared_feeds()).all(|known| known.target != feed.target);
+        if is_new && log.is_claimed(feed)? || joins && could_collide(log, feed, feeds)? {
+            return Err(refusal(feed));
         }
     }
     Ok(())
@@ -38,11 +50,7 @@ fn could_collide(log: &dyn RecordLog, feed: &Feed, ours: &[Arc<Feed>]) -> Result
     let Some(format) = log.format(feed, &Incarnation::default())? else {
         return Ok(false);
     };
-    let chain = feed.shape.position(CHAIN_COLUMN);
-    let (by_chain, mut collides) = (
-        chain.is_some_and(|chain| feed.shape.key.contains(&chain)),
-        false,
-    );
+    let (by_chain, mut collides) = (has_chain_in_key(feed), false);
     log.scan(&feed.target, &mut |record| {
         // This pipeline has lost its checkpoint, and is not new here.
         if ours.iter().any(|feed| record.feed() == Some(&feed.id.0)) {
