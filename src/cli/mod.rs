@@ -143,6 +143,21 @@ impl Access {
         Pipeline::new(read_plan(file)?, self.shards()?, self.secrets(), options).map(Arc::new)
     }
 
+    /// The same pipeline, which a repair may run without undoing what its last `run` was told.
+    async fn as_last_run(&self, pipeline: Arc<Pipeline>) -> Result<Arc<Pipeline>> {
+        let options = Options {
+            unbounded_wal: pipeline.last_report().await?.unbounded_wal,
+            ..pipeline.options.clone()
+        };
+        Pipeline::new(
+            pipeline.plan.clone(),
+            self.shards()?,
+            self.secrets(),
+            options,
+        )
+        .map(Arc::new)
+    }
+
     fn secrets(&self) -> Secrets {
         Secrets {
             folder: self.secrets_dir.clone(),

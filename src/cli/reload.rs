@@ -18,6 +18,7 @@ pub struct Args {
 
 pub async fn reload(args: Args, access: &Access) -> Result<()> {
     let pipeline = access.pipeline_for_repairs(&args.file, None)?;
+    let pipeline = access.as_last_run(pipeline).await?;
     let (reloader, targets) = (Reloader(&pipeline), Targets(args.targets));
     let pipelines = std::slice::from_ref(&pipeline);
     let feeds = progress::show_while(pipelines, reloader.reload(&targets)).await?;

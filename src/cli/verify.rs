@@ -31,8 +31,12 @@ pub struct Verify {
 
 impl Verify {
     pub(super) async fn execute(self, access: &Access) -> Result<()> {
+        let mut pipeline = access.pipeline_for_repairs(&self.file, self.chunk_rows)?;
+        if self.repair {
+            pipeline = access.as_last_run(pipeline).await?;
+        }
         let verifier = Verifier {
-            pipeline: access.pipeline_for_repairs(&self.file, self.chunk_rows)?,
+            pipeline,
             patience: self.patience,
             targets: Targets(self.targets.clone()),
         };

@@ -31,11 +31,11 @@ pub fn wildcard_tables<'a>(
     let own = source.subgraphs.iter();
     let own = Vec::from_iter(own.filter_map(|subgraph| deployments.get(subgraph.label())));
     let place = || format!("source `{}`", source.name);
-    // It is enough that one of the subgraphs has it.
-    for name in names {
-        let found = own.iter().map(|deployment| find_table(deployment, name));
-        let found = found.reduce(Result::or).transpose();
-        found.map_err(|error| error.at(place()))?;
+    // A new version may drop what `exclude` names, so the preflight judges those names.
+    if matches!(source.entities, Entities::Listed(_)) {
+        for name in names {
+            has_entity(source, deployments, name)?;
+        }
     }
     let tables = own.iter().flat_map(|deployment| &deployment.tables);
     let chosen = tables.filter(|table| is_chosen(&source.entities, table));
@@ -45,6 +45,16 @@ pub fn wildcard_tables<'a>(
         return Err(error.remedy("exclude fewer").at(place()));
     }
     Ok(chosen)
+}
+
+/// Fails unless one of the source's subgraphs has it. False if none of them is resolved.
+pub fn has_entity(source: &SourcePlan, deployments: &Deployments, name: &str) -> Result<bool> {
+    let own = source.subgraphs.iter();
+    let own = own.filter_map(|subgraph| deployments.get(subgraph.label()));
+    let found = own.map(|deployment| find_table(deployment, name));
+    let found = found.reduce(Result::or).transpose();
+    let found = found.map_err(|error| error.at(format!("source `{}`", source.name)))?;
+    Ok(found.is_some())
 }
 
 fn is_chosen(entities: &Entities, table: &Table) -> bool {

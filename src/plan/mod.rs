@@ -11,4 +11,4 @@ pub use bind::{Binding, bind};
 pub use bound_plan::{BoundPlan, StreamPlan};
 pub use feed_mapping::{Before, Builders, FeedMapping, RowChange, describe_id, key_digest};
 pub use feed_rows::FeedRows;
-pub use inputs::Deployments;
+pub use inputs::{Deployments, has_entity};

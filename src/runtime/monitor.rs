@@ -24,6 +24,8 @@ pub struct Report {
     pub retained_wal: BTreeMap<String, u64>,
     /// When the rates were last measured.
     pub unix_millis: i64,
+    /// It was run with `--unbounded-wal`, so a repair that runs it must not bound the WAL.
+    pub unbounded_wal: bool,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]

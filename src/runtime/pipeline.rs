@@ -8,7 +8,7 @@ use crate::checkpoint::{Checkpoint, StreamRecord};
 use crate::config::Secrets;
 use crate::engine::SourceStates;
 use crate::model::{Error, Result, digest};
-use crate::pipeline::{Plan, SubgraphRef};
+use crate::pipeline::{Plan, SourcePlan, SubgraphRef};
 use crate::plan::{BoundPlan, Deployments};
 use crate::sink::{Context, Destination, SinkPlan};
 use crate::source::catalog::{Catalog, Resolved, Shards};
@@ -72,13 +72,15 @@ impl Pipeline {
         let source = Arc::new(PostgresSource::new(&plan.name, &shards, source_options));
         let store = Store(source.primary().clone());
         let context = Context::new(&plan.name, secrets, options.adopt, Arc::new(store.clone()));
+        let monitor = Monitor::new(&destinations);
+        monitor.update(|report| report.unbounded_wal = options.unbounded_wal);
         Ok(Self {
             plan,
             options,
             catalog: Catalog::new(shards),
             source,
             store,
-            monitor: Monitor::new(&destinations),
+            monitor,
             destinations,
             context,
         })
@@ -95,13 +97,16 @@ impl Pipeline {
     }
 
     pub fn subgraphs_of(&self, sinks: &[SinkPlan]) -> BTreeSet<&SubgraphRef> {
+        let sources = self.sources_of(sinks);
+        sources.flat_map(|source| &source.subgraphs).collect()
+    }
+
+    pub fn sources_of(&self, sinks: &[SinkPlan]) -> impl Iterator<Item = &SourcePlan> {
         let read = sinks
             .iter()
             .filter_map(|sink| crate::transform::sources_of(&self.plan, &sink.from).ok());
-        let sources = read
-            .flatten()
-            .filter_map(|index| self.plan.sources.get(index));
-        sources.flat_map(|source| &source.subgraphs).collect()
+        read.flatten()
+            .filter_map(|index| self.plan.sources.get(index))
     }
 
     /// What the destination should hold. The checkpoint says which former versions still serve.

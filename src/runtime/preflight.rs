@@ -11,7 +11,8 @@ use super::pipeline::{Pipeline, Resolution};
 use crate::checkpoint::{Checkpoint, SourceId};
 use crate::engine::check_owner;
 use crate::model::{Error, Result};
-use crate::plan::{Binding, BoundPlan, Deployments, bind, exactness};
+use crate::pipeline::Entities;
+use crate::plan::{Binding, BoundPlan, Deployments, bind, exactness, has_entity};
 use crate::sink::Destination;
 use crate::source::{Findings, Identity, Source, SourceState, Tapped};
 
@@ -64,10 +65,13 @@ impl Preflight {
                 Err(error) => drop(unresolved.insert(subgraph, error)),
             }
         }
+        let typos = preflight.check_exclusions(pipeline).await?;
         let mut checks = Vec::new();
         for destination in &pipeline.destinations {
             let read = pipeline.subgraphs_of(&destination.sinks).into_iter();
             let problems = read.filter_map(|subgraph| unresolved.get(subgraph).cloned());
+            let sources = pipeline.sources_of(&destination.sinks);
+            let problems = problems.chain(sources.filter_map(|own| typos.get(&own.name).cloned()));
             checks.push(
                 preflight
                     .bind(pipeline, destination, problems.collect())
@@ -100,14 +104,43 @@ impl Preflight {
             .collect()
     }
 
+    fn current(&self) -> Deployments {
+        let resolved = self.resolution.iter();
+        resolved
+            .map(|(label, now)| (label.clone(), now.current.clone()))
+            .collect()
+    }
+
+    /// By source, a name in `exclude` that no subgraph has, nor had at an earlier start.
+    async fn check_exclusions(&mut self, pipeline: &Pipeline) -> Result<BTreeMap<String, Error>> {
+        let (current, mut typos) = (self.current(), BTreeMap::new());
+        for source in &pipeline.plan.sources {
+            let Entities::AllBut(names) = &source.entities else {
+                continue;
+            };
+            for name in names {
+                let found = has_entity(source, &current, name);
+                let is_known = |stored: Identity| stored.excluded.contains(name);
+                if matches!(found, Ok(true))
+                    || pipeline.store.identity().await?.is_some_and(is_known)
+                {
+                    self.identity.excluded.insert(name.clone());
+                } else if let Err(error) = found {
+                    typos.entry(source.name.clone()).or_insert(error);
+                }
+            }
+        }
+        Ok(typos)
+    }
+
     async fn bind(
         &self,
         pipeline: &Pipeline,
         destination: &Destination,
-        unresolved: Vec<Error>,
+        problems: Vec<Error>,
     ) -> DestinationCheck {
         let mut check = DestinationCheck {
-            problems: unresolved,
+            problems,
             ..DestinationCheck::default()
         };
         if check.problems.is_empty() {
@@ -160,11 +193,7 @@ impl Preflight {
 
     /// Binds one sink at a time, to report every sink's problem.
     fn binding_problems(&self, pipeline: &Pipeline, destination: &Destination) -> Vec<Error> {
-        let current = self
-            .resolution
-            .iter()
-            .map(|(label, now)| (label.clone(), now.current.clone()));
-        let current = Deployments::from_iter(current);
+        let current = self.current();
         let sinks = destination.sinks.chunks(1).chain([&destination.sinks[..]]);
         sinks
             .filter_map(|sinks| bind(&pipeline.plan, sinks, &current).err())

@@ -68,7 +68,8 @@ impl Store {
         Ok(stored.is_some_and(|stored| !stored.has_plan_of(identity)))
     }
 
-    async fn identity(&self) -> Result<Option<Identity>> {
+    /// As the lock's latest holder recorded it.
+    pub async fn identity(&self) -> Result<Option<Identity>> {
         let Shard { db, pipeline, .. } = &*self.0;
         let Some(row) = db.query_stored(IDENTITY, &[pipeline]).await?.pop() else {
             return Ok(None);

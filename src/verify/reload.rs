@@ -134,9 +134,18 @@ impl Reloader<'_> {
                     ),
                 );
             }
-            reason = reason.or(own.error.as_ref().or(own.source_error.as_ref()));
+            let error = own.error.as_ref().or(own.source_error.as_ref());
+            let mut streams = own
+                .streams
+                .iter()
+                .filter(|stream| stream.sinks.contains(sink));
+            let wait =
+                streams.find_map(|stream| Some((&stream.key.subgraph, stream.waiting.as_ref()?)));
+            reason = reason
+                .or(error.map(|error| format!(", which retries: {error}")))
+                .or(wait.map(|(subgraph, wait)| format!(": {}: {wait}", printable(subgraph))));
         }
-        let reason = reason.map_or_else(String::new, |error| format!(", which retries: {error}"));
+        let reason = reason.unwrap_or_default();
         Ok(format!("waiting for the running pipeline{reason}"))
     }
 

@@ -49,6 +49,29 @@ fn a_source_lists_its_entities_or_excludes_some() {
 }
 
 #[test]
+fn a_new_version_may_drop_an_excluded_entity() {
+    let w = World::on(Postgres::start(), Layout::v2());
+    w.subgraph.block(&[set("account", "a")]);
+    let yaml = entities("name: '*', exclude: [badge], dropped_fields: clear", "");
+    let tap = w.tap(&yaml);
+    let mut run = tap.run();
+    run.catch_up(&w.sink, &w.subgraph);
+    let new = Imitation::deploy(&w.source, "demo");
+    new.random_blocks(3);
+    run.catch_up(&w.sink, &new);
+    run.terminate().succeeds();
+
+    w.subgraph.remove();
+    tap.edit(&yaml.replace("[badge]", "[badge, tik]"));
+    (0..2).for_each(|_| _ = tap.once().fails(1, &["has no entity `tik`"]));
+    tap.edit(&yaml);
+    new.random_blocks(3);
+    tap.validate().succeeds();
+    tap.once().succeeds();
+    assert!(new.is_delivered_to(&w.sink));
+}
+
+#[test]
 fn a_dropped_field_is_cleared_if_the_source_says_so() {
     let w = World::on(Postgres::start(), Layout::v2());
     w.subgraph

@@ -19,6 +19,9 @@ pub struct Identity {
     subgraphs: BTreeSet<String>,
     deployments: BTreeSet<String>,
     targets: BTreeSet<String>,
+    /// The names in `exclude` that a subgraph has had, and that are therefore no typos.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub excluded: BTreeSet<String>,
     /// Whether a checkpoint of this pipeline's name lists one of the targets. A target's name alone
     /// says little, since any database may have a `public.account`.
     #[serde(skip)]

@@ -68,6 +68,13 @@ fn reload_fails_while_a_target_waits_for_its_subgraph() {
     tap.once().succeeds();
     on(&tap, "reload", &[]).fails(1, &["`to_account` is not reloaded yet"]);
 
+    let mut run = tap.run();
+    run.until_logged("to have a head");
+    let mut reload = tap.spawn(&["reload", "pipeline.yaml"]);
+    reload.until_logged("running pipeline: demo: waiting for deployment");
+    reload.kill();
+    run.terminate().succeeds();
+
     w.subgraph.block(&[set("account", "a")]);
     on(&tap, "reload", &[]).succeeds().prints(&["Reloaded"]);
     w.assert_mirrored(&["account"], &[]);

@@ -77,6 +77,23 @@ fn a_slot_that_nothing_would_bound_is_refused_unless_it_exists() {
 }
 
 #[test]
+fn a_repair_leaves_the_wal_unbounded_if_the_last_run_was_told_to() {
+    let w = unbounded();
+    let tap = accounts(&w);
+    tap.on_file(&["run", "--once", "--unbounded-wal"])
+        .succeeds();
+    tap.on_file(&["reload"]).succeeds();
+    lose_slot(&w.source);
+    w.sink.run("delete from account");
+    tap.on_file(&["verify", "--repair"]).succeeds();
+    w.assert_mirrored(BOTH, BOTH);
+    assert!(!w.source.has(
+        "pg_file_settings where sourcefile like '%auto.conf' and name = 'max_slot_wal_keep_size'"
+    ));
+    assert_eq!(w.source.value(BOUND), "-1");
+}
+
+#[test]
 fn the_printed_sql_bounds_the_wal_for_a_role_that_cannot() {
     let w = unbounded();
     w.postgres.role("tap", "replication");
@@ -89,31 +106,37 @@ fn the_printed_sql_bounds_the_wal_for_a_role_that_cannot() {
     w.assert_mirrored(BOTH, BOTH);
 }
 
-/// A stock server lets only a superuser create an event trigger. So an administrator who may is one
-/// during the set-up, and no longer when the guard runs.
+/// A stock server lets only a superuser create an event trigger. So for an administrator who may, the
+/// test does the provider's part: it creates the triggers, and makes them the administrator's.
 #[test]
 fn an_administrator_who_is_no_superuser_can_set_up_a_managed_server() {
     for may_guard in [false, true] {
         let w = World::new();
         w.postgres.role("graph", "");
         w.subgraph.give_to("graph");
-        w.postgres.role(
-            "admin",
-            if may_guard {
-                "superuser in role graph"
-            } else {
-                "in role graph"
-            },
-        );
+        w.postgres.role("admin", "in role graph");
         w.postgres.role("tap", "replication");
         set_up(&w, "admin", "tap");
-        w.source.run("alter role admin nosuperuser");
+        if may_guard {
+            let sql = accounts(&w).on_file(&["validate", "--print-sql", "--role", "tap"]);
+            let statements = sql.succeeds().stdout.split(';').map(str::trim);
+            for create in statements.filter(|sql| sql.starts_with("create event trigger")) {
+                w.source.run(create);
+            }
+            w.source
+                .run("update pg_event_trigger set evtowner = 'admin'::regrole");
+        }
         set_up(&w, "admin", "tap");
         let mut run = started(&w, &accounts(&w).source(&w.source.url_as("tap")));
         w.subgraph.prune_by_rebuild(5);
         w.subgraph.random_blocks(3);
         ends_exact(&w, &mut run);
         assert_eq!(run.stderr().contains("no guard"), !may_guard);
+        // With graphtap away, only the guard can publish a rebuilt table.
+        run.terminate().succeeds();
+        w.subgraph.prune_by_rebuild(7);
+        let published = "pg_publication_tables where tablename = 'account'";
+        assert_eq!(w.source.has(published), may_guard);
     }
 }
 
