@@ -133,10 +133,11 @@ fn chained_handlers_reshape_a_history_that_keeps_its_pruned_versions() {
             .block(&[set("account", "a").with("balance", balance)]);
         tap.once().succeeds();
     }
+    w.subgraph.prune_by_delete(2);
+    tap.once().succeeds();
     lose_slot(&w.source);
     w.subgraph.revert(1);
-    let head = w.subgraph.block(&[set("account", "a").with("balance", 4)]);
-    w.subgraph.prune_by_delete(head - 1);
+    w.subgraph.block(&[set("account", "a").with("balance", 4)]);
     tap.once().succeeds();
     let rows = "select balance from account where size = 2e30 and at = '2024-02-29Z' order by vid";
     assert_eq!(w.sink.column(rows), ["{1,NULL}", "{2,NULL}", "{4,NULL}"]);

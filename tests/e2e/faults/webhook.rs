@@ -128,10 +128,11 @@ fn the_documented_receiver_keeps_pruned_history_and_drops_a_lost_fork() {
         w.subgraph.block(&[set("account", "forked")]);
     }
     receivers.run();
+    w.subgraph.prune_by_delete(500);
+    receivers.run();
     lose_slot(&w.source);
     w.subgraph.revert(3);
     w.subgraph.block(&[set("account", "new")]);
-    w.subgraph.prune_by_delete(500);
     receivers.assert_exact(&w.subgraph);
 }
 

@@ -36,7 +36,7 @@ fn a_silent_broker_is_given_up_and_found_again() {
         .clone()
         .secret("KAFKA", &format!("127.0.0.1:{}", proxy.port))
         .run();
-    run.until("it has loaded", || a.is_exact());
+    run.until_logged("; streaming");
     proxy.go_silent();
     a.w.subgraph.block(&[account("a", 2)]);
     run.until("the block has arrived", || a.is_exact());

@@ -62,8 +62,9 @@ fn a_reload_keeps_the_history_that_the_source_has_pruned() {
         a.w.subgraph.block(&[account("a", balance)]);
     }
     a.tap.once().succeeds();
-    lose_slot(&a.w.source);
     a.w.subgraph.prune_by_delete(3);
+    a.tap.once().succeeds();
+    lose_slot(&a.w.source);
     a.w.subgraph.revert(1);
     a.tap.once().succeeds();
     assert_eq!(

@@ -65,11 +65,11 @@ pub fn through_a_reload(w: &World, tap: &Tap) {
         .block(&[set("account", "goes"), set("account", "stays")]);
     tap.once().succeeds();
     let delivered = w.subgraph.random_blocks(10);
+    w.subgraph.prune_by_delete(delivered - 4);
     tap.once().succeeds();
     lose_slot(&w.source);
     w.subgraph.revert(2);
     w.subgraph.block(&[remove("account", "goes")]);
-    w.subgraph.prune_by_delete(delivered - 4);
     tap.once().succeeds();
 }
 
