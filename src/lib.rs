@@ -9,6 +9,7 @@ pub mod checkpoint;
 pub mod config;
 pub mod retry;
 pub mod spill;
+pub mod state;
 
 pub mod compare;
 

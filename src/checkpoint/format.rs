@@ -114,6 +114,8 @@ struct Feed {
     fields: Vec<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     range_column: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    last_event: Option<(u32, i32)>,
 }
 
 /// Declares a stored struct whose fields today have the names of the program's. If one of those is
@@ -288,6 +290,7 @@ impl From<state::FeedRecord> for Feed {
             settled: own.settled,
             fields: own.fields,
             range_column: own.range_column,
+            last_event: own.last_event,
         }
     }
 }
@@ -311,6 +314,7 @@ impl From<Feed> for state::FeedRecord {
             settled: stored.settled,
             fields: stored.fields,
             range_column: stored.range_column,
+            last_event: stored.last_event,
         }
     }
 }

@@ -81,6 +81,9 @@ pub struct FeedRecord {
     pub fields: Vec<String>,
     /// The column that has each version's block range: empty if none does, and `None` if not recorded.
     pub range_column: Option<String>,
+    /// The count of reverts and the block of its last event, if those are not its stream's own, as
+    /// they are not for the result of a query.
+    pub last_event: Option<(u32, Block)>,
 }
 
 /// Tells whether a target is still the one that a feed was loaded into. A change of either part
@@ -160,6 +163,11 @@ impl FeedRecord {
     /// Whether a load must leave out what `block` did to the version `vid`.
     pub fn has_sent(&self, block: Block, vid: i64) -> bool {
         self.sent.as_ref().is_some_and(|sent| sent.has(block, vid))
+    }
+
+    /// The count of reverts and the block that its events have reached, when its stream is there.
+    pub fn events_through(&self, position: &Position) -> (u32, Block) {
+        (self.last_event).unwrap_or((position.events.revert_count, position.blocks.delivered))
     }
 }
 

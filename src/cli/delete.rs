@@ -9,7 +9,7 @@ use super::{Access, output};
 use crate::checkpoint::SourceId;
 use crate::model::{Error, Result, nearest, printable};
 use crate::pipeline::Plan;
-use crate::runtime::Report;
+use crate::runtime::{Report, StateFolder};
 use crate::sink::{Context, Destination};
 use crate::source::catalog::Catalog;
 use crate::source::{
@@ -72,6 +72,9 @@ pub async fn delete(args: Args, access: &Access) -> Result<()> {
     // The source comes first: a sink that is away must not keep a slot there.
     for one in &all {
         one.remove_from_source().await?;
+        if let Some(state_dir) = access.state_dir() {
+            StateFolder::new(&state_dir, &one.source, &one.name).retain(&[]);
+        }
     }
     let mut problems = Vec::new();
     for one in all.iter().filter(|_| cleans) {

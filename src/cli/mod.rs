@@ -67,6 +67,9 @@ struct Access {
     /// A folder with one file per secret
     #[arg(long, global = true, value_name = "DIR", env = "GRAPHTAP_SECRETS_DIR")]
     secrets_dir: Option<PathBuf>,
+    /// Where joins and aggregates keep their state, which is only a cache [default: the user's cache folder]
+    #[arg(long, global = true, value_name = "DIR", env = "GRAPHTAP_STATE_DIR")]
+    state_dir: Option<PathBuf>,
 }
 
 #[derive(Subcommand)]
@@ -137,6 +140,7 @@ impl Access {
         let options = Options {
             once: true,
             releases_wal: false,
+            state_dir: self.state_dir(),
             chunk_rows,
             ..Options::default()
         };
@@ -156,6 +160,10 @@ impl Access {
             options,
         )
         .map(Arc::new)
+    }
+
+    fn state_dir(&self) -> Option<PathBuf> {
+        (self.state_dir.clone()).or_else(|| Some(dirs::cache_dir()?.join("graphtap")))
     }
 
     fn secrets(&self) -> Secrets {

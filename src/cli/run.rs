@@ -61,6 +61,7 @@ impl Run {
             chunk_rows: self.chunk_rows,
             accept_loss: self.accept_loss,
             catch_up_bytes: self.catch_up_bytes,
+            state_dir: access.state_dir(),
         };
         // Each file stands alone: one that is broken, or fails later, stops no other.
         let several = self.files.len() > 1;

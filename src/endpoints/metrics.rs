@@ -23,6 +23,8 @@ struct Metrics {
     retained_wal: Gauges,
     sink_up: Gauges,
     changes: Counters,
+    input_changes: Counters,
+    state_bytes: Gauges,
     reverts: Counters,
     retries: Counters,
     block: Gauges,
@@ -69,6 +71,16 @@ impl Metrics {
             ),
             sink_up: family(r, "sink_up", "1 while the sink answers"),
             changes: family(r, "changes", "Changes written to the sink"),
+            input_changes: family(
+                r,
+                "query_changes",
+                "Changes that joins and aggregates took in",
+            ),
+            state_bytes: family(
+                r,
+                "state_bytes",
+                "The state of joins and aggregates on disk",
+            ),
             reverts: family(r, "reverts", "Reverts of a subgraph that reached the sink"),
             retries: family(r, "retries", "Passing failures of the sink or the source"),
             block: family(r, "block", "The block that the sink's readers see"),
@@ -127,6 +139,10 @@ impl Metrics {
             self.retries
                 .get_or_create(&labels)
                 .inc_by(destination.retries);
+            if let Some(bytes) = destination.state_bytes {
+                set(&self.state_bytes, &labels, bytes as f64);
+                (self.input_changes.get_or_create(&labels)).inc_by(destination.input_changes);
+            }
             for stream in &destination.streams {
                 let labels = with(&labels, "subgraph", &stream.key.subgraph);
                 let confirmations = stream.key.confirmations.to_string();

@@ -32,6 +32,10 @@ pub async fn check(
         if !invalid.is_empty() {
             return Ok(invalid);
         }
+        // Replaying waits, so that a result is copied as of one block.
+        if replica.writer.sink.is_copying(&stream.feeds.sink_feeds()) && !stream.serves() {
+            return Ok(Vec::new());
+        }
         lost = resume(replica, index, state).await?;
     } else if let (None, Some(follower)) = (lost, stream.state.follower_mut()) {
         match follower.check_lag(state, replica.settings.catch_up_bytes) {

@@ -58,7 +58,7 @@ async fn read_blocks(
     source: &dyn Source,
     capabilities: Capabilities,
 ) -> Result<Option<Blocks>> {
-    let net = stream.state.is_exact() && capabilities.atomic && capabilities.state_only;
+    let net = stream.state.is_exact() && !capabilities.has_every_block();
     let (Some(follower), Some(state)) = (stream.state.follower_mut(), &stream.observed) else {
         return Ok(None);
     };
@@ -200,11 +200,13 @@ async fn deliver(
         (stream.state.stage(), start.events.revert_count),
         from.reverted_to.is_some(),
     );
+    // A query would give results for half a revert.
+    let splits_revert = reverts && !stream.feeds.has_inputs();
     let mut older = OlderVersions::new(replica.source.clone(), &stream.feeds, &start, events, from);
     let mut deltas = EntityDeltas::new(events.iter(), start.blocks.delivered);
     let (mut block, mut done) = (start.blocks.delivered, 0);
     while let Some(delta) = deltas.next_delta()? {
-        if replica.writer.wants_commit() && (reverts || delta.block > block) {
+        if replica.writer.wants_commit() && (splits_revert || !reverts && delta.block > block) {
             match replica.streams.running[index].state.position_mut() {
                 Some(position) if reverts => {
                     position.events.partial = start.events.partial.max(done)

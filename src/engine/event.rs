@@ -1,6 +1,7 @@
 //! What goes into the engine, and what comes out.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::consent::Consent;
@@ -21,6 +22,8 @@ pub struct Settings {
     /// The last connection to the sink failed. Its targets are checked again, and the first changes
     /// are made durable at once, to learn whether it works.
     pub recovering: bool,
+    /// For the state of its joins and aggregates, and used by nothing else.
+    pub state_folder: Option<PathBuf>,
 }
 
 /// Events may come in any order, as long as the last [`Needs`] have been met.

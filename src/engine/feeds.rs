@@ -11,7 +11,7 @@ use crate::model::{
     Block, Cause, ChainVersion, Change, Deployment, EventId, Op, Result, ScanCursor, Xid,
     printable, short_hash,
 };
-use crate::plan::{Before, FeedMapping, RowChange, describe_id};
+use crate::plan::{Before, FeedMapping, Role, RowChange, describe_id};
 use crate::sink::{Feed, Sink, Stage};
 use crate::source::{BlockRangeTable, Chunk, Scan, ScanTable};
 
@@ -48,7 +48,9 @@ impl FeedSet {
         let mut members = Vec::from_iter(members);
         members.sort_by(|a, b| a.record.id.cmp(&b.record.id));
         let mut by_table: BTreeMap<usize, Vec<usize>> = BTreeMap::new();
-        for (index, member) in members.iter().enumerate() {
+        let reads_table =
+            |(_, member): &(usize, &Member)| !matches!(member.mapping.role, Role::Result(..));
+        for (index, member) in members.iter().enumerate().filter(reads_table) {
             by_table
                 .entry(member.mapping.table)
                 .or_default()
@@ -100,6 +102,10 @@ impl FeedSet {
         };
         let sink = sinks.first().unwrap_or(&"");
         printable(&format!("{origin} → {sink}{more}"))
+    }
+
+    pub fn has_inputs(&self) -> bool {
+        self.iter().any(|member| member.mapping.feed.is_input())
     }
 
     pub fn tables(&self) -> Vec<usize> {
@@ -264,6 +270,18 @@ impl FeedSet {
                 {
                     return Ok(());
                 }
+                // A revert can bring back a version from before `start_at: latest`. A query that took
+                // it would differ from the same query built again.
+                let removal;
+                let is_early = change.after.is_some() && Some(version.lower) <= record.after;
+                let change = match is_early && mapping.feed.is_input() {
+                    true => {
+                        let (before, after) = (change.after.clone(), None);
+                        removal = EntityChange { before, after };
+                        &removal
+                    }
+                    false => change,
+                };
                 let changes = mapping.changes(change, detail, &mut batches.builders);
                 let changes = changes.map_err(|error| mapping.blame(table, version, error))?;
                 for RowChange {

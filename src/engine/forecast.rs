@@ -11,7 +11,7 @@ use crate::checkpoint::{Checkpoint, Phase, StreamRecord};
 use crate::interpret::ReloadReason;
 use crate::model::{Block, DeploymentKey, FeedId, StreamKey};
 use crate::plan::{Binding, BoundPlan};
-use crate::sink::Capabilities;
+use crate::sink::{Capabilities, STATE_TARGET};
 use crate::source::{SnapshotPoint, WalCoverage};
 
 /// The source as a run would find it.
@@ -123,6 +123,7 @@ impl Forecast {
                 action,
             });
         }
+        forecast.steps.retain(|step| step.target != STATE_TARGET);
         forecast
     }
 }

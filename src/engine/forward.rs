@@ -12,7 +12,8 @@ use crate::plan::{Binding, FeedMapping};
 use crate::sink::Capabilities;
 
 pub fn goes_forward(capabilities: Capabilities, mapping: &FeedMapping) -> bool {
-    capabilities.only_forward && mapping.start_at_latest
+    // A query needs every row of its inputs again. Its result goes forward in their place.
+    capabilities.only_forward && mapping.start_at_latest && !mapping.feed.is_input()
 }
 
 /// How far a feed that goes forward has come.

@@ -15,7 +15,7 @@ use super::writer::Uncommitted;
 use crate::checkpoint::Incarnation;
 use crate::model::{Block, Result};
 use crate::plan::Binding;
-use crate::sink::{Feed, Flush, Load, LoadStep, LoadedFeed};
+use crate::sink::{Feed, Flush, Load, LoadStep, LoadedFeed, Sink};
 use crate::source::{SnapshotPoint, SourceState, WalCoverage};
 
 /// Tells the sink of these streams' feeds all at once, and returns each stream's incarnations.
@@ -40,6 +40,7 @@ pub async fn prepare_serving(
     for (index, (stream, state)) in replica.streams.running.iter().zip(states).enumerate() {
         if stream.serves()
             && !stream.prepared
+            && !(stream.feeds.iter()).any(|it| replica.writer.sink.has_lost(&it.mapping, &it.record))
             && let (Some(position), Ok(Some(state))) = (stream.state.position(), state)
             && continuity::check_server(
                 stream.state.phase(),
@@ -266,7 +267,11 @@ pub async fn finish_loads(replica: &mut Replica) -> Result<bool> {
         let Some(stream) = replica.streams.running.get(index) else {
             break;
         };
-        if stream.serves() || !together.admits(stream) || !replica.streams.is_ready(index) {
+        if stream.serves()
+            || !together.admits(stream)
+            || !replica.writer.sink.is_ready(&stream.feeds.sink_feeds())
+            || !replica.streams.is_ready(index)
+        {
             continue;
         }
         if together.is_empty() {

@@ -11,7 +11,7 @@ use super::report::{Counters, StreamReport};
 use super::state::StreamState;
 use super::streams::{Goals, StreamSet};
 use super::writer::{SinkWriter, Uncommitted, lower_to};
-use super::{check, delivery, loading};
+use super::{check, delivery, loading, result_load};
 use crate::checkpoint::Checkpoint;
 use crate::interpret::ReloadReason;
 use crate::model::{Error, FeedId, Result};
@@ -43,7 +43,7 @@ impl Engine {
         };
         let replica = Replica {
             source,
-            writer: SinkWriter::new(sink, settings.capabilities, claimed),
+            writer: SinkWriter::new(sink, &settings, claimed),
             streams,
             settings,
             due: Due::Tick,
@@ -54,6 +54,11 @@ impl Engine {
             replica,
             source_error: None,
         };
+        engine
+            .replica
+            .writer
+            .sink
+            .set_plan(&engine.replica.streams.plan)?;
         engine.replica.reconcile_with(claimed, &[]).await?;
         if engine.replica.settings.recovering {
             let begun = engine
@@ -74,6 +79,10 @@ impl Engine {
         let mut busy = true;
         match event {
             Event::Plan(plan) => {
+                if self.replica.writer.sink.has_queries() {
+                    self.replica.commit_writes().await?;
+                }
+                self.replica.writer.sink.set_plan(&plan)?;
                 self.replica.streams.plan = plan;
                 self.replica.reconcile(&[]).await?;
             }
@@ -200,7 +209,7 @@ impl Engine {
             .any(|stream| stream.needs_tables());
         let replica = &mut self.replica;
         let copied = loading::copy_chunk(replica).await? || loading::end_copies(replica).await?;
-        Ok(copied || worked || more)
+        Ok(result_load::copy_result(replica).await? || copied || worked || more)
     }
 
     async fn tick(&mut self) -> Result<()> {
@@ -242,6 +251,7 @@ impl Engine {
                 tracing::info!("{}: a reload was asked for", stream.feeds.label());
             }
         }
+        invalid.extend(self.replica.streams.inputs_of(&invalid));
         if invalid.is_empty() {
             Ok(())
         } else {
@@ -307,7 +317,9 @@ impl Engine {
     /// Whether every stream has delivered all that it can of the source as it was when first asked.
     /// `goals` remembers those states.
     pub fn has_delivered(&self, goals: &mut Goals) -> bool {
-        self.replica.streams.has_delivered(goals) && self.replica.due == Due::Nothing
+        self.replica.streams.has_delivered(goals)
+            && self.replica.due == Due::Nothing
+            && !self.replica.writer.sink.has_garbage()
     }
 
     /// Whether the sink has shown that it works: it has stored changes for good, or none are waiting.
@@ -338,8 +350,11 @@ impl Engine {
     }
 
     pub fn counters(&self) -> Counters {
+        let SinkWriter { batches, sink, .. } = &self.replica.writer;
         Counters {
-            changes: self.replica.writer.batches.changes,
+            changes: batches.changes - batches.input_changes + sink.changes(),
+            input_changes: batches.input_changes,
+            state_bytes: sink.has_queries().then(|| sink.disk_bytes()),
             reverts: self.replica.reverts,
             advances: self.replica.writer.advances,
         }

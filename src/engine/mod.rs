@@ -32,6 +32,7 @@
 //! | `follower` | Moves a position block by block, from the log or the tables |
 //! | `catch_up` | Reads blocks from the tables |
 //! | `older_versions` | Finds entities that seem deleted but have another live version |
+//! | `queries`, `result_load` | Joins and aggregates, between the feeds and the sink |
 //! | `feeds`, `batches`, `writer` | Turns versions into each feed's changes, and takes those to the sink |
 
 mod batches;
@@ -52,9 +53,11 @@ mod loss;
 mod loss_cause;
 mod machine;
 mod older_versions;
+mod queries;
 mod reconcile;
 mod replica;
 mod report;
+mod result_load;
 mod retention;
 mod state;
 mod stream;

@@ -8,7 +8,7 @@ use crate::checkpoint::{Checkpoint, FeedRecord, Phase, RetiredFeed, StreamRecord
 use crate::interpret::ReloadReason;
 use crate::model::{FeedId, Position};
 use crate::plan::{Binding, BoundPlan, FeedMapping, StreamPlan};
-use crate::sink::Capabilities;
+use crate::sink::{Capabilities, STATE_TARGET};
 
 /// Why something that fits the plan must be loaded again all the same.
 #[derive(Debug, Clone)]
@@ -90,6 +90,8 @@ pub fn reconcile(
         let record = waiting(&binding, position.unwrap_or_default());
         result.streams.push((record, binding));
     }
+    // An input that no query reads has left nothing behind.
+    (result.retired).retain(|old| old.feed.target != STATE_TARGET || plan.has_feed(&old.feed.id));
     result
 }
 
@@ -252,6 +254,7 @@ fn waiting(binding: &Binding, position: Position) -> StreamRecord {
         settled: None,
         fields: mapping.fields.clone(),
         range_column: mapping.range_column_name(),
+        last_event: None,
     });
     StreamRecord {
         key: binding.key.clone(),

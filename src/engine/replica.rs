@@ -12,7 +12,7 @@ use super::streams::{StreamSet, former_states};
 use super::writer::{SinkWriter, Uncommitted};
 use crate::checkpoint::Checkpoint;
 use crate::model::Result;
-use crate::sink::Flush;
+use crate::sink::{Flush, Sink};
 use crate::source::Source;
 
 pub struct Replica {

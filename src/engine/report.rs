@@ -15,6 +15,10 @@ use crate::model::{Block, DeploymentKey, Lsn, Position, StreamKey};
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Counters {
     pub changes: u64,
+    /// Those that joins and aggregates took in.
+    pub input_changes: u64,
+    /// The size of their state now, if there are any.
+    pub state_bytes: Option<u64>,
     pub reverts: u64,
     /// Commits that moved some stream on.
     pub advances: u64,

@@ -36,6 +36,8 @@ pub struct SubgraphStream {
     pub waiting: Option<String>,
     /// The tables whose latest state may lack an entity. See `older_versions`.
     pub uncertain_tables: BTreeSet<usize>,
+    /// Whether a result of its load waits for another subgraph's.
+    pub awaits_input: bool,
     pub loaded_rows: u64,
     pub recent_reverts: VecDeque<ChainVersion>,
 }
@@ -58,6 +60,7 @@ impl SubgraphStream {
             committed_block,
             waiting: None,
             uncertain_tables: BTreeSet::new(),
+            awaits_input: false,
             loaded_rows: 0,
             recent_reverts: VecDeque::new(),
         }
@@ -333,8 +336,17 @@ impl SubgraphStream {
             return Ok(Vec::new());
         }
         let (feeds, mut invalid) = (self.feeds.sink_feeds(), Vec::new());
-        for (Member { record, .. }, now) in self.feeds.iter().zip(writer.prepare(&feeds).await?) {
-            if now != record.incarnation {
+        let incarnations = writer.prepare(&feeds).await?;
+        for (Member { mapping, record }, now) in self.feeds.iter().zip(incarnations) {
+            if writer.sink.has_lost(mapping, record) {
+                if !mapping.feed.is_input() {
+                    let target = &record.target;
+                    tracing::info!(
+                        "{target}: building its state again, since --state-dir does not have it"
+                    );
+                }
+                invalid.push(Invalid::Feed(record.id.clone()));
+            } else if now != record.incarnation {
                 let target = &record.target;
                 tracing::warn!("{target} was dropped or replaced, or its rows were changed");
                 invalid.push(Invalid::Feed(record.id.clone()));

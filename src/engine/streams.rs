@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 
+use super::feeds::Member;
 use super::loss::SourceStates;
 use super::reconcile::{Invalid, reconcile};
 use super::state::StreamState;
@@ -73,6 +74,35 @@ impl StreamSet {
         }
         self.retired = next.retired;
         next.abandoned
+    }
+
+    /// The inputs of the results among these feeds, so that a repair reads the source again and does
+    /// not trust the state.
+    pub fn inputs_of(&self, invalid: &[(usize, Invalid)]) -> Vec<(usize, Invalid)> {
+        let roles = invalid.iter().filter_map(|(index, cause)| {
+            let is_named = |it: &&Member| matches!(cause, Invalid::Feed(id) if *id == it.record.id);
+            Some(
+                &self.running[*index]
+                    .feeds
+                    .iter()
+                    .find(is_named)?
+                    .mapping
+                    .role,
+            )
+        });
+        let roles = Vec::from_iter(roles.filter(|role| role.query().is_some()));
+        let mut inputs = Vec::new();
+        for (index, stream) in self
+            .running
+            .iter()
+            .enumerate()
+            .filter(|(_, it)| it.serves())
+        {
+            let is_read = |it: &&Member| roles.iter().any(|role| role.reads(&it.mapping.role));
+            let read = stream.feeds.iter().filter(is_read);
+            inputs.extend(read.map(|it| (index, Invalid::Feed(it.record.id.clone()))));
+        }
+        inputs
     }
 
     pub fn take_uncertain_feeds(&mut self) -> Vec<(usize, Invalid)> {
@@ -240,7 +270,7 @@ impl StreamSet {
                     StreamState::Replaying { .. } => {
                         stream.waiting.is_some()
                             && level.is_some()
-                            && level < self.block_to_reach(stream)
+                            && (stream.awaits_input || level < self.block_to_reach(stream))
                     }
                     StreamState::Streaming(_) => level.is_some(),
                 }

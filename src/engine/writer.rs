@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::batches::Batches;
+use super::event::Settings;
+use super::queries::QuerySink;
 use crate::checkpoint::{Checkpoint, Incarnation};
 use crate::model::{Lsn, Result};
 use crate::sink::{Capabilities, Feed, Flush, Sink};
@@ -24,7 +26,7 @@ pub enum Uncommitted {
 }
 
 pub struct SinkWriter {
-    pub sink: Box<dyn Sink>,
+    pub sink: Box<QuerySink>,
     pub batches: Batches,
     pub uncommitted: Uncommitted,
     /// Of the last commit.
@@ -42,7 +44,8 @@ pub struct SinkWriter {
 }
 
 impl SinkWriter {
-    pub fn new(sink: Box<dyn Sink>, capabilities: Capabilities, claimed: &Checkpoint) -> Self {
+    pub fn new(sink: Box<dyn Sink>, settings: &Settings, claimed: &Checkpoint) -> Self {
+        let (capabilities, folder) = (settings.capabilities, settings.state_folder.clone());
         // What a claim finds may not be durable yet, so it releases no log until it is.
         let shards = claimed
             .streams
@@ -50,7 +53,7 @@ impl SinkWriter {
             .map(|stream| stream.deployment.shard.clone());
         Self {
             batches: Batches::new(capabilities),
-            sink,
+            sink: Box::new(QuerySink::new(sink, capabilities, folder, claimed)),
             uncommitted: Uncommitted::Nothing,
             sequence: claimed.sequence,
             durable_lsns: shards.map(|shard| (shard, Lsn::default())).collect(),

@@ -66,6 +66,22 @@ pub struct EventId {
 }
 
 impl EventId {
+    pub fn of_load(epoch: u32, block: Block, vid: i64) -> Self {
+        Self {
+            epoch,
+            undone: 0,
+            block,
+            vid,
+            item: 0,
+            cause: Cause::Load,
+        }
+    }
+
+    /// Of two changes of one stream.
+    pub fn is_same_block(&self, other: &Self) -> bool {
+        (self.undone, self.block, self.cause) == (other.undone, other.block, other.cause)
+    }
+
     /// Rises with every change to one key of one feed. The rows of a load all have their epoch's
     /// lowest version.
     pub fn version(&self) -> u128 {

@@ -44,6 +44,8 @@ pub struct Table {
     /// `id` first, then the entity's stored fields in table order. Not `vid`, the block column,
     /// `causality_region` or fulltext columns.
     pub columns: Vec<Column>,
+    /// The names of those that the schema does not allow to be NULL.
+    pub required: Vec<String>,
 }
 
 /// Enough of a deployment id to tell it from the others of one graph-node.

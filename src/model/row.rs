@@ -14,6 +14,15 @@ impl Row {
         Self(fields)
     }
 
+    pub fn copied(fields: &[u8]) -> Self {
+        Self(Bytes::copy_from_slice(fields))
+    }
+
+    /// Without the last so many bytes, which are whole fields.
+    pub fn without_last(&self, bytes: usize) -> Self {
+        Self(self.0.slice(..self.0.len().saturating_sub(bytes)))
+    }
+
     /// A tuple of a binary `COPY`, less its leading field count.
     pub fn encoded(&self) -> &[u8] {
         &self.0

@@ -3,13 +3,16 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use super::bind_queries::{SinkStream, query_mappings};
 use super::feed_mapping::FeedMapping;
-use super::inputs::{Deployments, SourceTable, input_columns, source_tables, wildcard_tables};
+use super::inputs::{Deployments, input_columns, source_tables, wildcard_tables};
+use super::role::Role;
+use super::table_mapping::{Placed, table_mapping};
 use crate::checkpoint::Spell;
-use crate::model::{Column, Deployment, Error, FeedId, Result, StreamKey, digest};
+use crate::model::{Deployment, FeedId, Result, StreamKey, digest};
 use crate::pipeline::Plan;
-use crate::sink::{Feed, Handler, SinkPlan};
-use crate::transform::Compiler;
+use crate::sink::{Handler, SinkPlan};
+use crate::transform::{Compiled, CompiledStream, Compiler};
 
 /// A stream's feeds when it follows one deployment.
 #[derive(Clone)]
@@ -23,36 +26,48 @@ pub struct Binding {
 /// The streams of a destination's sinks.
 pub fn bind(plan: &Plan, sinks: &[SinkPlan], deployments: &Deployments) -> Result<Vec<Binding>> {
     let (mut compiler, mut mappings) = (Compiler::new(plan), Vec::new());
+    let mut stateful = Vec::new();
     for sink in sinks {
         let sources = compiler.sources_of(&sink.from)?;
         let mut entities = BTreeSet::new();
         for source in sources.iter().filter_map(|index| plan.sources.get(*index)) {
             entities.extend(wildcard_tables(source, deployments)?);
         }
-        if entities.is_empty() {
-            mappings.extend(sink_mappings(plan, &mut compiler, sink, deployments, None)?);
-        }
-        for entity in entities {
-            mappings.extend(sink_mappings(
-                plan,
-                &mut compiler,
-                sink,
-                deployments,
-                Some(entity),
-            )?);
+        let one = entities.is_empty().then_some(None);
+        for entity in entities.into_iter().map(Some).chain(one) {
+            let columns = |index: usize| {
+                let source = &plan.sources[index];
+                input_columns(&source_tables(source, deployments, entity)?)
+                    .map_err(|error| error.at(format!("source `{}`", source.name)))
+            };
+            match compiler.compile(&sink.from, &columns)? {
+                Compiled::RowWise(stream) => {
+                    mappings.extend(sink_mappings(plan, sink, &stream, deployments, entity)?)
+                }
+                Compiled::Stateful(stream) => stateful.push(SinkStream {
+                    sink,
+                    entity,
+                    stream,
+                }),
+            }
         }
     }
+    stateful.sort_by_key(|own| &own.sink.name);
+    mappings.extend(query_mappings(plan, &stateful, deployments)?);
 
     // Names of sinks and streams only break ties, so renaming them leaves the rows as they are.
-    mappings.sort_by_cached_key(|(_, _, mapping)| mapping.feed.sink.clone());
+    mappings.sort_by_cached_key(|own| own.mapping.feed.sink.clone());
     let mut by_target: BTreeMap<&str, Vec<&FeedMapping>> = BTreeMap::new();
-    for (_, _, mapping) in &mappings {
+    for Placed { mapping, .. } in &mappings {
         by_target
             .entry(&mapping.feed.target)
             .or_default()
             .push(mapping);
     }
-    let sharing = Vec::from_iter(mappings.iter().map(|(_, _, mapping)| {
+    let sharing = Vec::from_iter(mappings.iter().map(|Placed { mapping, .. }| {
+        if mapping.feed.is_input() {
+            return (false, false);
+        }
         let all = &by_target[&*mapping.feed.target];
         (
             all.len() > 1,
@@ -61,9 +76,19 @@ pub fn bind(plan: &Plan, sinks: &[SinkPlan], deployments: &Deployments) -> Resul
     }));
     let mut taken = BTreeSet::new();
     let mut streams: BTreeMap<StreamKey, Binding> = BTreeMap::new();
-    for ((key, deployment, mut mapping), sharing) in mappings.into_iter().zip(sharing) {
+    for (
+        Placed {
+            key,
+            deployment,
+            mut mapping,
+        },
+        sharing,
+    ) in mappings.into_iter().zip(sharing)
+    {
         let feed = Arc::make_mut(&mut mapping.feed);
-        for ordinal in 0u32.. {
+        // Such an input remembers where it began, which no other may inherit.
+        let first = u32::from(feed.is_input() && mapping.start_at_latest) << 16;
+        for ordinal in first.. {
             let parts = [
                 &plan.name,
                 &feed.target,
@@ -99,24 +124,13 @@ pub fn bind(plan: &Plan, sinks: &[SinkPlan], deployments: &Deployments) -> Resul
 /// The mappings into one sink, without their ids yet. `wildcard` is the entity that `*` stands for.
 fn sink_mappings(
     plan: &Plan,
-    compiler: &mut Compiler<'_>,
     sink: &SinkPlan,
+    stream: &CompiledStream,
     deployments: &Deployments,
     wildcard: Option<&str>,
-) -> Result<Vec<(StreamKey, Arc<Deployment>, FeedMapping)>> {
-    let source = |index: usize| {
-        plan.sources
-            .get(index)
-            .ok_or_else(|| Error::invalid("no such source"))
-    };
-    let inputs = |index: usize| {
-        let source = source(index)?;
-        input_columns(&source_tables(source, deployments, wildcard)?)
-            .map_err(|error| error.at(format!("source `{}`", source.name)))
-    };
-    let stream = compiler.compile(&sink.from, &inputs)?;
+) -> Result<Vec<Placed>> {
     let networks = stream.branches.iter().map(|branch| {
-        let tables = source_tables(source(branch.source)?, deployments, wildcard)?;
+        let tables = source_tables(&plan.sources[branch.source], deployments, wildcard)?;
         Ok(tables
             .iter()
             .map(|table| table.deployment.key.network.as_str())
@@ -133,62 +147,28 @@ fn sink_mappings(
     });
     let mut mappings = Vec::new();
     for branch in &stream.branches {
-        let (source, columns) = (source(branch.source)?, inputs(branch.source)?);
-        let fields = columns.get(2..columns.len() - 2).unwrap_or_default();
-        for SourceTable {
-            subgraph,
-            deployment,
-            index,
-            table,
-        } in source_tables(source, deployments, wildcard)?
-        {
-            let options = sink.options.for_entity(&table.name);
-            let feed = Feed {
-                id: FeedId(String::new()),
-                sink: sink.name.clone(),
-                target: options.target().unwrap_or_else(|| sink.name.clone()),
-                options,
-                shared: false,
-                keys_overlap: false,
-                keyed_by_chain: branch.key.reads_chain,
-                shape: stream.shape.clone(),
-                history: stream.history,
-                subgraph: subgraph.into(),
-                deployment: deployment.key.clone(),
-                entity: table.name.clone(),
-            };
-            let index_of =
-                |field: &Column| table.columns.iter().position(|own| own.name == field.name);
-            let field_indexes: Vec<Option<usize>> = fields.iter().map(index_of).collect();
-            let names = table.columns.iter().map(|column| column.name.clone());
-            let mapping = FeedMapping {
-                feed: Arc::new(feed),
-                table: index,
-                immutable: table.immutable,
-                in_order: field_indexes
-                    .iter()
-                    .copied()
-                    .eq((0..table.columns.len()).map(Some)),
-                field_indexes,
-                sql: branch.transform.clone(),
+        let source = &plan.sources[branch.source];
+        let tables = source_tables(source, deployments, wildcard)?;
+        let columns = input_columns(&tables)?.columns;
+        for table in &tables {
+            let rows = (&stream.shape, &branch.transform);
+            let mut placed = table_mapping(sink, source, table, &columns, rows);
+            let feed = Arc::make_mut(&mut placed.mapping.feed);
+            (feed.keyed_by_chain, feed.history) = (branch.key.reads_chain, stream.history);
+            let names = table.table.columns.iter().map(|column| column.name.clone());
+            placed.mapping = FeedMapping {
                 key: branch.key.clone(),
                 range_column,
                 vid_column: stream.vid_column,
                 volatile: stream.volatile.clone(),
-                start_at_latest: source.start_at_latest,
-                clears_dropped_fields: source.clears_dropped_fields,
                 takes_every_field: stream.takes_every_field,
                 fields: names
                     .filter(|name| stream.shape.position(name).is_some())
                     .filter(|name| sink.handlers.iter().all(|handler| handler.passes(name)))
                     .collect(),
-                fingerprint: String::new(),
+                ..placed.mapping
             };
-            let key = StreamKey {
-                subgraph: subgraph.into(),
-                confirmations: source.confirmations,
-            };
-            mappings.push((key, deployment.clone(), mapping));
+            mappings.push(placed);
         }
     }
     Ok(mappings)
@@ -197,8 +177,13 @@ fn sink_mappings(
 /// Digests whatever decides the rows that the sink holds, so that only such edits cause a reload.
 fn fingerprint(mapping: &FeedMapping, handlers: &[Handler]) -> String {
     let feed = &mapping.feed;
+    let (query, sql) = match &mapping.role {
+        Role::Table => ("", mapping.sql.fingerprint()),
+        Role::Input(query, index) => return format!("{}-{index}", query.id),
+        Role::Result(query, result) => (&*query.id, result.to_string()),
+    };
     let mut parts = vec![
-        mapping.sql.fingerprint(),
+        sql,
         feed.options.fingerprint(),
         mapping.start_at_latest.to_string(),
     ];
@@ -213,5 +198,5 @@ fn fingerprint(mapping: &FeedMapping, handlers: &[Handler]) -> String {
         );
         parts.push(feed.key().spell());
     }
-    digest(parts, 16)
+    query.to_owned() + &digest(parts, 16)
 }

@@ -70,14 +70,29 @@ impl BoundPlan {
             .is_some_and(|plan| plan.current.deployment.key == *deployment)
     }
 
-    /// The feeds of the current versions.
+    /// Of every version.
+    pub fn bindings(&self) -> impl Iterator<Item = &Binding> {
+        let versions = self.streams.iter();
+        versions.flat_map(|plan| {
+            [&plan.current]
+                .into_iter()
+                .chain(&plan.pending)
+                .chain(&plan.former)
+        })
+    }
+
+    /// The feeds of the current versions that reach the sink.
     pub fn feeds(&self) -> impl Iterator<Item = &Arc<Feed>> {
+        self.all_feeds().filter(|feed| !feed.is_input())
+    }
+
+    fn all_feeds(&self) -> impl Iterator<Item = &Arc<Feed>> {
         let mappings = self.streams.iter().flat_map(|plan| &plan.current.mappings);
         mappings.map(|mapping| &mapping.feed)
     }
 
     pub fn has_feed(&self, id: &FeedId) -> bool {
-        self.feeds().any(|feed| feed.id == *id)
+        self.all_feeds().any(|feed| feed.id == *id)
     }
 
     pub fn has_target(&self, target: &str) -> bool {

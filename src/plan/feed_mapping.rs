@@ -6,6 +6,7 @@ use std::sync::Arc;
 use bytes::{BufMut, BytesMut};
 use sha2::{Digest, Sha256};
 
+use super::role::Role;
 use crate::checkpoint::FeedRecord;
 use crate::interpret::{EntityChange, Version};
 use crate::model::{Error, Op, Result, Row, RowBuilder, Table, Value, printable};
@@ -13,10 +14,12 @@ use crate::sink::Feed;
 use crate::transform::{KeyPattern, RowTransform};
 
 /// The hex digits that end every `_gs_gid`, and so every row.
-const KEY_DIGITS: usize = 32;
+pub const KEY_DIGITS: usize = 32;
 
+#[derive(Clone)]
 pub struct FeedMapping {
     pub feed: Arc<Feed>,
+    pub role: Role,
     /// An index into the deployment's tables.
     pub table: usize,
     pub immutable: bool,

@@ -8,6 +8,7 @@ use crate::model::{
 };
 use crate::pipeline::{Entities, SourcePlan};
 use crate::source::catalog::find_table;
+use crate::transform::SourceColumns;
 
 /// A deployment for each subgraph, by the label that the plan gives it.
 pub type Deployments = BTreeMap<String, Arc<Deployment>>;
@@ -98,7 +99,7 @@ pub fn source_tables<'a>(
 }
 
 /// A source's columns: every field that any of its subgraphs has, between graphtap's own.
-pub fn input_columns(tables: &[SourceTable<'_>]) -> Result<Vec<Column>> {
+pub fn input_columns(tables: &[SourceTable<'_>]) -> Result<SourceColumns> {
     let conflict = |message: String| {
         Error::definite(message).remedy("give these subgraphs a source and a table each")
     };
@@ -139,10 +140,10 @@ pub fn input_columns(tables: &[SourceTable<'_>]) -> Result<Vec<Column>> {
         Type::of(ty),
     );
     let ours = [CHAIN_COLUMN, GID_COLUMN].map(|name| Column::new(name, Type::of(Scalar::Text)));
+    let mut required = Vec::from_iter(fields.iter().map(|(field, _)| field.name.clone()));
+    required.retain(|name| tables.iter().all(|it| it.table.required.contains(name)));
     let fields = fields.into_iter().map(|(field, _)| field);
-    Ok([Column::new("vid", Type::of(Scalar::Int8)), blocks]
-        .into_iter()
-        .chain(fields)
-        .chain(ours)
-        .collect())
+    let first = [Column::new("vid", Type::of(Scalar::Int8)), blocks];
+    let columns = first.into_iter().chain(fields).chain(ours).collect();
+    Ok(SourceColumns { columns, required })
 }

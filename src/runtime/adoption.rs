@@ -8,10 +8,10 @@ use super::pipeline::Pipeline;
 use crate::checkpoint::Checkpoint;
 use crate::engine::Loss;
 use crate::model::{Block, BlockRange, CHAIN_COLUMN, Result, printable};
-use crate::plan::{Binding, BoundPlan, Deployments, FeedMapping, FeedRows, bind};
+use crate::plan::{Binding, BoundPlan, Deployments, FeedMapping, FeedRows, ResultRows, bind};
 use crate::sink::Destination;
 use crate::sink::inspect::{Inspect, RowStatus, RowSummary, Rows, Scope};
-use crate::source::{PostgresSource, Source};
+use crate::source::Source;
 
 /// The rows of one chain in one table or topic.
 #[derive(Debug, Clone, Default, Serialize)]
@@ -84,8 +84,9 @@ pub async fn foresee(
     checkpoint: &Checkpoint,
 ) -> Result<(Vec<Adoption>, Vec<Loss>)> {
     let mut targets: BTreeMap<&str, Vec<(&Binding, &FeedMapping)>> = BTreeMap::new();
-    for binding in plan.streams.iter().map(|stream| &stream.current) {
-        for mapping in &binding.mappings {
+    let bindings = Vec::from_iter(plan.streams.iter().map(|stream| stream.current.clone()));
+    for binding in &bindings {
+        for mapping in binding.mappings.iter().filter(|it| !it.feed.is_input()) {
             let served = checkpoint.served(&mapping.feed.id);
             if !served.is_some_and(|(_, feed)| mapping.is_loaded_as(feed)) {
                 targets
@@ -101,7 +102,7 @@ pub async fn foresee(
         return Ok((all, lost));
     };
     for (target, feeds) in targets {
-        let mut counts = count(&pipeline.source, sink, &feeds).await?;
+        let mut counts = count(pipeline, sink, &bindings, &feeds).await?;
         if counts.is_empty() {
             continue;
         }
@@ -132,8 +133,9 @@ pub async fn foresee(
 
 /// Nothing, if the target has no foreign rows.
 async fn count(
-    source: &PostgresSource,
+    pipeline: &Pipeline,
     sink: &mut dyn Inspect,
+    bindings: &[Binding],
     feeds: &[(&Binding, &FeedMapping)],
 ) -> Result<Counts> {
     let scope = |mapping: &FeedMapping| Scope {
@@ -144,7 +146,7 @@ async fn count(
             .filter(|_| mapping.keeps_pruned_versions()),
         ranges: None,
     };
-    let mut counts = Counts::new();
+    let (source, mut counts) = (&*pipeline.source, Counts::new());
     let foreign = sink.foreign_rows(&scope(feeds[0].1)).await?;
     if foreign.is_empty() {
         return Ok(counts);
@@ -165,8 +167,17 @@ async fn count(
         // The table is not tapped yet, so the role may lack a grant, which this names.
         source.tail(&binding.deployment, mapping.table, 0).await?;
         let mut rows = FeedRows::new(source, binding, mapping, block, None, i64::MIN..=i64::MAX);
-        while let Some(batch) = rows.next().await? {
-            for key in sink.adoption_keys(&scope(mapping), batch.required).await? {
+        let mut result = ResultRows::new(mapping, pipeline.options.state_dir.as_deref())?;
+        if let Some(result) = &mut result {
+            result
+                .add_latest(source, &ResultRows::inputs(bindings, mapping))
+                .await?;
+        }
+        while let Some(changes) = match &mut result {
+            Some(result) => result.next_rows()?,
+            None => rows.next().await?.map(|batch| batch.required),
+        } {
+            for key in sink.adoption_keys(&scope(mapping), changes).await? {
                 expected.push(&RowSummary {
                     key,
                     chain: Some(network.clone()),

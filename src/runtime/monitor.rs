@@ -54,6 +54,9 @@ pub struct DestinationReport {
     /// `changes` when the rates were last measured.
     #[serde(skip)]
     pub changes_measured: u64,
+    /// The changes that its joins and aggregates have taken in, and the size of their state.
+    pub input_changes: u64,
+    pub state_bytes: Option<u64>,
     pub reverts: u64,
     pub retries: u64,
     #[serde(rename = "tracks")]

@@ -1,6 +1,7 @@
 //! A pipeline file with its source and destinations, as every command needs it.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::monitor::{Monitor, Report};
@@ -31,6 +32,8 @@ pub struct Options {
     pub unbounded_wal: bool,
     pub chunk_rows: Option<i64>,
     pub catch_up_bytes: u64,
+    /// Holds a folder for each pipeline that has joins or aggregates.
+    pub state_dir: Option<PathBuf>,
 }
 
 impl Default for Options {
@@ -45,6 +48,7 @@ impl Default for Options {
             unbounded_wal: false,
             chunk_rows: None,
             catch_up_bytes: 8 << 20,
+            state_dir: None,
         }
     }
 }

@@ -11,6 +11,7 @@ use tracing::Instrument;
 use super::demand::Demand;
 use super::pipeline::Pipeline;
 use super::preflight::Preflight;
+use super::state_folder::StateFolder;
 use super::subscriptions::WalReaders;
 use super::upkeep::{Desired, Upkeep};
 use super::wal_reader::WalReader;
@@ -264,6 +265,11 @@ async fn serve(pipeline: &Arc<Pipeline>, started: Started, stop: CancellationTok
         readers.spawn(reader.run().in_current_span());
         handles.insert(shard.name.clone(), handle);
     }
+    let state_dir = pipeline.options.state_dir.as_ref();
+    let state = state_dir.map(|dir| StateFolder::new(dir, &preflight.source, &pipeline.plan.name));
+    state
+        .iter()
+        .for_each(|it| it.retain(&pipeline.destinations));
     for (index, check) in preflight.destinations.into_iter().enumerate() {
         let settings = Settings {
             source: preflight.source.clone(),
@@ -271,6 +277,9 @@ async fn serve(pipeline: &Arc<Pipeline>, started: Started, stop: CancellationTok
             consent: consent.clone(),
             catch_up_bytes: pipeline.options.catch_up_bytes,
             recovering: !check.problems.is_empty(),
+            state_folder: state
+                .as_ref()
+                .map(|it| it.of(&pipeline.destinations[index])),
         };
         let worker = Worker::new(
             pipeline,

@@ -317,6 +317,8 @@ impl Worker {
         }
         self.pipeline.monitor.destination(self.index, |report| {
             report.changes += now.changes - before.changes;
+            report.input_changes += now.input_changes - before.input_changes;
+            report.state_bytes = now.state_bytes;
             report.reverts += now.reverts - before.reverts;
             report.alive_unix_millis = chrono::Utc::now().timestamp_millis();
             report.streams = engine.report();

@@ -132,6 +132,13 @@ pub struct Capabilities {
     pub commit_every: Option<u64>,
 }
 
+impl Capabilities {
+    /// Whether it gets each block's changes, and not just the net effect of several blocks.
+    pub fn has_every_block(self) -> bool {
+        !(self.atomic && self.state_only)
+    }
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Stage {
     Copy,

@@ -4,6 +4,9 @@ use std::sync::Arc;
 use super::options::{AnyOptions, SinkOptions};
 use crate::model::{Change, DeploymentKey, Error, FeedId, Result, Shape, nearest, printable};
 
+/// The target of the feeds that bring the inputs of queries, which no sink is given.
+pub const STATE_TARGET: &str = "the state of joins and aggregates";
+
 /// The rows that one entity of one deployment contributes to one table, topic, path or endpoint.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Feed {
@@ -33,6 +36,10 @@ pub struct Feed {
 }
 
 impl Feed {
+    pub fn is_input(&self) -> bool {
+        self.target == STATE_TARGET
+    }
+
     /// The key, widened if this pipeline shares the target between feeds.
     pub fn key(&self) -> Vec<usize> {
         self.shape.key_when(self.shared)

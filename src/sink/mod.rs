@@ -38,7 +38,7 @@ pub use bytes_as::BytesAs;
 pub use context::Context;
 pub use contract::{Capabilities, Flush, Keep, Load, LoadStep, LoadedFeed, Sink, Stage};
 pub use destination::{Destination, SinkPlan, SinkType};
-pub use feed::{Feed, unknown_columns, unused_overrides};
+pub use feed::{Feed, STATE_TARGET, unknown_columns, unused_overrides};
 pub use handler::Handler;
 pub use options::{
     AnyOptions, ENTITY_PLACEHOLDER, OptionsFormat, Preset, SecretKey, SinkOptions, TargetQuestion,

@@ -1,7 +1,5 @@
 //! Resolves the names in one expression and checks its types.
 
-use std::ops::Range;
-
 use sqlparser::tokenizer::Location;
 
 use super::datum::Datum;
@@ -9,45 +7,25 @@ use super::expr::Expr;
 use super::facts::VOLATILE;
 use super::functions::{self, Call, Param, number};
 use super::limits::{FRACTION_DIGITS, WHOLE_DIGITS};
-use super::relation::Arm;
+use super::relation::{Arm, Origin};
+use super::scope::Scope;
 use super::sql::Sql;
 use super::syntax::{SyntaxNode, Term};
 use super::types::Kind;
-use crate::model::{GID_COLUMN, Result, nearest};
+use crate::model::Result;
 
-/// A name for some of the columns that a select reads.
-pub struct Qualifier {
-    pub name: String,
-    columns: Range<usize>,
-}
-
-impl Qualifier {
-    pub fn new(name: &str, columns: Range<usize>) -> Self {
-        let name = name.into();
-        Self { name, columns }
-    }
-}
-
-/// The columns that a select can name.
 pub struct Binder<'a> {
     sql: &'a Sql,
-    qualifiers: &'a [Qualifier],
-    names: &'a [String],
+    scope: &'a Scope,
     input: &'a Arm,
     pub slots: usize,
 }
 
 impl<'a> Binder<'a> {
-    pub fn new(
-        sql: &'a Sql,
-        qualifiers: &'a [Qualifier],
-        names: &'a [String],
-        input: &'a Arm,
-    ) -> Self {
+    pub fn new(sql: &'a Sql, scope: &'a Scope, input: &'a Arm) -> Self {
         Self {
             sql,
-            qualifiers,
-            names,
+            scope,
             input,
             slots: input.slots,
         }
@@ -63,10 +41,14 @@ impl<'a> Binder<'a> {
         self.deciding("UNNEST", Param::List, node)
     }
 
+    pub fn argument(&mut self, of: &str, param: Param, node: &SyntaxNode) -> Result<Expr> {
+        let value = self.bind(node)?;
+        param.check(&self.call(of, node.at), value)
+    }
+
     /// A value that decides which rows there are.
     fn deciding(&mut self, what: &str, param: Param, node: &SyntaxNode) -> Result<Expr> {
-        let value = self.bind(node)?;
-        let value = param.check(&self.call(what, node.at), value)?;
+        let value = self.argument(what, param, node)?;
         let volatile = |expr: &&Expr| expr.facts.reads & VOLATILE != 0;
         let culprits = std::iter::successors(Some(&value).filter(volatile), |expr| {
             expr.args.iter().find(volatile)
@@ -91,7 +73,23 @@ impl<'a> Binder<'a> {
             .map(|arg| self.bind(arg))
             .collect::<Result<_>>()?;
         let (value, kind) = match &node.term {
-            Term::Column { qualifier, name } => return self.column(qualifier.as_deref(), name, at),
+            Term::Column { qualifier, name } => {
+                let index = self.scope.resolve(self.sql, qualifier.as_deref(), name, at)?;
+                return self.column(index, at);
+            }
+            Term::Resolved(index) => return self.column(Some(*index), at),
+            Term::Aggregate(_) => {
+                let error = self.sql.error(at, "an aggregate cannot stand here");
+                return Err(error.remedy("put it in the select list or in HAVING, or in a subquery"));
+            }
+            Term::RowNumber(_) => {
+                let error = self.sql.error(at, "ROW_NUMBER cannot stand here");
+                return Err(error.remedy("select it in a subquery, and filter by its name outside"));
+            }
+            Term::Exists(_) | Term::In(_) => {
+                let error = self.sql.error(at, "a subquery cannot stand here");
+                return Err(error.remedy("put it in WHERE, in HAVING or in the select list"));
+            }
             Term::Call(name) => return functions::bind(&mut self.call(name, at), args),
             Term::Cast { target, or_null } => {
                 let call = self.call("CAST", at);
@@ -109,23 +107,6 @@ impl<'a> Binder<'a> {
         Expr::constant(&value, kind.one(), at)
     }
 
-    /// The columns that a qualifier stands for. Without one, that is all.
-    pub fn columns_of(&self, qualifier: Option<&str>, at: Location) -> Result<Range<usize>> {
-        let Some(qualifier) = qualifier else {
-            return Ok(0..self.names.len());
-        };
-        if let Some(known) = self.qualifiers.iter().find(|known| known.name == qualifier) {
-            return Ok(known.columns.clone());
-        }
-        let error = self
-            .sql
-            .error(at, format!("this select does not read from `{qualifier}`"));
-        Err(error.remedy(nearest(
-            qualifier,
-            self.qualifiers.iter().map(|known| &known.name),
-        )))
-    }
-
     fn call<'b>(&'b mut self, name: &'b str, at: Location) -> Call<'b> {
         Call {
             name,
@@ -135,21 +116,24 @@ impl<'a> Binder<'a> {
         }
     }
 
-    fn column(&self, qualifier: Option<&str>, name: &str, at: Location) -> Result<Expr> {
-        let range = self.columns_of(qualifier, at)?;
-        let known = || {
-            self.names[range.clone()]
-                .iter()
-                .map(String::as_str)
-                .chain([GID_COLUMN])
+    /// `None` is `_gs_gid`.
+    fn column(&self, index: Option<usize>, at: Location) -> Result<Expr> {
+        let column = match (index, &self.input.origin) {
+            (Some(index), _) => {
+                self.scope.check_grouped(self.sql, index, at)?;
+                &self.input.columns[index]
+            }
+            (None, Origin::Source(_)) => &self.input.gid,
+            (None, Origin::Operator(_)) => {
+                let error = self.sql.error(
+                    at,
+                    "the rows of a join or an aggregate have no `_gs_gid` to read",
+                );
+                return Err(error.remedy(
+                    "select it under another name in a subquery; the sink gets one of its own",
+                ));
+            }
         };
-        let Some(index) = known().position(|known| known == name) else {
-            let error = self.sql.error(at, format!("there is no column `{name}`"));
-            return Err(error.remedy(nearest(name, known())));
-        };
-        let column = self.input.columns[range]
-            .get(index)
-            .unwrap_or(&self.input.gid);
         Ok(Expr {
             at,
             ..column.clone()

@@ -1,6 +1,7 @@
 //! Expressions whose names and types are checked, and their evaluation over a row.
 
 use std::cmp::Ordering;
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
 use bytes::{Bytes, BytesMut};
@@ -27,7 +28,7 @@ pub struct Expr {
 
 #[derive(Clone)]
 pub enum Operation {
-    /// A column of the source's row.
+    /// A column of the source's row, or of an operator's.
     Field(usize, Type),
     /// Encoded like a field.
     Constant(Option<Bytes>, Type),
@@ -63,6 +64,69 @@ impl Expr {
             depth: 1,
             at,
         })
+    }
+
+    pub fn of_field(index: usize, ty: SqlType, facts: Facts, at: Location) -> Self {
+        Self {
+            op: Operation::Field(index, ty.stored()),
+            args: Vec::new(),
+            ty,
+            facts,
+            depth: 1,
+            at,
+        }
+    }
+
+    /// Itself, or the value that it shares.
+    pub fn unshared(&self) -> &Self {
+        match &self.op {
+            Operation::Shared(_, inner) => inner,
+            _ => self,
+        }
+    }
+
+    /// The fields that any of these read.
+    pub fn fields<'a>(exprs: impl IntoIterator<Item = &'a Self>) -> BTreeSet<usize> {
+        let (mut stack, mut fields) = (Vec::from_iter(exprs), BTreeSet::new());
+        let mut visited = HashSet::new();
+        while let Some(expr) = stack.pop() {
+            match &expr.op {
+                Operation::Field(index, _) => drop(fields.insert(*index)),
+                Operation::Shared(_, inner) if visited.insert(Arc::as_ptr(inner)) => {
+                    stack.push(inner)
+                }
+                _ => stack.extend(&expr.args),
+            }
+        }
+        fields
+    }
+
+    /// The same over a row whose fields have moved. `shared` keeps shared values shared.
+    pub fn moved(
+        &self,
+        place: &dyn Fn(usize) -> usize,
+        shared: &mut HashMap<*const Self, Arc<Self>>,
+    ) -> Self {
+        let op = match &self.op {
+            Operation::Field(index, ty) => Operation::Field(place(*index), *ty),
+            Operation::Shared(slot, inner) => {
+                let known = shared.get(&Arc::as_ptr(inner)).cloned();
+                let moved = known.unwrap_or_else(|| Arc::new(inner.moved(place, shared)));
+                shared.insert(Arc::as_ptr(inner), moved.clone());
+                Operation::Shared(*slot, moved)
+            }
+            other => other.clone(),
+        };
+        Self {
+            op,
+            args: self
+                .args
+                .iter()
+                .map(|arg| arg.moved(place, shared))
+                .collect(),
+            facts: self.facts.clone(),
+            ..*self
+        }
     }
 
     /// The value, if it is the same for every row.

@@ -5,7 +5,7 @@
 use super::datum::Datum;
 
 /// A set of the things that a value can depend on.
-pub type Inputs = u16;
+pub type Inputs = u128;
 
 pub const ID: Inputs = 1;
 pub const VID: Inputs = 2;
@@ -21,6 +21,11 @@ pub const fn position_in(level: usize) -> Inputs {
     64 << level
 }
 
+/// Any column of a join, an aggregate or a ranking.
+pub const STATE: Inputs = 1 << 15;
+/// Each of these stands for a part of a key of such an operator's rows. See `stateful::keys`.
+pub const KEY_PARTS: Inputs = !0 << 16;
+
 /// How much of a constant beginning or end is remembered.
 pub const AFFIX_BYTES: usize = 64;
 
@@ -33,6 +38,13 @@ pub struct Facts {
     /// For a condition: it holds on one chain at most.
     pub pins_chain: bool,
     pub never_null: bool,
+    /// NULL would be a fault in the data or the SQL, so the value may be part of a sink's key.
+    pub required: bool,
+    /// The key parts that the COALESCE of it and the other side's column of a FULL JOIN determines.
+    pub coalesces: Inputs,
+    /// Whether such a column and the other side's were `required` before the join.
+    pub is_required_if_matched: bool,
+    pub is_row_number: bool,
     /// For an array: no item occurs twice.
     pub distinct_items: bool,
     /// For a number: it is never negative.
@@ -69,6 +81,7 @@ impl Facts {
                 reads & (ID | VID)
             },
             never_null: true,
+            required: true,
             unsigned: reads != ID,
             fixed_length: reads == GID,
             ..Self::reading(reads)
@@ -78,6 +91,7 @@ impl Facts {
     pub fn of_constant(value: &Datum<'_>) -> Self {
         let mut facts = Self {
             never_null: !value.is_null(),
+            required: !value.is_null(),
             ..Self::default()
         };
         if let Datum::Text(text) = value {

@@ -15,8 +15,8 @@ pub fn of_select(input: &str, select: &Select) -> String {
     let items = select.items.iter().map(|item| match item {
         OutputItem::Star {
             qualifier: Some(qualifier),
-        } if !select.unnests.is_empty() => {
-            let mut aliases = select.unnests.iter().map(|unnest| &unnest.alias);
+        } if !select.joins.is_empty() => {
+            let mut aliases = select.unnests().map(|unnest| &unnest.alias);
             let index = aliases.position(|alias| *alias == qualifier.text);
             format!("{}.*,", index.map_or(0, |index| index + 1))
         }
@@ -26,7 +26,7 @@ pub fn of_select(input: &str, select: &Select) -> String {
             format!("{}{},", spell(node), name(alias))
         }
     });
-    let unnests = select.unnests.iter().map(|unnest| {
+    let unnests = select.unnests().map(|unnest| {
         let columns = unnest.columns.iter().map(|column| name(&column.text));
         format!(
             "UNNEST({}){},",
@@ -62,6 +62,12 @@ fn spell(node: &SyntaxNode) -> String {
         Term::Bytes(bytes) => format!("x'{}'", hex::encode(bytes)),
         Term::Cast { target, or_null } => format!("CAST {} {or_null}", cast_target(*target)),
         Term::Number(text) | Term::Call(text) => text.clone(),
+        // A stream with these has state, and its `ParsedStream::identity` in place of a fingerprint.
+        Term::Resolved(_)
+        | Term::Aggregate(_)
+        | Term::RowNumber(_)
+        | Term::Exists(_)
+        | Term::In(_) => String::new(),
     };
     format!("{term}({})", String::from_iter(node.args.iter().map(spell)))
 }

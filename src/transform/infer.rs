@@ -4,8 +4,36 @@ use super::expr::Expr;
 use super::facts::{AFFIX_BYTES, CHAIN, FIELD, Facts, GID, ID, VID, alphabet};
 use super::types::{CastBound, CastTarget, Kind};
 
+/// The common functions that give NULL only for a NULL argument.
+const TOTAL: &str = "+, -, *, /, %, MOD, NEGATE, ABS, SIGN, ROUND, TRUNCATE, FLOOR, CEIL, CEILING, \
+    =, <>, <, <=, >, >=, AND, OR, NOT, IN, LIKE, GREATEST, LEAST, ||, CONCAT, CONCAT_WS, LOWER, \
+    UPPER, TRIM, LEFT, RIGHT, SUBSTRING, SUBSTR, REPLACE, HEX, MD5, SHA256, TO_TIMESTAMP_LTZ, \
+    FROM_UNIXTIME, DATE_FORMAT, EXTRACT, FLOOR TO, CEIL TO, TIMESTAMPADD, YEAR, MONTH, HOUR";
+
 /// Of the function or operator `name` applied to `args`.
 pub fn of_call(name: &str, args: &[Expr]) -> Facts {
+    let (mut facts, is_required) = (of_values(name, args), |arg: &Expr| arg.facts.required);
+    facts.required = match (name, args.as_chunks::<2>()) {
+        ("COALESCE" | "IFNULL", _) => args.iter().any(is_required),
+        ("CASE" | "IF", (pairs, [otherwise])) => {
+            is_required(otherwise) && pairs.iter().all(|[_, result]| is_required(result))
+        }
+        _ => TOTAL.split(", ").any(|total| total == name) && args.iter().all(is_required),
+    };
+    if let "COALESCE" | "IFNULL" = name {
+        facts.coalesces = 0;
+        for arg in args {
+            // Each row of a FULL JOIN has one of its sides.
+            let parts = facts.coalesces & arg.facts.coalesces;
+            facts.determines |= parts;
+            facts.required |= parts != 0 && arg.facts.is_required_if_matched;
+            facts.coalesces |= arg.facts.coalesces;
+        }
+    }
+    facts
+}
+
+fn of_values(name: &str, args: &[Expr]) -> Facts {
     let unknown = Facts::reading(args.iter().fold(0, |all, arg| all | arg.facts.reads));
     let encoding = |arg: &Expr, letters: &str, fixed_length| Facts {
         determines: arg.facts.determines,
@@ -113,6 +141,7 @@ pub fn of_cast(arg: &Expr, target: CastTarget, or_null: bool) -> Facts {
         _ => whole && to.is_number() || matches!(to, Kind::Text | Kind::Bytes),
     };
     let mut facts = Facts::reading(arg.facts.reads);
+    facts.required = arg.facts.required && !or_null;
     if !lossless || arg.ty.list {
         return facts;
     }
@@ -134,6 +163,7 @@ pub fn of_hex_spelling(arg: &Expr) -> Facts {
     Facts {
         determines: arg.facts.determines,
         never_null: arg.facts.never_null,
+        required: arg.facts.required,
         alphabet: alphabet("0123456789abcdefx"),
         ..Facts::reading(arg.facts.reads)
     }

@@ -1,15 +1,14 @@
-//! Accepts a `primary_key` only where no two entities, or versions, can share it.
-//!
-//! With a shared key, a removal would have to bring back the row that it had replaced, and finding
-//! that row takes an index over the whole table. A key that is distinct needs no state at all.
+//! Judges the `primary_key` of a stream that has no operators. One that no two entities, or versions,
+//! can share needs no state. With any other, a removal must bring back the row that it had replaced.
 
 use super::datum::Datum;
 use super::expr::{Expr, Operation};
 use super::facts::{CHAIN, Facts, GID, ID, Inputs, VID, VOLATILE, position_in};
-use super::relation::{Arm, ID_INDEX, Relation, VID_INDEX};
+use super::relation::{Arm, ID_INDEX, Origin, Relation, VID_INDEX};
 use crate::model::{Error, GID_COLUMN, Result, nearest, printable};
-use crate::pipeline::Plan;
+use crate::pipeline::{Plan, SubgraphRef};
 
+#[derive(Default)]
 pub struct PrimaryKey {
     /// Indexes into the output's columns; the one past them is `_gs_gid`.
     pub columns: Vec<usize>,
@@ -20,7 +19,8 @@ pub struct PrimaryKey {
 }
 
 impl PrimaryKey {
-    pub fn of(plan: &Plan, relation: &Relation, names: &[String]) -> Result<Self> {
+    /// Only finds the columns.
+    pub fn named(relation: &Relation, names: &[String]) -> Result<Self> {
         let known = || {
             relation
                 .names
@@ -28,12 +28,7 @@ impl PrimaryKey {
                 .map(String::as_str)
                 .chain([GID_COLUMN])
         };
-        let mut key = Self {
-            columns: Vec::new(),
-            history: false,
-            widens: false,
-            by_chain: Vec::new(),
-        };
+        let mut key = Self::default();
         for name in names {
             let index = known().position(|known| known == name).ok_or_else(|| {
                 Error::invalid(format!("the SQL selects no column `{}`", printable(name))).remedy(
@@ -44,7 +39,19 @@ impl PrimaryKey {
                 key.columns.push(index);
             }
         }
-        let arms = &relation.arms;
+        Ok(key)
+    }
+
+    /// Whether several entities of one subgraph could share it.
+    pub fn is_shared(&self, relation: &Relation) -> bool {
+        let mut arms = relation.arms.iter();
+        arms.clone().any(|arm| self.determines(arm) & ID == 0)
+            && arms.all(|arm| self.determines(arm) & VID == 0 && self.reads(arm) & VOLATILE == 0)
+    }
+
+    /// For a key that is not shared.
+    pub fn checked(self, plan: &Plan, relation: &Relation) -> Result<Self> {
+        let (mut key, arms) = (self, &relation.arms);
         key.history = arms.iter().any(|arm| key.determines(arm) & VID != 0);
         let bare = |part: &Expr| matches!(part.op, Operation::Field(ID_INDEX | VID_INDEX, _));
         key.widens = key.columns.len() == 1 && arms.iter().all(|arm| key.parts(arm).all(bare));
@@ -107,22 +114,9 @@ impl PrimaryKey {
         if self.determines(arm) & self.identity() != 0 {
             return self.check_positions(arm);
         }
-        if self.history {
-            return Err(
-                Error::invalid("it is made of `vid` in only some arms of the UNION ALL").remedy(
-                    "use `vid` in every arm to keep all versions, or `id` to keep the latest",
-                ),
-            );
-        }
-        let loss = match self.reads(arm) & (ID | VID | GID) {
-            0 => "",
-            _ => ": the SQL can turn different ids into one value",
-        };
         Err(
-            Error::invalid(format!("several entities could share it{loss}")).remedy(
-                "select the source's `id` and add it to the key, or use `_gs_gid`; \
-             for one row per value, make a view in the sink (see docs/sql.md)",
-            ),
+            Error::invalid("it is made of `vid` in only some arms of the UNION ALL")
+                .remedy("use `vid` in every arm to keep all versions, or `id` to keep the latest"),
         )
     }
 
@@ -139,7 +133,10 @@ impl PrimaryKey {
     }
 
     fn check_across_subgraphs(&self, plan: &Plan, arm: &Arm) -> Result<()> {
-        let source = &plan.sources[arm.source];
+        let Origin::Source(index) = arm.origin else {
+            return Ok(());
+        };
+        let source = &plan.sources[index];
         let one_chain = arm.filters.iter().any(|filter| filter.facts.pins_chain);
         if source.subgraphs.len() > 1 && self.reads(arm) & CHAIN == 0 && !one_chain {
             return Err(Error::invalid(format!(
@@ -152,7 +149,12 @@ impl PrimaryKey {
     }
 
     fn check_across_arms(&self, plan: &Plan, a: &Arm, b: &Arm) -> Result<()> {
-        let subgraphs = |arm: &Arm| &plan.sources[arm.source].subgraphs;
+        let subgraphs = |arm: &Arm| -> &[SubgraphRef] {
+            match arm.origin {
+                Origin::Source(index) => &plan.sources[index].subgraphs,
+                Origin::Operator(_) => &[],
+            }
+        };
         let by_chain = self.reads(a) & self.reads(b) & CHAIN != 0
             && !subgraphs(a)
                 .iter()
@@ -169,7 +171,7 @@ impl PrimaryKey {
 }
 
 /// What is known of a feed's keys before any row is seen.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Default)]
 pub struct KeyPattern {
     /// For each column, its value if that is constant.
     parts: Vec<(Option<Datum<'static>>, Facts)>,
@@ -179,6 +181,15 @@ pub struct KeyPattern {
 }
 
 impl KeyPattern {
+    /// For the result of an operator, which may hold the rows of any chain.
+    pub(super) fn with_gid(self, has_gid: bool) -> Self {
+        Self {
+            parts: self.parts,
+            has_gid,
+            reads_chain: false,
+        }
+    }
+
     /// Whether a constant keeps every key of one apart from every key of the other.
     pub fn differs_from(&self, other: &Self) -> bool {
         self.parts.iter().zip(&other.parts).any(|pair| match pair {

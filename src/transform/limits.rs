@@ -12,6 +12,12 @@ pub const ARMS: usize = 256;
 pub const UNNESTS: usize = 8;
 /// The items that they go through for one version of an entity, whose rows are all held at once.
 pub const ITEMS: usize = 100_000;
+/// The joins, aggregates and rankings of one stream, counted through everything it reads.
+pub const OPERATORS: usize = 256;
+/// The rows that LIMIT or ROW_NUMBER keeps of one partition, which are all held at once.
+pub const TOP_ROWS: u32 = 100_000;
+/// The values that one row is ordered by. They are part of a key in the state, which has 65,535.
+pub const ORDER_BYTES: usize = 60_000;
 /// Postgres's limit for a table.
 pub const COLUMNS: usize = 1600;
 /// The size of a text, a byte string or an array that SQL builds.

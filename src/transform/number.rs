@@ -92,7 +92,7 @@ fn unpack(value: &Numeric<'_>) -> BigDecimal {
     BigDecimal::new(units, scale)
 }
 
-fn pack(value: i64, buffer: &mut [[u8; 2]; 5]) -> Numeric<'_> {
+pub fn pack(value: i64, buffer: &mut [[u8; 2]; 5]) -> Numeric<'_> {
     let (mut rest, mut count) = (value.unsigned_abs(), 0);
     for group in buffer.iter_mut().rev() {
         count += usize::from(rest > 0);

@@ -57,6 +57,32 @@ impl RowTransform {
         }))
     }
 
+    /// For rows on their way to or from an operator, whose columns have no part in a sink's key.
+    pub(super) fn keyless(arm: &Arm) -> Self {
+        let (names, key) = (
+            vec![String::new(); arm.columns.len()],
+            PrimaryKey::default(),
+        );
+        Self::new(arm, &names, &key, String::new())
+    }
+
+    /// The rows that one gives, without `_gs_gid`.
+    pub(super) fn apply(
+        &self,
+        input: &Row,
+        out: &mut RowBuilder,
+    ) -> Result<impl Iterator<Item = Row> + use<>> {
+        let (mut one, mut several) = (None, Vec::new());
+        if self.unnests() {
+            several = self.unnest(input, out, &RowBuilder::finish)?;
+        } else if self.matches(input)? {
+            out.clear();
+            self.project(input, out)?;
+            one = Some(out.finish());
+        }
+        Ok(one.into_iter().chain(several))
+    }
+
     /// Changes with the SQL, the filter and the key, but not with the names of streams, the layout
     /// of the SQL, or the columns that `*` stands for.
     pub fn fingerprint(&self) -> String {

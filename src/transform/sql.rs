@@ -23,6 +23,14 @@ impl Sql {
         self.point(at, Error::invalid(printable(message.as_ref())))
     }
 
+    pub fn no_equality(&self, at: Location) -> Error {
+        self.error(
+            at,
+            "this join has no equality between its two sides, so every change would meet every row",
+        )
+        .remedy("add one with AND, as in ON a.pool = b.id")
+    }
+
     /// Makes `error` a fault of the file, with its place, its line and a caret.
     pub fn point(&self, at: Location, error: Error) -> Error {
         let mut lines = self.text.split('\n');

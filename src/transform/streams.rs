@@ -6,17 +6,19 @@ use std::rc::Rc;
 use indexmap::{IndexMap, IndexSet};
 
 use super::limits::{ARMS, NESTING};
-use super::parse;
 use super::sql::Sql;
 use super::syntax::{Query, SyntaxNode};
-use crate::model::{Error, Result, nearest, printable};
-use crate::pipeline::{Plan, SourcePlan, TransformPlan};
+use super::{fingerprint, parse};
+use crate::model::{Error, Result, digest, nearest, printable};
+use crate::pipeline::{Entities, Plan, SourcePlan, TransformPlan};
 
 pub struct ParsedStream {
     pub sql: Sql,
     pub body: Body,
     /// The sources that it reads, through any transforms, in the order that they are named.
     pub sources: IndexSet<usize>,
+    /// Changes with the words of its SQL, and with anything in the file that decides what it reads.
+    pub identity: String,
     height: usize,
 }
 
@@ -91,7 +93,7 @@ impl<'a> StreamGraph<'a> {
             owner: format!("the SQL of transform `{}`", printable(&transform.name)),
             text: transform.sql.clone(),
         };
-        let query = parse::query(&sql)?;
+        let (query, mut parts) = parse::query(&sql)?;
         let (mut sources, mut height) = (IndexSet::new(), 0);
         for read in query.reads() {
             let too_deep = || {
@@ -129,6 +131,7 @@ impl<'a> StreamGraph<'a> {
             if height > NESTING {
                 return Err(too_deep());
             }
+            parts.push(input.identity.clone());
             sources.extend(&input.sources);
             if sources.len() > ARMS {
                 return Err(sql.error(read.at, format!("a stream unites more than {ARMS} selects")));
@@ -138,6 +141,7 @@ impl<'a> StreamGraph<'a> {
             sql,
             body: Body::Transform(query),
             sources,
+            identity: digest(parts, 32),
             height,
         })
     }
@@ -149,8 +153,17 @@ fn parse_source(source: &SourcePlan, index: usize) -> Result<ParsedStream> {
         text: source.filter.clone().unwrap_or_default(),
     };
     let filter = parse::predicate(&sql)?;
+    let mut parts = vec![
+        fingerprint::of_source(filter.as_ref()),
+        format!("{} {}", source.start_at_latest, source.confirmations),
+    ];
+    parts.extend(source.subgraphs.iter().map(|it| it.label().to_owned()));
+    if let Entities::One(entity) = &source.entities {
+        parts.push(entity.clone());
+    }
     Ok(ParsedStream {
         sql,
+        identity: digest(parts, 32),
         body: Body::Source { index, filter },
         sources: [index].into(),
         height: 0,

@@ -3,75 +3,50 @@
 //! Each UNNEST appends two fields to the source's row: an item, and its position. All that follows
 //! then reads them as it reads any other field.
 
-use super::bind::{Binder, Qualifier};
-use super::expr::{Expr, Operation};
+use super::bind::Binder;
+use super::expr::Expr;
 use super::facts::{FIELD, Facts, position_in};
 use super::limits::UNNESTS;
-use super::relation::{Arm, Expansion, Relation};
+use super::relation::{Arm, Expansion};
+use super::rows::Rows;
+use super::scope::Scope;
 use super::sql::Sql;
-use super::syntax::{Select, Unnest};
-use super::types::{Kind, SqlType};
+use super::syntax::Unnest;
+use super::types::Kind;
 use crate::model::{GID_COLUMN, Result};
 
-/// The relation that the select reads, and the columns that each qualifier stands for.
-pub fn apply(sql: &Sql, select: &Select, input: &Relation) -> Result<(Relation, Vec<Qualifier>)> {
-    let mut relation = input.clone();
-    let own = select.qualifiers.iter();
-    let mut qualifiers = Vec::from_iter(own.map(|name| Qualifier::new(name, 0..input.names.len())));
-    for unnest in &select.unnests {
-        for arm in &mut relation.arms {
-            expand(sql, unnest, &qualifiers, &relation.names, arm)?;
-        }
-        let first = relation.names.len();
-        for column in &unnest.columns {
-            if relation.names.contains(&column.text) || column.text == GID_COLUMN {
-                let error = sql.error(
-                    column.at,
-                    format!("there is already a column `{}`", column.text),
-                );
-                return Err(error.remedy("give this one another name"));
-            }
-            relation.names.push(column.text.clone());
-        }
-        if qualifiers.iter().any(|known| known.name == unnest.alias) {
-            let error = sql.error(
-                unnest.list.at,
-                format!("the alias `{}` is used twice", unnest.alias),
-            );
-            return Err(error.remedy("give this UNNEST another"));
-        }
-        qualifiers.push(Qualifier::new(&unnest.alias, first..relation.names.len()));
+pub fn apply(sql: &Sql, unnest: &Unnest, Rows { relation, scope }: &mut Rows) -> Result<()> {
+    for arm in &mut relation.arms {
+        expand(sql, unnest, scope, arm)?;
     }
-    Ok((relation, qualifiers))
+    let mut names = Vec::new();
+    for column in &unnest.columns {
+        let name = &column.text;
+        if scope.names.contains(name) || names.contains(name) || name == GID_COLUMN {
+            let error = sql.error(column.at, format!("there is already a column `{name}`"));
+            return Err(error.remedy("give this one another name"));
+        }
+        names.push(name.clone());
+    }
+    let own = Scope::new(&names, std::slice::from_ref(&unnest.alias));
+    *scope = scope.join(sql, &own, unnest.list.at)?;
+    Ok(())
 }
 
-fn expand(
-    sql: &Sql,
-    unnest: &Unnest,
-    qualifiers: &[Qualifier],
-    names: &[String],
-    arm: &mut Arm,
-) -> Result<()> {
+fn expand(sql: &Sql, unnest: &Unnest, scope: &Scope, arm: &mut Arm) -> Result<()> {
     let (level, at) = (arm.expansions.len(), unnest.list.at);
     if level == UNNESTS {
         return Err(sql.error(at, format!("a row passes more than {UNNESTS} UNNESTs")));
     }
-    let mut binder = Binder::new(sql, qualifiers, names, arm);
+    let mut binder = Binder::new(sql, scope, arm);
     let list = binder.list(&unnest.list)?;
     arm.slots = binder.slots;
 
     let first = arm.gid.field().unwrap_or_default() + 1 + 2 * level;
-    let field = |index: usize, ty: SqlType, facts: Facts| Expr {
-        op: Operation::Field(index, ty.stored()),
-        args: Vec::new(),
-        ty,
-        facts,
-        depth: 1,
-        at,
-    };
     let position = Facts {
         determines: position_in(level),
         never_null: true,
+        required: true,
         unsigned: true,
         ..Facts::reading(FIELD)
     };
@@ -84,8 +59,8 @@ fn expand(
         ..Facts::reading(FIELD)
     };
     let columns = [
-        field(first, list.ty.kind.one(), item),
-        field(first + 1, Kind::Int.one(), position),
+        Expr::of_field(first, list.ty.kind.one(), item, at),
+        Expr::of_field(first + 1, Kind::Int.one(), position, at),
     ];
     arm.columns
         .extend(columns.into_iter().take(unnest.columns.len()));

@@ -15,8 +15,8 @@ use super::finding::Verdict;
 use super::reorgs;
 use super::tally::{Pruned, Tally};
 use crate::checkpoint::Checkpoint;
-use crate::model::{Block, ChainVersion, Error};
-use crate::plan::{Binding, FeedMapping, FeedRows};
+use crate::model::{Block, ChainVersion, DeploymentKey, Error};
+use crate::plan::{Binding, BoundFeed, FeedMapping, FeedRows, ResultRows};
 use crate::runtime::Pipeline;
 use crate::sink::inspect::{Inspect, Ranges, RowStatus, RowSummary, Rows, Scope};
 use crate::source::{ScanTable, Selection, Source, SourceState};
@@ -25,6 +25,8 @@ pub struct Comparison<'a> {
     pipeline: &'a Pipeline,
     binding: &'a Binding,
     mapping: &'a FeedMapping,
+    /// Those of a query's result.
+    inputs: Vec<BoundFeed<'a>>,
     /// Ranges that one attempt has found right stay so for the next.
     scope: Scope,
     tries_digests: bool,
@@ -55,21 +57,34 @@ struct SinkPosition {
     after: Option<Block>,
 }
 
+/// A read of a deployment as of the sink's state, and the source's count of reorgs at its end.
+struct Read<'a> {
+    deployment: &'a DeploymentKey,
+    at: ChainVersion,
+    reorgs: i32,
+}
+
 impl<'a> Comparison<'a> {
-    pub fn new(pipeline: &'a Pipeline, binding: &'a Binding, mapping: &'a FeedMapping) -> Self {
+    pub fn new(
+        pipeline: &'a Pipeline,
+        bindings: &'a [Binding],
+        (binding, mapping): BoundFeed<'a>,
+    ) -> Self {
         let sql = &mapping.sql;
         let age_column = mapping.range_column.or(mapping.vid_column);
         Self {
             pipeline,
             binding,
             mapping,
+            inputs: ResultRows::inputs(bindings, mapping),
             scope: Scope {
                 feed: mapping.feed.clone(),
                 volatile: mapping.volatile.clone(),
                 range_column: age_column.filter(|_| mapping.keeps_pruned_versions()),
                 ranges: None,
             },
-            tries_digests: mapping.in_order
+            tries_digests: mapping.role.query().is_none()
+                && mapping.in_order
                 && !sql.projects()
                 && !sql.filters()
                 && sql.key_is_stable(),
@@ -88,12 +103,20 @@ impl<'a> Comparison<'a> {
             });
         }
         let reading = sink.rows(&self.scope).await?;
-        let position = self.position(reading.checkpoint.as_ref())?;
+        let position = sink_position((self.binding, self.mapping), reading.checkpoint.as_ref())?;
         let Some(stored) = reading.content else {
             let reason = "it does not exist, or has lost its key".into();
             return Ok(Verdict::Absent { reason });
         };
-        let (expected, pruned, reorgs) = self.expected_rows(sink, position).await?;
+        let state_dir = self.pipeline.options.state_dir.as_deref();
+        let (expected, pruned, mut reads) = match ResultRows::new(self.mapping, state_dir)? {
+            Some(rows) => {
+                self.expected_result(sink, rows, reading.checkpoint.as_ref())
+                    .await?
+            }
+            None => self.expected_rows(sink, position).await?,
+        };
+        reads.retain(|read| read.reorgs != read.at.reorgs);
         let mut tally = Tally::new(pruned);
         stored.join(expected, |stored, expected| tally.add(stored, expected))?;
 
@@ -109,14 +132,23 @@ impl<'a> Comparison<'a> {
             (Some(earlier), Some(now)) => Some(&earlier & &now),
             (earlier, now) => earlier.or(now),
         };
-        let (differs, undisturbed) = (differences.kinds().next().is_some(), reorgs == at.reorgs);
+        let (differs, undisturbed) = (differences.kinds().next().is_some(), reads.is_empty());
         if !differs || !undisturbed && self.unsettled.as_ref().is_some_and(HashSet::is_empty) {
             return Ok(Verdict::Equal { block, unchecked });
         }
         // Waiting for the pipeline's report takes seconds, and a second attempt often settles it.
         let asks = std::mem::replace(&mut self.interrupted, true);
-        let deployment = &self.binding.deployment.key;
-        if undisturbed || asks && reorgs::spared(self.pipeline, deployment, at, reorgs).await? {
+        let mut has_stood = true;
+        for Read {
+            deployment,
+            at,
+            reorgs,
+        } in reads
+        {
+            has_stood =
+                has_stood && asks && reorgs::spared(self.pipeline, deployment, at, reorgs).await?;
+        }
+        if has_stood {
             let differences = differences.into();
             return Ok(Verdict::Different {
                 block,
@@ -126,27 +158,6 @@ impl<'a> Comparison<'a> {
             });
         }
         Err(moved_on("has had a reorg since", block).into())
-    }
-
-    fn position(&self, checkpoint: Option<&Checkpoint>) -> Result<SinkPosition, NoVerdict> {
-        let served = checkpoint.and_then(|checkpoint| checkpoint.served(&self.mapping.feed.id));
-        let served = served.filter(|(stream, feed)| {
-            stream.deployment == self.binding.deployment.key && self.mapping.is_loaded_as(feed)
-        });
-        let (stream, feed) = served.ok_or(NoVerdict::NotLoaded)?;
-        let position = &stream.position;
-        if position.events.partial > 0 {
-            return Err(Error::transient("a rewind is being delivered").into());
-        }
-        let at = ChainVersion {
-            reorgs: position.wal.reorgs,
-            block: position.blocks.delivered,
-        };
-        Ok(SinkPosition {
-            at,
-            epoch: feed.epoch,
-            after: feed.after,
-        })
     }
 
     /// Closes the ranges whose digests agree. Returns the block if that leaves none open.
@@ -169,7 +180,8 @@ impl<'a> Comparison<'a> {
             (self.tries_digests, self.scope.ranges) = (false, None);
             return Ok(None);
         };
-        let SinkPosition { at, after, .. } = self.position(reading.checkpoint.as_ref())?;
+        let SinkPosition { at, after, .. } =
+            sink_position((self.binding, self.mapping), reading.checkpoint.as_ref())?;
         let part = ScanTable {
             table: self.mapping.table,
             history: self.mapping.feed.history,
@@ -207,13 +219,44 @@ impl<'a> Comparison<'a> {
             .collect()
     }
 
-    /// The rows that the sink should have, those that it may have besides, and the source's count of
-    /// reorgs when the last had been read.
+    /// Runs the query afresh, on each input as of the sink's block of its subgraph.
+    async fn expected_result(
+        &self,
+        sink: &mut dyn Inspect,
+        mut rows: ResultRows,
+        checkpoint: Option<&Checkpoint>,
+    ) -> Result<(Rows, Pruned, Vec<Read<'a>>), NoVerdict> {
+        let (mut expected, mut reads) = (Rows::default(), Vec::new());
+        for &input in &self.inputs {
+            let SinkPosition { at, after, .. } = sink_position(input, checkpoint)?;
+            let (deployment, mut reorgs) = (&input.0.deployment.key, at.reorgs);
+            let visit = |state: &SourceState| {
+                reorgs = state.reorgs;
+                check_readable(state, at)
+            };
+            rows.add(&*self.pipeline.source, input, (at.block, after), visit)
+                .await?;
+            reads.push(Read {
+                deployment,
+                at,
+                reorgs,
+            });
+        }
+        while let Some(changes) = rows.next_rows()? {
+            let summaries = sink.expect(&self.scope, changes).await?;
+            summaries
+                .iter()
+                .try_for_each(|summary| expected.push(summary))?;
+        }
+        Ok((expected, Pruned::Nothing, reads))
+    }
+
+    /// The rows that the sink should have, and those that it may have besides.
     async fn expected_rows(
         &self,
         sink: &mut dyn Inspect,
         SinkPosition { at, after, .. }: SinkPosition,
-    ) -> Result<(Rows, Pruned, i32), Error> {
+    ) -> Result<(Rows, Pruned, Vec<Read<'a>>), Error> {
         let (source, mapping) = (&*self.pipeline.source, self.mapping);
         let (mut expected, mut state, mut recent_vid) =
             (Rows::default(), SourceState::default(), None);
@@ -244,8 +287,41 @@ impl<'a> Comparison<'a> {
             None if state.pruned => Pruned::Before { vid: recent_vid },
             None => Pruned::Nothing,
         };
-        Ok((expected, pruned, state.reorgs))
+        let (deployment, reorgs) = (&self.binding.deployment.key, state.reorgs);
+        Ok((
+            expected,
+            pruned,
+            vec![Read {
+                deployment,
+                at,
+                reorgs,
+            }],
+        ))
     }
+}
+
+fn sink_position(
+    (binding, mapping): BoundFeed<'_>,
+    checkpoint: Option<&Checkpoint>,
+) -> Result<SinkPosition, NoVerdict> {
+    let served = checkpoint.and_then(|checkpoint| checkpoint.served(&mapping.feed.id));
+    let served = served.filter(|(stream, feed)| {
+        stream.deployment == binding.deployment.key && mapping.is_loaded_as(feed)
+    });
+    let (stream, feed) = served.ok_or(NoVerdict::NotLoaded)?;
+    let position = &stream.position;
+    if position.events.partial > 0 {
+        return Err(Error::transient("a rewind is being delivered").into());
+    }
+    let at = ChainVersion {
+        reorgs: position.wal.reorgs,
+        block: position.blocks.delivered,
+    };
+    Ok(SinkPosition {
+        at,
+        epoch: feed.epoch,
+        after: feed.after,
+    })
 }
 
 fn vids(ranges: &Ranges, indexes: RangeInclusive<usize>) -> RangeInclusive<i64> {

@@ -22,7 +22,7 @@ pub use self::targets::Targets;
 use self::targets::{Chosen, current_deployments};
 use crate::checkpoint::Checkpoint;
 use crate::model::{Error, FeedId, Result};
-use crate::plan::{Binding, Deployments, FeedMapping, bind};
+use crate::plan::{Binding, Deployments, bind};
 use crate::runtime::Pipeline;
 use crate::sink::{Destination, Sink};
 
@@ -55,14 +55,19 @@ impl Verifier {
             }
             .await;
             let stored = checkpoint.as_ref().ok().and_then(Option::as_ref);
-            for binding in self.bindings(destination, &current, stored).await? {
+            let bindings = self.bindings(destination, &current, stored).await?;
+            for binding in &bindings {
                 for mapping in binding.mappings.iter().filter(|mapping| {
                     self.targets.includes(&mapping.feed) && wanted(&mapping.feed.id)
                 }) {
                     let verdict = match &checkpoint {
                         Ok(_) => {
-                            self.verify_feed(destination, &mut sink, &binding, mapping)
-                                .await
+                            self.verify_feed(
+                                destination,
+                                &mut sink,
+                                Comparison::new(&self.pipeline, &bindings, (binding, mapping)),
+                            )
+                            .await
                         }
                         Err(error) => Err(error.clone()),
                     };
@@ -134,10 +139,8 @@ impl Verifier {
         &self,
         destination: &Destination,
         connection: &mut Option<Box<dyn Sink>>,
-        binding: &Binding,
-        mapping: &FeedMapping,
+        mut comparison: Comparison<'_>,
     ) -> Result<Verdict> {
-        let mut comparison = Comparison::new(&self.pipeline, binding, mapping);
         let (start, mut attempts) = (Instant::now(), 0);
         loop {
             let Some(sink) = self.connected(destination, connection).await?.inspect() else {

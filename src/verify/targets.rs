@@ -17,7 +17,8 @@ pub struct Chosen<'a> {
 
 impl Targets {
     pub fn includes(&self, feed: &Feed) -> bool {
-        self.0.is_empty() || self.0.contains(&feed.target) || self.0.contains(&feed.sink)
+        let is_named = self.0.contains(&feed.target) || self.0.contains(&feed.sink);
+        !feed.is_input() && (self.0.is_empty() || is_named)
     }
 
     /// Only the destinations that have any. Fails if a name stands for nothing.
@@ -31,6 +32,7 @@ impl Targets {
             let bindings = bind(&pipeline.plan, &destination.sinks, current)?;
             let mappings = bindings.iter().flat_map(|binding| &binding.mappings);
             let mut feeds = Vec::from_iter(mappings.map(|mapping| mapping.feed.clone()));
+            feeds.retain(|feed| !feed.is_input());
             for feed in &feeds {
                 known.extend([feed.target.clone(), feed.sink.clone()]);
             }

@@ -31,6 +31,7 @@ mod opensearch;
 mod positions;
 mod postgres_steps;
 mod postgres_tables;
+mod queries;
 mod real_indexing;
 mod real_versions;
 mod refusals;

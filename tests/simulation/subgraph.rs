@@ -105,6 +105,7 @@ impl Subgraph {
     /// A version that names its last field otherwise has dropped the one before.
     pub fn new(id: i32, last_field: &str) -> Self {
         let table = |name: &str, immutable| Table {
+            required: Vec::new(),
             name: name.into(),
             entity: name.into(),
             immutable,

@@ -12,7 +12,7 @@ use self::sample::Sample;
 use super::{Access, output, read_plan};
 use crate::model::{Error, Result, nearest, printable};
 use crate::pipeline::{Entities, Plan};
-use crate::plan::{Binding, Deployments, FeedMapping, bind};
+use crate::plan::{Binding, Deployments, FeedMapping, ResultRows, bind};
 use crate::sink::encoding::Encoding;
 use crate::sink::json::{JsonEncoder, add_member};
 use crate::sink::{Feed, blackhole, inert};
@@ -42,6 +42,7 @@ struct Preview {
     plan: Plan,
     catalog: Catalog,
     source: PostgresSource,
+    state_dir: Option<PathBuf>,
 }
 
 pub async fn preview(args: Args, access: &Access) -> Result<()> {
@@ -51,6 +52,7 @@ pub async fn preview(args: Args, access: &Access) -> Result<()> {
     catalog.check().await?;
     let preview = Preview {
         source: PostgresSource::new(&plan.name, catalog.shards(), SourceOptions::default()),
+        state_dir: access.state_dir(),
         args,
         plan,
         catalog,
@@ -97,7 +99,7 @@ impl Preview {
         let bindings = bind(&self.plan, &[blackhole("preview", stream)], &deployments)?;
         let mut parts: IndexMap<String, Vec<(&Binding, &FeedMapping)>> = IndexMap::new();
         for binding in &bindings {
-            for mapping in &binding.mappings {
+            for mapping in binding.mappings.iter().filter(|it| !it.feed.is_input()) {
                 let title = match by_entity {
                     true => format!("{stream}/{}", mapping.feed.entity),
                     false => stream.into(),
@@ -121,7 +123,13 @@ impl Preview {
                     limit, patience, ..
                 },
             ) = (&feeds[0].1.feed, &self.args);
-            let sample = Sample::read(&self.source, feeds, *limit, *patience).await;
+            let sample = match ResultRows::new(feeds[0].1, self.state_dir.as_deref())? {
+                Some(rows) => {
+                    let inputs = ResultRows::inputs(&bindings, feeds[0].1);
+                    Sample::of_result(&self.source, rows, &inputs, *limit).await
+                }
+                None => Sample::read(&self.source, feeds, *limit, *patience).await,
+            };
             if !self.args.json {
                 // The columns help most when the rows cannot be made.
                 if !output::offer(&text::describe(title, &feed.shape, sample.as_ref().ok())?)? {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use tokio::time::{Instant, timeout_at};
 
 use crate::model::{Block, Result, Row};
-use crate::plan::{Binding, FeedMapping, FeedRows};
+use crate::plan::{Binding, BoundFeed, FeedMapping, FeedRows, ResultRows};
 use crate::source::{PostgresSource, Source};
 
 /// A busy entity's first versions have all been replaced, and a filter often asks for recent ones.
@@ -87,6 +87,38 @@ impl Sample {
         Ok(sample)
     }
 
+    /// A part of the inputs would give wrong sums, so this reads them whole.
+    pub async fn of_result(
+        source: &PostgresSource,
+        mut rows: ResultRows,
+        inputs: &[BoundFeed<'_>],
+        limit: usize,
+    ) -> Result<Self> {
+        let mut sample = Self::default();
+        if limit == 0 {
+            return Self::read(source, inputs, 0, Duration::ZERO).await;
+        }
+        sample.blocks = rows.add_latest(source, inputs).await?;
+        while let Some(changes) = rows.next_rows()? {
+            for change in changes {
+                if sample.rows.len() == limit || !sample.has_room(change.size()) {
+                    return Ok(sample);
+                }
+                sample.rows.push(change.row);
+            }
+        }
+        Ok(sample)
+    }
+
+    fn has_room(&mut self, bytes: usize) -> bool {
+        if self.bytes > MOST_BYTES {
+            self.cut_short = Some("a preview holds at most 64 MiB of rows");
+            return false;
+        }
+        self.bytes += bytes;
+        true
+    }
+
     /// False if time ran out. The first batch is always awaited, for the sake of a distant source.
     async fn search(&mut self, search: &mut Search<'_>, time: Duration) -> Result<bool> {
         let ((binding, mapping), vids) = (search.feed, search.next_vid..=i64::MAX);
@@ -95,15 +127,12 @@ impl Sample {
         let mut next = rows.next().await?;
         while let Some(batch) = next {
             for change in batch.required {
-                if self.bytes > MOST_BYTES {
-                    self.cut_short = Some("a preview holds at most 64 MiB of rows");
+                if !self.has_room(change.size()) {
                     return Ok(true);
                 }
-                self.bytes += change.size();
                 search.next_vid = change.id.vid.saturating_add(1);
                 // A row shares its memory with the rest of its batch.
-                let row = bytes::Bytes::copy_from_slice(change.row.encoded());
-                search.rows.push(Row::from_encoded(row));
+                search.rows.push(Row::copied(change.row.encoded()));
                 if search.rows.len() == search.limit {
                     return Ok(true);
                 }

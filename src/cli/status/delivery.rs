@@ -1,5 +1,6 @@
 //! How far each subgraph has come in each destination, with a row for all that are alike.
 
+use bytesize::ByteSize;
 use indexmap::IndexMap;
 use serde::Serialize;
 
@@ -27,6 +28,8 @@ pub struct Delivery {
     pub lag_seconds: Option<f64>,
     /// Of all that goes through the sinks' connection.
     pub changes_per_second: Option<f64>,
+    /// Of the joins and aggregates of those sinks.
+    pub state_bytes: Option<u64>,
     pub waiting: Option<String>,
     pub error: Option<String>,
     pub remedy: Option<String>,
@@ -38,6 +41,10 @@ pub fn tables(all: &[Delivery]) -> impl Iterator<Item = String> {
         .map(|own| {
             let rate = own[0].changes_per_second;
             let rate = rate.map_or_else(String::new, |rate| format!(": {rate:.0} changes/s"));
+            let state = own[0]
+                .state_bytes
+                .map(|bytes| format!(", with {} of state", ByteSize(bytes)));
+            let rate = rate + &state.unwrap_or_default();
             let mut alike: IndexMap<_, Vec<&Delivery>> = IndexMap::new();
             for delivery in own {
                 let kind = (&delivery.phase, delivery.lag_blocks > Some(0));

@@ -288,6 +288,7 @@ impl Status {
                 .lag_blocks(),
                 lag_seconds: (flows && stream.block.is_some()).then_some(stream.lag_seconds),
                 changes_per_second: live_at.map(|_| destination.changes_per_second),
+                state_bytes: destination.state_bytes,
                 waiting: stream.waiting.clone().filter(|_| flows),
                 error: fault.clone().or(stream.error.clone()),
                 ..common()

@@ -87,6 +87,7 @@ pub async fn validate(args: Args, access: &Access) -> Result<()> {
         return print_sql(args.role, access).await;
     }
     let options = Options {
+        state_dir: access.state_dir(),
         adopt: args.adopt,
         peers: Vec::from_iter(plans.iter().flatten().filter(|_| args.adopt).cloned()),
         unbounded_wal: args.unbounded_wal,

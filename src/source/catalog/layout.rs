@@ -191,7 +191,11 @@ fn table(name: String, entity: String, object: &Object<'_>, stored: Vec<Stored>)
         columns.push(Column::new(column.name, Type { scalar, list }));
     }
     columns.sort_by_key(|column| column.name != "id");
+    let is_required =
+        |field: &&schema::Field<_>| matches!(field.field_type, schema::Type::NonNullType(_));
+    let required = object.fields.iter().filter(is_required);
     Ok(Table {
+        required: required.map(|field| sql_name(field.name)).collect(),
         name,
         entity,
         immutable,

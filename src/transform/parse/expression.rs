@@ -1,39 +1,24 @@
 //! Expressions: every operator and special form becomes a call by name.
 
+use std::rc::Rc;
+
 use sqlparser::ast::{
     self, AccessExpr, BinaryOperator, CastKind, CeilFloorKind, Expr, FunctionArg, FunctionArgExpr,
     FunctionArguments, InTarget, Subscript, TrimWhereField, UnaryOperator,
 };
 use sqlparser::keywords::Keyword;
 
-use super::node::{call, cast, column, leaf, literal, negate, typed_literal, unit};
-use super::tokens::{IN_THE_SINK, Tokens, UNNEST_FORM, dotted};
+use super::aggregate::AggregateReader;
+use super::node::{cast, column, literal, negate, typed_literal, unit};
+use super::tokens::{Tokens, UNNEST_FORM, dotted};
 use crate::model::{Error, Result};
 use crate::transform::functions;
 use crate::transform::limits::DEPTH;
-use crate::transform::syntax::{SyntaxNode, Term};
-
-const AGGREGATES: [&str; 16] = [
-    "COUNT",
-    "SUM",
-    "AVG",
-    "MIN",
-    "MAX",
-    "FIRST_VALUE",
-    "LAST_VALUE",
-    "LISTAGG",
-    "COLLECT",
-    "ARRAY_AGG",
-    "JSON_ARRAYAGG",
-    "JSON_OBJECTAGG",
-    "STDDEV_POP",
-    "STDDEV_SAMP",
-    "VAR_POP",
-    "VAR_SAMP",
-];
+use crate::transform::syntax::{Input, Query, SyntaxNode, Term};
 
 pub struct ExpressionReader<'a> {
     pub tokens: &'a Tokens<'a>,
+    pub subquery: &'a dyn Fn(&ast::Query) -> Result<Rc<Query>>,
 }
 
 impl ExpressionReader<'_> {
@@ -75,8 +60,10 @@ impl ExpressionReader<'_> {
                     term: Term::Number(digits),
                     at,
                     ..
-                } if !digits.starts_with('-') => leaf(Term::Number(format!("-{digits}")), at),
-                node => call("NEGATE", vec![node]),
+                } if !digits.starts_with('-') => {
+                    SyntaxNode::leaf(Term::Number(format!("-{digits}")), at)
+                }
+                node => SyntaxNode::call("NEGATE", vec![node]),
             }),
             Expr::IsNull(arg) | Expr::IsUnknown(arg) => is(false, "IS NULL", arg),
             Expr::IsNotNull(arg) | Expr::IsNotUnknown(arg) => is(true, "IS NULL", arg),
@@ -94,8 +81,11 @@ impl ExpressionReader<'_> {
             } => {
                 let text = self.node(expr, depth)?;
                 let kind = kind.as_ref().map_or("VALUE".into(), ToString::to_string);
-                let kind = leaf(Term::Text(kind), text.at);
-                Ok(negate(*negated, call("IS JSON", vec![text, kind])))
+                let kind = SyntaxNode::leaf(Term::Text(kind), text.at);
+                Ok(negate(
+                    *negated,
+                    SyntaxNode::call("IS JSON", vec![text, kind]),
+                ))
             }
             Expr::In {
                 expr,
@@ -106,6 +96,26 @@ impl ExpressionReader<'_> {
                 *negated,
                 self.call("IN", [&**expr].into_iter().chain(items), depth)?,
             )),
+            Expr::In {
+                expr,
+                target: InTarget::Subquery(query),
+                negated,
+                ..
+            } => {
+                let value = self.node(expr, depth)?;
+                let node = SyntaxNode {
+                    term: Term::In(Input::Query((self.subquery)(query)?)),
+                    at: value.at,
+                    args: vec![value],
+                };
+                Ok(negate(*negated, node))
+            }
+            Expr::Exists { subquery, negated } => {
+                let query = (self.subquery)(subquery)?;
+                let at = query.selects[0].at;
+                let node = SyntaxNode::leaf(Term::Exists(Input::Query(query)), at);
+                Ok(negate(*negated, node))
+            }
             Expr::Between {
                 expr,
                 negated,
@@ -213,11 +223,11 @@ impl ExpressionReader<'_> {
         let at = self.tokens.start(expr);
         let subquery = |at| {
             self.tokens
-                .refuse(at, "a subquery outside FROM")
-                .remedy(IN_THE_SINK)
+                .refuse(at, "this kind of subquery")
+                .remedy("use EXISTS or IN, or join to it in FROM")
         };
         match expr {
-            Expr::Subquery(_) | Expr::Exists { .. } => subquery(at),
+            Expr::Subquery(_) => subquery(at),
             Expr::In { .. } | Expr::AnyOp { .. } | Expr::AllOp { .. } => {
                 subquery(self.tokens.find(Keyword::SELECT, at))
             }
@@ -243,7 +253,7 @@ impl ExpressionReader<'_> {
         depth: usize,
     ) -> Result<SyntaxNode> {
         let args = args.into_iter().map(|arg| self.node(arg, depth));
-        Ok(call(name, args.collect::<Result<_>>()?))
+        Ok(SyntaxNode::call(name, args.collect::<Result<_>>()?))
     }
 
     fn with_unit(
@@ -254,7 +264,7 @@ impl ExpressionReader<'_> {
         depth: usize,
     ) -> Result<SyntaxNode> {
         let time = self.node(time, depth)?;
-        Ok(call(name, vec![unit(field, time.at), time]))
+        Ok(SyntaxNode::call(name, vec![unit(field, time.at), time]))
     }
 
     fn rounding(
@@ -302,7 +312,7 @@ impl ExpressionReader<'_> {
             });
             column(&names.collect::<Result<Vec<_>>>()?)
         };
-        Ok(call("[]", vec![list, self.node(index, depth)?]))
+        Ok(SyntaxNode::call("[]", vec![list, self.node(index, depth)?]))
     }
 
     fn binary<'e>(
@@ -372,7 +382,7 @@ impl ExpressionReader<'_> {
         let at = value.at;
         let mut count = match (value.term, &interval.last_field) {
             (Term::Text(count) | Term::Number(count), None) if count.parse::<i64>().is_ok() => {
-                leaf(Term::Number(count), at)
+                SyntaxNode::leaf(Term::Number(count), at)
             }
             _ => {
                 return Err(self
@@ -382,13 +392,13 @@ impl ExpressionReader<'_> {
             }
         };
         if let Some(factor) = factor {
-            count = call("*", vec![self.node(factor, depth)?, count]);
+            count = SyntaxNode::call("*", vec![self.node(factor, depth)?, count]);
         }
         if minus {
-            count = call("NEGATE", vec![count]);
+            count = SyntaxNode::call("NEGATE", vec![count]);
         }
         let field = interval.leading_field.as_ref().map(ToString::to_string);
-        Ok(Some(call(
+        Ok(Some(SyntaxNode::call(
             "TIMESTAMPADD",
             vec![
                 unit(field.unwrap_or_default(), at),
@@ -401,11 +411,12 @@ impl ExpressionReader<'_> {
     fn function(&self, function: &ast::Function, depth: usize) -> Result<SyntaxNode> {
         let written = dotted(&function.name);
         let (name, at) = (written.text.to_uppercase(), written.at);
-        if AGGREGATES.contains(&name.as_str()) {
-            return Err(self
-                .tokens
-                .refuse(at, &format!("the aggregate {name}"))
-                .remedy(IN_THE_SINK));
+        let aggregates = AggregateReader {
+            tokens: self.tokens,
+            expression: &|expr| self.node(expr, depth),
+        };
+        if let Some(node) = aggregates.read(&name, at, function)? {
+            return Ok(node);
         }
         if name == "UNNEST" {
             return Err(self
@@ -418,10 +429,16 @@ impl ExpressionReader<'_> {
             self.tokens
                 .refuse(at, &format!("this way of calling {name}"))
         };
-        let plain = function.within_group.is_empty() && function.null_treatment.is_none();
+        let plain = function.within_group.is_empty()
+            && function.null_treatment.is_none()
+            && function.filter.is_none();
         let args = match &function.args {
             FunctionArguments::None => &[][..],
-            FunctionArguments::List(list) if plain && list.clauses.is_empty() => &list.args,
+            FunctionArguments::List(list)
+                if plain && list.clauses.is_empty() && list.duplicate_treatment.is_none() =>
+            {
+                &list.args
+            }
             _ => return Err(unusual()),
         };
         let takes_unit = matches!(name.as_str(), "TIMESTAMPADD" | "TIMESTAMPDIFF");
@@ -436,7 +453,7 @@ impl ExpressionReader<'_> {
         });
         Ok(SyntaxNode {
             at,
-            ..call(&name, args.collect::<Result<_>>()?)
+            ..SyntaxNode::call(&name, args.collect::<Result<_>>()?)
         })
     }
 }

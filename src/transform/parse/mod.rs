@@ -1,6 +1,8 @@
 //! Text into `syntax` trees, by way of sqlparser. What graphtap does not run is refused here.
 
+mod aggregate;
 mod expression;
+mod from;
 mod json;
 mod node;
 mod query;
@@ -18,10 +20,11 @@ use super::sql::Sql;
 use super::syntax::{Query, SyntaxNode};
 use crate::model::Result;
 
-pub fn query(sql: &Sql) -> Result<Rc<Query>> {
+/// Also returns the SQL without its layout and comments.
+pub fn query(sql: &Sql) -> Result<(Rc<Query>, Vec<String>)> {
     let tokens = &Tokens::new(sql)?;
     let query = tokens.parse(Parser::parse_query)?;
-    QueryReader::new(tokens).query(&query)
+    Ok((QueryReader::new(tokens).query(&query)?, tokens.words()))
 }
 
 /// `None` if the text is blank.
@@ -30,7 +33,11 @@ pub fn predicate(sql: &Sql) -> Result<Option<SyntaxNode>> {
     if tokens.is_empty() {
         return Ok(None);
     }
-    ExpressionReader { tokens }
+    let subquery = &|query: &sqlparser::ast::Query| {
+        let error = tokens.refuse(tokens.start(query), "a subquery in a source's filter");
+        Err(error.remedy("write it in a transform"))
+    };
+    ExpressionReader { tokens, subquery }
         .read(&tokens.parse(Parser::parse_expr)?)
         .map(Some)
 }

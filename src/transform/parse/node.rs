@@ -9,27 +9,9 @@ use crate::model::Result;
 use crate::transform::syntax::{SyntaxNode, Term};
 use crate::transform::types::{CastTarget, Kind};
 
-pub fn leaf(term: Term, at: Location) -> SyntaxNode {
-    SyntaxNode {
-        term,
-        args: Vec::new(),
-        at,
-    }
-}
-
-/// A call that is pointed at by its first argument.
-pub fn call(name: &str, args: Vec<SyntaxNode>) -> SyntaxNode {
-    let at = args.first().map_or(Location::new(1, 1), |arg| arg.at);
-    SyntaxNode {
-        term: Term::Call(name.into()),
-        args,
-        at,
-    }
-}
-
 pub fn negate(negated: bool, node: SyntaxNode) -> SyntaxNode {
     if negated {
-        call("NOT", vec![node])
+        SyntaxNode::call("NOT", vec![node])
     } else {
         node
     }
@@ -37,14 +19,14 @@ pub fn negate(negated: bool, node: SyntaxNode) -> SyntaxNode {
 
 /// A unit of time, passed as text.
 pub fn unit(name: impl ToString, at: Location) -> SyntaxNode {
-    leaf(Term::Text(name.to_string().to_uppercase()), at)
+    SyntaxNode::leaf(Term::Text(name.to_string().to_uppercase()), at)
 }
 
 pub fn column(parts: &[&ast::Ident]) -> SyntaxNode {
     let mut names: Vec<&str> = parts.iter().map(|part| part.value.as_str()).collect();
     let name = names.pop().unwrap_or_default().to_owned();
     let qualifier = (!names.is_empty()).then(|| names.join("."));
-    leaf(
+    SyntaxNode::leaf(
         Term::Column { qualifier, name },
         parts
             .first()
@@ -70,7 +52,7 @@ pub fn literal(tokens: &Tokens<'_>, value: &ast::ValueWithSpan) -> Result<Syntax
         })?),
         _ => return Err(tokens.refuse(at, "this kind of literal")),
     };
-    Ok(leaf(term, at))
+    Ok(SyntaxNode::leaf(term, at))
 }
 
 pub fn typed_literal(tokens: &Tokens<'_>, typed: &ast::TypedString) -> Result<SyntaxNode> {

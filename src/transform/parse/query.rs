@@ -1,43 +1,55 @@
-//! Selects, subqueries, WITH and UNION ALL.
+//! Selects, WITH, UNION and LIMIT.
 
+use std::cell::RefCell;
 use std::collections::HashMap;
 use std::rc::Rc;
 
 use sqlparser::ast::{
-    self, JoinConstraint, JoinOperator, SelectItem, SelectItemQualifiedWildcardKind, SetExpr,
-    SetOperator, SetQuantifier, TableFactor,
+    self, Distinct, GroupByExpr, LimitClause, OrderByKind, SelectItem,
+    SelectItemQualifiedWildcardKind, SetExpr, SetOperator, SetQuantifier,
 };
 use sqlparser::keywords::Keyword;
 use sqlparser::tokenizer::Location;
 
+use super::aggregate::AggregateReader;
 use super::expression::ExpressionReader;
+use super::from::FromReader;
 use super::tokens::{IN_THE_SINK, Tokens, dotted};
-use super::unnest;
 use crate::model::Result;
-use crate::transform::limits::{ARMS, NESTING};
-use crate::transform::syntax::{Input, OutputItem, Query, Select, SyntaxNode};
+use crate::transform::limits::{ARMS, NESTING, TOP_ROWS};
+use crate::transform::syntax::{
+    Input, Join, JoinOn, Limit, Name, OutputItem, Query, Select, SyntaxNode, Term,
+};
 
 pub struct QueryReader<'a> {
     tokens: &'a Tokens<'a>,
     /// The WITH queries in sight, by name, the innermost last.
-    named: HashMap<String, Vec<Rc<Query>>>,
+    named: RefCell<HashMap<String, Vec<Rc<Query>>>>,
+}
+
+fn last_place(arms: &[Select]) -> Location {
+    arms.last().map_or(Location::new(1, 1), |select| select.at)
 }
 
 impl<'a> QueryReader<'a> {
     pub fn new(tokens: &'a Tokens<'a>) -> Self {
         Self {
             tokens,
-            named: HashMap::new(),
+            named: RefCell::default(),
         }
     }
 
-    pub fn query(&mut self, query: &ast::Query) -> Result<Rc<Query>> {
-        let mut selects = Vec::new();
-        self.arms_of_query(query, &mut selects)?;
+    pub fn query(&self, query: &ast::Query) -> Result<Rc<Query>> {
+        self.unite(self.arms_of_query(query)?)
+    }
+
+    fn unite(&self, selects: Vec<Select>) -> Result<Rc<Query>> {
         let mut height = 1;
         for select in &selects {
-            if let Input::Query(query) = &select.from {
-                height = height.max(query.height + 1);
+            for input in select.inputs() {
+                if let Input::Query(query) = input {
+                    height = height.max(query.height + 1);
+                }
             }
             if height > NESTING {
                 return Err(self.tokens.sql.error(
@@ -49,49 +61,115 @@ impl<'a> QueryReader<'a> {
         Ok(Rc::new(Query { selects, height }))
     }
 
-    fn expression(&self, expr: &ast::Expr) -> Result<SyntaxNode> {
-        ExpressionReader {
-            tokens: self.tokens,
-        }
-        .read(expr)
+    /// One select of all the rows of these.
+    fn all_of(&self, arms: Vec<Select>) -> Result<Select> {
+        let at = last_place(&arms);
+        Ok(Select::all_of(self.unite(arms)?, at))
     }
 
-    fn arms_of_query(&mut self, query: &ast::Query, arms: &mut Vec<Select>) -> Result<()> {
+    fn with_expressions<T>(&self, read: impl FnOnce(&ExpressionReader<'_>) -> T) -> T {
+        read(&ExpressionReader {
+            tokens: self.tokens,
+            subquery: &|query| self.query(query),
+        })
+    }
+
+    fn expression(&self, expr: &ast::Expr) -> Result<SyntaxNode> {
+        self.with_expressions(|expressions| expressions.read(expr))
+    }
+
+    fn arms_of_query(&self, query: &ast::Query) -> Result<Vec<Select>> {
         let mut declared = Vec::new();
         if let Some(with) = &query.with {
             if with.recursive {
-                return Err(self
-                    .tokens
-                    .refuse(with.with_token.0.span.start, "WITH RECURSIVE"));
+                let at = with.with_token.0.span.start;
+                return Err(self.tokens.refuse(at, "WITH RECURSIVE"));
             }
             for table in &with.cte_tables {
                 let query = self.query(&table.query)?;
-                let name = self.alias(&table.alias)?;
-                self.named.entry(name.clone()).or_default().push(query);
+                let name = self.tokens.alias(&table.alias)?;
+                let mut named = self.named.borrow_mut();
+                named.entry(name.clone()).or_default().push(query);
                 declared.push(name);
             }
         }
-        self.arms(&query.body, arms)?;
-        for name in declared {
-            self.named.entry(name).or_default().pop();
+        let mut arms = self.arms(&query.body)?;
+        let at = last_place(&arms);
+        let locks = !query.locks.is_empty() || query.for_clause.is_some();
+        self.refuse_any(at, [locks.then_some(Keyword::FOR)])?;
+        if let Some(limit) = self.limit(query, at)? {
+            if !matches!(*query.body, SetExpr::Select(_)) {
+                arms = vec![self.all_of(arms)?];
+            }
+            arms[0].limit = Some(limit);
         }
-        let limit = query.limit_clause.as_ref().map(|clause| match clause {
-            ast::LimitClause::LimitOffset {
-                limit: None,
-                offset: Some(_),
-                ..
-            } => Keyword::OFFSET,
-            _ => Keyword::LIMIT,
-        });
-        let at = arms.last().map_or(Location::empty(), |select| select.at);
-        self.refuse_any(
-            at,
-            [
+        for name in declared {
+            self.named.borrow_mut().entry(name).or_default().pop();
+        }
+        Ok(arms)
+    }
+
+    fn limit(&self, query: &ast::Query, select: Location) -> Result<Option<Limit>> {
+        let find = |keyword| self.tokens.find(keyword, select);
+        let (count, offset) = match &query.limit_clause {
+            None => (None, None),
+            Some(LimitClause::LimitOffset {
                 limit,
-                query.fetch.as_ref().map(|_| Keyword::FETCH),
-                (!query.locks.is_empty() || query.for_clause.is_some()).then_some(Keyword::FOR),
-            ],
-        )
+                offset,
+                limit_by,
+            }) if limit_by.is_empty() => (limit.as_ref(), offset.as_ref().map(|it| &it.value)),
+            Some(_) => {
+                return Err(self
+                    .tokens
+                    .refuse(find(Keyword::LIMIT), "this kind of LIMIT"));
+            }
+        };
+        let fetch = query.fetch.as_ref();
+        if fetch.is_some_and(|fetch| fetch.with_ties || fetch.percent || fetch.quantity.is_none()) {
+            return Err(self
+                .tokens
+                .refuse(find(Keyword::FETCH), "this kind of FETCH"));
+        }
+        let count = count.or(fetch.and_then(|fetch| fetch.quantity.as_ref()));
+        let (keys, count) = match (query.order_by.as_ref().map(|order| &order.kind), count) {
+            (Some(OrderByKind::Expressions(keys)), Some(count)) => (keys, count),
+            (None, None) if offset.is_none() => return Ok(None),
+            (Some(_), _) => {
+                let at = find(Keyword::ORDER);
+                return Err((self.tokens.refuse(at, "ORDER BY without LIMIT"))
+                    .remedy("a sink's rows have no order; drop it, or add a LIMIT"));
+            }
+            (None, _) => {
+                let keyword = match (fetch, count) {
+                    (Some(_), _) => Keyword::FETCH,
+                    (None, Some(_)) => Keyword::LIMIT,
+                    (None, None) => Keyword::OFFSET,
+                };
+                let name = format!("{keyword:?} without ORDER BY");
+                return Err((self.tokens.refuse(find(keyword), &name))
+                    .remedy("write ORDER BY … LIMIT, which says which rows come first"));
+            }
+        };
+        let number = |expr: &ast::Expr| {
+            let node = self.expression(expr)?;
+            let number = match &node.term {
+                Term::Number(digits) => digits.parse().ok(),
+                _ => None,
+            };
+            let message = format!("this must be a whole number, up to {TOP_ROWS}");
+            (number.filter(|number| *number <= TOP_ROWS))
+                .ok_or_else(|| self.tokens.sql.error(node.at, message))
+        };
+        let reader = AggregateReader {
+            tokens: self.tokens,
+            expression: &|expr| self.expression(expr),
+        };
+        Ok(Some(Limit {
+            order: reader.order(keys)?,
+            offset: offset.map_or(Ok(0), number)?,
+            count: number(count)?,
+            at: find(Keyword::ORDER),
+        }))
     }
 
     fn refuse_any(
@@ -103,69 +181,61 @@ impl<'a> QueryReader<'a> {
             Some(keyword) => Err(self
                 .tokens
                 .refuse(self.tokens.find(keyword, from), &format!("{keyword:?}"))
-                .remedy(IN_THE_SINK)),
+                .remedy(match keyword {
+                    Keyword::EXCEPT | Keyword::MINUS => "write WHERE NOT EXISTS (SELECT …)",
+                    Keyword::INTERSECT => "write WHERE EXISTS (SELECT …)",
+                    _ => IN_THE_SINK,
+                })),
             None => Ok(()),
         }
     }
 
-    fn arms(&mut self, body: &SetExpr, arms: &mut Vec<Select>) -> Result<()> {
-        let last = |arms: &[Select]| arms.last().map_or(Location::new(1, 1), |select| select.at);
-        match body {
-            SetExpr::Select(select) => arms.push(self.select(select)?),
-            SetExpr::Query(query) => self.arms_of_query(query, arms)?,
+    fn arms(&self, body: &SetExpr) -> Result<Vec<Select>> {
+        let (left, op, quantifier, right) = match body {
+            SetExpr::Select(select) => return Ok(vec![self.select(select)?]),
+            SetExpr::Query(query) => return self.arms_of_query(query),
             SetExpr::SetOperation {
                 left,
                 op,
                 set_quantifier,
                 right,
-            } => {
-                self.arms(left, arms)?;
-                let keyword = match op {
-                    SetOperator::Union if *set_quantifier == SetQuantifier::All => {
-                        return self.arms(right, arms);
-                    }
-                    SetOperator::Union => {
-                        let error = self.tokens.refuse(
-                            self.tokens.find(Keyword::UNION, last(arms)),
-                            "UNION without ALL",
-                        );
-                        return Err(
-                            error.remedy("write UNION ALL, which keeps rows that are alike")
-                        );
-                    }
-                    SetOperator::Except => Keyword::EXCEPT,
-                    SetOperator::Intersect => Keyword::INTERSECT,
-                    SetOperator::Minus => Keyword::MINUS,
-                };
-                self.refuse_any(last(arms), [Some(keyword)])?;
-            }
+            } => (left, op, set_quantifier, right),
             other => {
                 let text = other.to_string();
                 let word = text.split_whitespace().next().unwrap_or_default();
-                let at = self.tokens.start(other);
-                return Err(self
-                    .tokens
-                    .refuse(at, word)
+                return Err((self.tokens.refuse(self.tokens.start(other), word))
                     .remedy("write a SELECT from a source or a transform"));
             }
-        }
+        };
+        let mut arms = self.arms(left)?;
+        let refused = match (op, quantifier) {
+            (SetOperator::Except, _) => Some(Keyword::EXCEPT),
+            (SetOperator::Intersect, _) => Some(Keyword::INTERSECT),
+            (SetOperator::Minus, _) => Some(Keyword::MINUS),
+            (_, SetQuantifier::All | SetQuantifier::Distinct | SetQuantifier::None) => None,
+            (SetOperator::Union, _) => Some(Keyword::NAME),
+        };
+        self.refuse_any(last_place(&arms), [refused])?;
+        arms.extend(self.arms(right)?);
         if arms.len() > ARMS {
-            return Err(self.tokens.sql.error(
-                last(arms),
-                format!("a stream unites more than {ARMS} selects"),
-            ));
+            let message = format!("a stream unites more than {ARMS} selects");
+            return Err(self.tokens.sql.error(last_place(&arms), message));
         }
-        Ok(())
+        Ok(match quantifier {
+            SetQuantifier::All => arms,
+            _ => vec![Select {
+                distinct: true,
+                ..self.all_of(arms)?
+            }],
+        })
     }
 
-    fn select(&mut self, select: &ast::Select) -> Result<Select> {
+    fn select(&self, select: &ast::Select) -> Result<Select> {
         let at = select.select_token.0.span.start;
         self.tokens.select.set(at);
         self.refuse_any(
             at,
             [
-                select.having.as_ref().map(|_| Keyword::HAVING),
-                select.qualify.as_ref().map(|_| Keyword::QUALIFY),
                 select.top.as_ref().map(|_| Keyword::TOP),
                 select.into.as_ref().map(|_| Keyword::INTO),
                 select.named_window.first().map(|_| Keyword::WINDOW),
@@ -176,98 +246,70 @@ impl<'a> QueryReader<'a> {
                 select.sort_by.first().map(|_| Keyword::SORT),
             ],
         )?;
-        let join = |other: &TableFactor| {
-            self.tokens
-                .refuse(self.tokens.start(other), "JOIN")
-                .remedy(IN_THE_SINK)
-        };
-        let mut tables = Vec::new();
-        for table in &select.from {
-            tables.push(&table.relation);
-            for other in &table.joins {
-                if other.join_operator != JoinOperator::CrossJoin(JoinConstraint::None) {
-                    return Err(join(&other.relation));
-                }
-                tables.push(&other.relation);
-            }
+        if let Some(Distinct::On(_)) = select.distinct {
+            let distinct = self.tokens.find(Keyword::DISTINCT, at);
+            return Err(self.tokens.refuse(distinct, "DISTINCT ON").remedy(
+                "number the rows with ROW_NUMBER() OVER (PARTITION BY … ORDER BY …), and keep the first",
+            ));
         }
-        let Some((table, others)) = tables.split_first() else {
-            let error = self.tokens.sql.error(at, "this SELECT has no FROM");
-            return Err(error.remedy("name the source or transform that it reads"));
-        };
-        let unnests = others
-            .iter()
-            .map(|other| unnest::read(self.tokens, other)?.ok_or_else(|| join(other)));
-        let unnests = unnests.collect::<Result<_>>()?;
-        let (from, qualifiers) = self.input(table, at)?;
-        Ok(Select {
-            at,
-            items: select
-                .projection
-                .iter()
-                .map(|item| self.item(item, at))
-                .collect::<Result<_>>()?,
-            from,
-            qualifiers,
-            unnests,
-            filter: select
-                .selection
-                .as_ref()
-                .map(|filter| self.expression(filter))
-                .transpose()?,
-        })
-    }
-
-    fn input(&mut self, table: &TableFactor, at: Location) -> Result<(Input, Vec<String>)> {
-        let (input, alias, own_names) = match table {
-            TableFactor::Table {
-                name,
-                alias,
-                args: None,
-                version: None,
-                sample: None,
-                with_ordinality: false,
-                with_hints,
-                ..
-            } if with_hints.is_empty() => {
-                let name = dotted(name);
-                let last_part = name.text.rsplit('.').next().unwrap_or_default();
-                let own_names = vec![name.text.clone(), last_part.to_owned()];
-                let query = self
-                    .named
-                    .get(&name.text)
-                    .and_then(|queries| queries.last());
-                let input = query.map_or(Input::Stream(name), |query| Input::Query(query.clone()));
-                (input, alias, own_names)
-            }
-            TableFactor::Derived {
-                lateral: false,
-                subquery,
-                alias,
-                sample: None,
-            } => (Input::Query(self.query(subquery)?), alias, Vec::new()),
+        let groups = match &select.group_by {
+            GroupByExpr::Expressions(groups, modifiers) if modifiers.is_empty() => groups,
             _ => {
-                let error = self
-                    .tokens
-                    .refuse(self.tokens.find(Keyword::FROM, at), "this kind of FROM");
-                return Err(
-                    error.remedy("name a source, a transform or a WITH query, or write a subquery")
-                );
+                let group = self.tokens.find(Keyword::GROUP, at);
+                let error = self.tokens.refuse(group, "this kind of GROUP BY");
+                return Err(error.remedy("list the columns or expressions"));
             }
         };
-        let alias = alias.as_ref().map(|alias| self.alias(alias)).transpose()?;
-        Ok((input, alias.map_or(own_names, |alias| vec![alias])))
+        let (from, joins) = self.with_expressions(|expressions| {
+            let reader = FromReader {
+                expressions,
+                named: &|name| self.named(name),
+                at,
+            };
+            reader.read(&select.from)
+        })?;
+        let optional =
+            |expr: &Option<ast::Expr>| expr.as_ref().map(|expr| self.expression(expr)).transpose();
+        let items = select.projection.iter().map(|item| self.item(item, at));
+        let groups = groups.iter().map(|group| self.expression(group));
+        let select = Select {
+            at,
+            distinct: select.distinct == Some(Distinct::Distinct),
+            items: items.collect::<Result<_>>()?,
+            from,
+            joins,
+            filter: optional(&select.selection)?,
+            groups: groups.collect::<Result<_>>()?,
+            having: optional(&select.having)?,
+            qualify: optional(&select.qualify)?,
+            limit: None,
+        };
+        self.check_equalities(&select).map(|()| select)
     }
 
-    fn alias(&self, alias: &ast::TableAlias) -> Result<String> {
-        if let Some(column) = alias.columns.first() {
-            let error = self.tokens.refuse(
-                column.name.span.start,
-                "a list of column names after an alias",
-            );
-            return Err(error.remedy("name the columns with AS inside the select"));
+    /// What shows without knowing any columns. Planning checks that each compares the two sides.
+    fn check_equalities(&self, select: &Select) -> Result<()> {
+        for join in &select.joins {
+            let Join::Table { table, on, .. } = join else {
+                continue;
+            };
+            let condition = match on {
+                JoinOn::Condition(condition) => Some(condition),
+                JoinOn::Filter => select.filter.as_ref(),
+                JoinOn::Using(_) => continue,
+            };
+            let mut conjuncts = condition.into_iter().flat_map(SyntaxNode::conjuncts);
+            if !conjuncts.any(|conjunct| conjunct.is_call("=")) {
+                return Err(self.tokens.sql.no_equality(table.at));
+            }
         }
-        Ok(alias.name.value.clone())
+        Ok(())
+    }
+
+    fn named(&self, name: Name) -> Input {
+        let named = self.named.borrow();
+        let query = named.get(&name.text).and_then(|queries| queries.last());
+        query.map_or(Input::Stream(name), |query| Input::Query(query.clone()))
     }
 
     fn item(&self, item: &SelectItem, at: Location) -> Result<OutputItem> {

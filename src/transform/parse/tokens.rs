@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::fmt::Display;
 
-use sqlparser::ast::{Expr, Ident, ObjectName, ObjectNamePart, Spanned};
+use sqlparser::ast::{Expr, Ident, ObjectName, ObjectNamePart, Spanned, TableAlias};
 use sqlparser::dialect::Dialect;
 use sqlparser::keywords::Keyword;
 use sqlparser::parser::{Parser, ParserError};
@@ -15,7 +15,7 @@ use crate::transform::limits::{DEPTH, NESTING, TOKENS};
 use crate::transform::sql::Sql;
 use crate::transform::syntax::Name;
 
-pub const IN_THE_SINK: &str = "a transform sees one row at a time; deliver the rows, and do this in a view in the sink (see docs/sql.md)";
+pub const IN_THE_SINK: &str = "deliver the rows, and do this in a view in the sink";
 
 pub const UNNEST_FORM: &str =
     "write FROM stream CROSS JOIN UNNEST(array) WITH ORDINALITY AS u (item, n)";
@@ -43,6 +43,14 @@ impl Dialect for Flink {
     }
 
     fn require_interval_qualifier(&self) -> bool {
+        true
+    }
+
+    fn supports_filter_during_aggregation(&self) -> bool {
+        true
+    }
+
+    fn supports_window_function_null_treatment_arg(&self) -> bool {
         true
     }
 
@@ -92,6 +100,10 @@ impl<'a> Tokens<'a> {
         self.tokens.is_empty()
     }
 
+    pub fn words(&self) -> Vec<String> {
+        Vec::from_iter(self.tokens.iter().map(|token| token.token.to_string()))
+    }
+
     /// Refuses by name what the words alone give away, since sqlparser cannot read all of Flink's
     /// ways to write it.
     fn screen(&self) -> Result<()> {
@@ -100,7 +112,7 @@ impl<'a> Tokens<'a> {
         let mut open = 0usize;
         for (index, token) in self.tokens.iter().enumerate() {
             let at = token.span.start;
-            let name = match (word(index.wrapping_sub(1)), word(index), word(index + 1)) {
+            let name: String = match (word(index.wrapping_sub(1)), word(index), word(index + 1)) {
                 (_, "(" | "[", _) => {
                     open += 1;
                     if open > NESTING {
@@ -118,19 +130,28 @@ impl<'a> Tokens<'a> {
                 (_, "JOIN", "UNNEST") | (_, "UNNEST", "(") => {
                     return Err(self.refuse(at, "this use of UNNEST").remedy(UNNEST_FORM));
                 }
-                (_, name @ ("JOIN" | "MATCH_RECOGNIZE"), _) => name.to_owned(),
-                (_, name @ ("GROUP" | "ORDER"), "BY") => format!("{name} BY"),
+                (_, name @ "MATCH_RECOGNIZE", _) | (_, name @ ("ROLLUP" | "CUBE"), "(") => {
+                    name.into()
+                }
+                (_, "GROUPING", "SETS") => "GROUPING SETS".into(),
+                ("FOR", "SYSTEM_TIME", _) => {
+                    let error = self.refuse(at, "FOR SYSTEM_TIME AS OF");
+                    return Err(
+                        error.remedy("drop it: a join follows the latest state of both sides")
+                    );
+                }
                 ("," | "SELECT", "FROM", _) => {
                     let error = self.sql.error(at, "expected a column, found: FROM");
                     return Err(error.remedy(
                         "drop a comma before FROM, or write a column of that name as `from`",
                     ));
                 }
-                (")", "OVER", _) => "a window (OVER)".into(),
                 (_, name @ ("TUMBLE" | "HOP" | "CUMULATE" | "SESSION"), "(") => {
-                    format!("a window ({name})")
+                    let error = self.refuse(at, &format!("a window ({name})"));
+                    return Err(
+                        error.remedy("group by the time itself, as in GROUP BY FLOOR(time TO DAY)")
+                    );
                 }
-                ("SELECT" | "(", "DISTINCT", _) => "DISTINCT".into(),
                 _ => continue,
             };
             return Err(self.refuse(at, &name).remedy(IN_THE_SINK));
@@ -194,6 +215,15 @@ impl<'a> Tokens<'a> {
             return Err(self.sql.error(name.span.start, message));
         }
         Ok(name.value.clone())
+    }
+
+    pub fn alias(&self, alias: &TableAlias) -> Result<String> {
+        if let Some(column) = alias.columns.first() {
+            let at = column.name.span.start;
+            let error = self.refuse(at, "a list of column names after an alias");
+            return Err(error.remedy("name the columns with AS inside the select"));
+        }
+        Ok(alias.name.value.clone())
     }
 
     pub fn too_deep(&self, at: Location) -> Error {

@@ -3,12 +3,13 @@
 use sqlparser::ast::{FunctionArg, FunctionArgExpr, TableFactor};
 
 use super::expression::ExpressionReader;
-use super::tokens::{Tokens, UNNEST_FORM, dotted};
+use super::tokens::{UNNEST_FORM, dotted};
 use crate::model::Result;
 use crate::transform::syntax::{Name, Unnest};
 
 /// `None` for any other table. sqlparser takes UNNEST for a table function.
-pub fn read(tokens: &Tokens<'_>, table: &TableFactor) -> Result<Option<Unnest>> {
+pub fn read(expressions: &ExpressionReader<'_>, table: &TableFactor) -> Result<Option<Unnest>> {
+    let tokens = expressions.tokens;
     let TableFactor::Table {
         name,
         args: Some(args),
@@ -44,7 +45,7 @@ pub fn read(tokens: &Tokens<'_>, table: &TableFactor) -> Result<Option<Unnest>> 
         })
     });
     Ok(Some(Unnest {
-        list: ExpressionReader { tokens }.read(list)?,
+        list: expressions.read(list)?,
         alias: alias.name.value.clone(),
         columns: columns.collect::<Result<_>>()?,
     }))

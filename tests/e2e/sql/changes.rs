@@ -255,14 +255,14 @@ fn bad_sql_and_a_shared_key_are_refused_before_anything_is_written() {
             ["SELECT id, balanse", "^", "`balance`"],
         ),
         (
-            "SELECT * FROM account",
+            "SELECT tier, name FROM account GROUP BY tier, name",
             "tier",
-            ["primary key `tier`", "could share", "add it to the key"],
+            ["primary key `tier`", "could share", "make it `tier, name`"],
         ),
         (
-            "SELECT tier FROM account GROUP BY tier",
+            "SELECT tier, RANK() OVER (ORDER BY id) FROM account",
             "tier",
-            ["GROUP BY is not supported", "^", "view"],
+            ["RANK with OVER is not supported", "^", "view"],
         ),
     ] {
         let tap = w.tap(&accounts(sql, key, TABLE));
@@ -276,13 +276,13 @@ fn bad_sql_and_a_shared_key_are_refused_before_anything_is_written() {
         .once()
         .fails(2, &["network `devnet`", "add `_gs_gid`"]);
     let join = accounts(
-        "SELECT * FROM account a JOIN account b ON a.id = b.id",
+        "SELECT * FROM account a JOIN account b ON a.id < b.id",
         "id",
         TABLE,
     );
     Tap::new(&join)
         .on_file(&["validate", "--offline"])
-        .fails(2, &["JOIN is not supported", "pipeline.yaml"]);
+        .fails(2, &["no equality", "pipeline.yaml"]);
     w.assert_untouched();
 }
 

@@ -9,27 +9,30 @@ use super::{assert_fails, compiled, evaluate, output, plan, sample, transform};
 
 /// Each line is SQL with `^` where the caret belongs, and a part of the message.
 const FOUND_OFFLINE: &str = "
-SELECT * FROM t LEFT ^JOIN other ON t.id = other.id => JOIN is not supported
-SELECT * FROM t, ^other => JOIN is not supported
-SELECT name, COUNT(*) FROM t ^GROUP BY name => GROUP BY is not supported
-SELECT ^SUM(amount) FROM t => the aggregate SUM
-SELECT ROW_NUMBER() ^OVER (PARTITION BY id ORDER BY vid) FROM t => a window (OVER)
+SELECT * FROM t LEFT JOIN ^other ON t.id < other.id => no equality
+SELECT * FROM t, ^other => no equality
+SELECT * FROM t NATURAL JOIN ^other => this kind of JOIN
+SELECT * FROM t JOIN other FOR ^SYSTEM_TIME AS OF t.timestamp ON t.id = other.id => the latest state
+SELECT name, COUNT(*) FROM t GROUP BY ^ROLLUP (name) => ROLLUP is not supported
+SELECT ^STDDEV_POP(amount) FROM t => the aggregate STDDEV_POP
+SELECT SUM(amount) ^OVER (PARTITION BY id ORDER BY vid) FROM t => SUM with OVER
+SELECT RANK() ^OVER (ORDER BY vid) FROM t => use ROW_NUMBER
+SELECT ^ROW_NUMBER() OVER (PARTITION BY id) FROM t => ORDER BY b
 SELECT * FROM TABLE(^TUMBLE(TABLE t, DESCRIPTOR(ts), INTERVAL '1' DAY)) => a window (TUMBLE)
-SELECT ^DISTINCT id FROM t => DISTINCT is not supported
-SELECT * FROM t ^ORDER BY id => ORDER BY is not supported
-SELECT * FROM t ^LIMIT 5 => LIMIT is not supported
-SELECT * FROM t ^OFFSET 5 => OFFSET is not supported
-SELECT * FROM t ^FETCH FIRST 5 ROWS ONLY => FETCH is not supported
-SELECT * FROM t ^HAVING flag => HAVING is not supported
-SELECT * FROM t ^UNION SELECT * FROM other => write UNION ALL
+SELECT ^DISTINCT ON (id) id FROM t => DISTINCT ON is not supported
+SELECT * FROM t ^ORDER BY id => ORDER BY without LIMIT
+SELECT * FROM t ^LIMIT 5 => LIMIT without ORDER BY
+SELECT * FROM t ^OFFSET 5 => OFFSET without ORDER BY
+SELECT * FROM t ^FETCH FIRST 5 ROWS ONLY => FETCH without ORDER BY
+SELECT * FROM t ORDER BY id LIMIT ^100001 => up to 100000
 SELECT * FROM t ^EXCEPT SELECT * FROM other => EXCEPT is not supported
 SELECT ^UNNEST(tags) FROM t => CROSS JOIN UNNEST(array)
 SELECT * FROM t LEFT ^JOIN UNNEST(tags) AS u (tag) ON TRUE => CROSS JOIN UNNEST(array)
-SELECT * FROM t CROSS ^JOIN other => JOIN is not supported
+SELECT * FROM t CROSS JOIN ^other => no equality
 SELECT * FROM t, ^UNNEST(tags) WITH ORDINALITY AS u (tag) => needs two names
 SELECT * FROM t, ^UNNEST(tags, amounts) AS u (tag) => takes one array
 ^WITH RECURSIVE r AS (SELECT * FROM r) SELECT * FROM r => WITH RECURSIVE
-SELECT * FROM t WHERE id IN (^SELECT id FROM other) => a subquery outside FROM
+SELECT * FROM t WHERE id = (^SELECT MAX(id) FROM other) => this kind of subquery
 SELECT ^small & 1 FROM t => the operator &
 SELECT ^lowr(name) FROM t => `LOWER`
 SELECT CAST(name ^AS JSONB) FROM t => the type JSONB
@@ -70,6 +73,18 @@ SELECT * FROM t, UNNEST(^name) AS u (tag) => UNNEST needs an ARRAY
 SELECT * FROM t, UNNEST(tags) AS u (^name) => already a column `name`
 SELECT ^t.tag FROM t, UNNEST(tags) AS u (tag) => there is no column `tag`
 SELECT * FROM t, UNNEST(ARRAY[^RAND()]) AS u (r) => chance
+SELECT ^id FROM t a JOIN other b ON a.name = b.name => as in a.id
+SELECT * FROM t JOIN ^t ON t.id = t.id => used twice
+SELECT * FROM t a JOIN ^other b ON a.id = a.name AND a.small < b.small => no equality
+SELECT * FROM t a JOIN other b ON a.small = ^b.name => needs INT
+SELECT * FROM t a WHERE EXISTS (^SELECT 1 FROM other b WHERE b.small > a.small) => no equality
+SELECT * FROM t WHERE ^id IN (SELECT id, name FROM other) => one column
+SELECT ^id, COUNT(*) FROM t GROUP BY name => add it to GROUP BY
+SELECT id FROM t WHERE ^SUM(amount) > 0 => in HAVING
+SELECT SUM(^name) FROM t => needs a number
+SELECT id, ^ROW_NUMBER() OVER (ORDER BY vid) FROM t => WHERE n <= 10
+SELECT id, MAX(^NOW()) FROM t GROUP BY id => the clock
+SELECT id, ^_gs_gid FROM t GROUP BY id => no `_gs_gid`
 SELECT id, ^1e200000 FROM t => 131072 digits
 ";
 

@@ -1,9 +1,9 @@
 //! Which primary keys are accepted, and what they mean.
 
 use graphtap::model::{Result, RowBuilder, Scalar};
-use graphtap::transform::{CompiledStream, Compiler};
+use graphtap::transform::{Compiled, CompiledStream};
 
-use super::{assert_fails, columns, output, plan, sample, transform};
+use super::{assert_fails, compiled_with, output, plan, row_wise, sample, transform};
 
 fn keyed_by(id: Scalar, expression: &str) -> Result<CompiledStream> {
     let plan = plan(&[(
@@ -11,7 +11,7 @@ fn keyed_by(id: Scalar, expression: &str) -> Result<CompiledStream> {
         &format!("SELECT {expression} AS k, name FROM t"),
         "k",
     )]);
-    Compiler::new(&plan).compile("out", &|_| Ok(columns(id)))
+    row_wise(compiled_with(&plan, id))
 }
 
 #[test]
@@ -44,7 +44,7 @@ fn a_key_that_keeps_ids_apart_is_accepted() {
 }
 
 #[test]
-fn a_key_that_entities_could_share_is_refused() {
+fn a_key_that_entities_could_share_needs_state() {
     for (id, key) in [
         (Scalar::Text, "name"),
         (Scalar::Text, "'constant'"),
@@ -66,11 +66,11 @@ fn a_key_that_entities_could_share_is_refused() {
         (Scalar::Int8, "id / 2"),
         (Scalar::Int8, "CAST(id AS BOOLEAN)"),
     ] {
-        assert_fails(keyed_by(id, key).map(|_| key), "add it to the key");
+        assert_fails(keyed_by(id, key).map(|_| key), "it needs state");
     }
     assert_fails(
         transform("SELECT name AS id FROM t", "id"),
-        "several entities could share it",
+        "it needs state",
     );
     assert_fails(
         transform("SELECT name FROM t", "id"),
@@ -208,4 +208,64 @@ fn a_null_key_is_an_error_and_a_key_needs_no_other_column() {
         out.fields().collect::<Vec<_>>(),
         [None, Some(&b"abase"[..]), None]
     );
+}
+
+/// Each line is SQL, its `primary_key`, and the sink's key or a part of the refusal.
+const STATEFUL: &str = "
+SELECT owner, small, SUM(amount) AS n FROM t GROUP BY owner, small | owner, small | owner, small
+SELECT owner, small, SUM(amount) AS n FROM t GROUP BY owner, small | owner | make it `owner, small`
+SELECT owner || '-' || (small / 7) AS id, COUNT(*) AS n FROM t GROUP BY owner, small / 7 | id | id
+SELECT name, COUNT(*) AS n FROM t GROUP BY name | name | _gs_gid
+SELECT owner, COUNT(*) AS n FROM t GROUP BY owner | _gs_gid | _gs_gid
+SELECT COUNT(*) AS n FROM t GROUP BY owner | n | could share it
+SELECT 'all' AS id, SUM(amount) AS n FROM t | id | id
+SELECT DISTINCT owner, small FROM t | small, owner | small, owner
+SELECT a.id, b.name FROM t a JOIN other b ON b.id = a.name | id | id
+SELECT a.vid, b.name FROM t a LEFT JOIN other b ON b.id = LOWER(a.name) | vid | vid
+SELECT a.id, b.name FROM t a RIGHT JOIN other b ON b.id = a.name | id | could share it
+SELECT a.id, b.id AS b FROM t a JOIN other b ON b.name = a.name | id | make it `id, b`
+SELECT a.id, b.id AS b FROM t a LEFT JOIN other b ON b.name = a.name | id, b | _gs_gid
+SELECT a.id FROM t a JOIN `both` b ON b.id = a.name | id | could share it
+SELECT a.id, a._gs_chain FROM `both` a JOIN `both` b ON b.id = a.name AND b._gs_chain = a._gs_chain | id, _gs_chain | id, _gs_chain
+SELECT b.id, b.name, COUNT(*) AS n FROM t a JOIN other b ON b.id = a.name GROUP BY b.id, b.name | id | id
+SELECT a.name, b.small, COUNT(*) AS n FROM t a JOIN other b ON b.id = a.name GROUP BY a.name, b.small | name | name
+SELECT COALESCE(a.id, b.id, c.id, '') AS id FROM t a FULL JOIN other b ON a.id = b.id FULL JOIN t c ON c.id = COALESCE(a.id, b.id) | id | id
+SELECT COALESCE(a.id, b.id) AS id FROM t a FULL JOIN other b ON a.id = b.id | id | id
+SELECT COALESCE(a.id, b.name) AS id FROM t a FULL JOIN other b ON a.id = b.name | id | could share it
+SELECT id FROM t WHERE name IN (SELECT name FROM other) | id | id
+SELECT * FROM (SELECT owner, ROW_NUMBER() OVER (PARTITION BY owner ORDER BY vid) AS n FROM t) WHERE n = 1 | owner | owner
+SELECT * FROM (SELECT owner, ROW_NUMBER() OVER (PARTITION BY owner ORDER BY vid) AS n FROM t) WHERE n < 3 | owner | make it `owner, n`
+SELECT owner FROM t QUALIFY ROW_NUMBER() OVER (PARTITION BY owner ORDER BY vid DESC) <= 1 | owner | owner
+SELECT a.id FROM t a LEFT JOIN (SELECT name, ROW_NUMBER() OVER (PARTITION BY name ORDER BY vid) AS n FROM other) b ON b.name = a.id AND b.n = 1 | id | id
+SELECT id FROM t ORDER BY amount DESC LIMIT 10 | id | id
+SELECT 'a' AS side, owner FROM t GROUP BY owner UNION ALL SELECT 'b', owner FROM other GROUP BY owner | side, owner | side, owner
+SELECT owner FROM t GROUP BY owner UNION ALL SELECT owner FROM other GROUP BY owner | owner | could share it
+SELECT owner FROM t UNION SELECT owner FROM other | owner | owner
+";
+
+#[test]
+fn a_querys_key_must_be_provably_unique() {
+    for line in STATEFUL.lines().filter(|line| !line.is_empty()) {
+        let [sql, key, expected] = Vec::from_iter(line.split(" | "))[..] else {
+            panic!("{line}");
+        };
+        match compiled_with(&plan(&[("out", sql, key)]), Scalar::Text) {
+            Ok(Compiled::Stateful(stream)) => {
+                let names = stream
+                    .shape
+                    .key
+                    .iter()
+                    .map(|index| &*stream.shape.columns[*index].name);
+                assert_eq!(Vec::from_iter(names).join(", "), expected, "{sql}");
+            }
+            Ok(Compiled::RowWise(_)) => panic!("{sql} has no state"),
+            Err(error) => {
+                let is_refusal = expected.contains("make it") || expected.contains("share it");
+                assert!(
+                    is_refusal && error.to_string().contains(expected),
+                    "{sql}: {error}"
+                )
+            }
+        }
+    }
 }

@@ -9,9 +9,10 @@ mod oracle;
 mod unnest;
 mod values;
 
-use graphtap::model::{Column, Result, Row, RowBuilder, Scalar, Type, Value};
+use graphtap::model::{Column, Error, Result, Row, RowBuilder, Scalar, Type, Value};
 use graphtap::pipeline::{Entities, Plan, SourcePlan, SubgraphRef, TransformPlan};
-use graphtap::transform::{CompiledStream, Compiler};
+use graphtap::transform::dataflow::{Wanted, build};
+use graphtap::transform::{Compiled, CompiledStream, Compiler, SourceColumns};
 
 use crate::support::{Db, Deployment, ENTITIES, MUTABLE, assert_same_rows};
 
@@ -72,9 +73,29 @@ fn columns(id: Scalar) -> Vec<Column> {
     ]
 }
 
-/// Compiles the transform named `out`.
+/// Compiles the transform named `out`, over sources whose `small` and `owner` are never NULL.
+fn compiled_with(plan: &Plan, id: Scalar) -> Result<Compiled> {
+    let source = SourceColumns {
+        columns: columns(id),
+        required: vec!["small".into(), "owner".into()],
+    };
+    let compiled = Compiler::new(plan).compile("out", &|_| Ok(source.clone()))?;
+    if let Compiled::Stateful(stream) = &compiled {
+        let entity = None;
+        build(&[Wanted { stream, entity }], &|_, _| Ok(source.clone()))?;
+    }
+    Ok(compiled)
+}
+
+fn row_wise(compiled: Result<Compiled>) -> Result<CompiledStream> {
+    match compiled? {
+        Compiled::RowWise(stream) => Ok(stream),
+        Compiled::Stateful(_) => Err(Error::definite("it needs state")),
+    }
+}
+
 fn compiled(plan: &Plan) -> Result<CompiledStream> {
-    Compiler::new(plan).compile("out", &|_| Ok(columns(Scalar::Text)))
+    row_wise(compiled_with(plan, Scalar::Text))
 }
 
 fn transform(sql: &str, key: &str) -> Result<CompiledStream> {

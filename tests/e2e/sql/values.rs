@@ -1,9 +1,9 @@
 //! Single values and whole selects with known answers.
 
 use graphtap::model::{RowBuilder, Scalar};
-use graphtap::transform::{Compiler, sources_of};
+use graphtap::transform::{Compiler, SourceColumns, sources_of};
 
-use super::{columns, compiled, evaluate, output, plan, sample, transform};
+use super::{columns, compiled, evaluate, output, plan, row_wise, sample, transform};
 use crate::support::*;
 
 /// An expression, Flink's answer, which is graphtap's, and Postgres's.
@@ -257,9 +257,9 @@ fn a_fingerprint_changes_only_with_the_meaning() {
     let mut plan = plan(&[("out", "SELECT *, small + 1 AS n FROM t WHERE flag", "id")]);
     let mut wider = columns(Scalar::Text);
     wider.insert(3, graphtap::model::Column::new("new", wider[0].ty));
-    let widened = Compiler::new(&plan)
-        .compile("out", &|_| Ok(wider.clone()))
-        .unwrap();
+    let (columns, required) = (wider, Vec::new());
+    let source = SourceColumns { columns, required };
+    let widened = row_wise(Compiler::new(&plan).compile("out", &|_| Ok(source.clone()))).unwrap();
     assert_eq!(base, widened.branches[0].transform.fingerprint());
     plan.sources[0].filter = Some("small > 0".into());
     assert_ne!(

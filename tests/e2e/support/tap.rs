@@ -33,7 +33,8 @@ impl Tap {
             args: Vec::new(),
         };
         tap.edit(yaml);
-        tap
+        let state_dir = tap.state_dir();
+        tap.env("GRAPHTAP_STATE_DIR", state_dir.to_str().unwrap())
     }
 
     /// Replaces the file's text.
@@ -44,6 +45,10 @@ impl Tap {
     /// The working directory.
     pub fn dir(&self) -> &Path {
         self.dir.path()
+    }
+
+    pub fn state_dir(&self) -> PathBuf {
+        self.dir().join("state")
     }
 
     pub fn file(&self) -> PathBuf {

@@ -408,8 +408,8 @@ impl<S: UpsertStore> Inspect for UpsertSink<S> {
                 content,
             });
         };
-        let (epoch, at) = (record.epoch, &stream.position);
-        let next = Version::of_block(epoch, at.events.revert_count, at.blocks.delivered + 1);
+        let (epoch, (reverts, block)) = (record.epoch, record.events_through(&stream.position));
+        let next = Version::of_block(epoch, reverts, block + 1);
         let later = Scan::Written(next..Version::of_load(epoch.saturating_add(1)));
         // The second scan finds every change that the first may have seen.
         let scans = [(RowStatus::Ours, Scan::Live), (RowStatus::Unknown, later)];

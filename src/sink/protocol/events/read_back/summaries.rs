@@ -88,11 +88,8 @@ pub fn is_later(
     }
     let block = headers.block.parse().ok();
     let block = block.filter(|_| headers.cause == Cause::Block.name());
-    (reverts, block)
-        > (
-            Some(position.events.revert_count),
-            Some(position.blocks.delivered),
-        )
+    let (own_reverts, own_block) = feed.events_through(position);
+    (reverts, block) > (Some(own_reverts), Some(own_block))
 }
 
 fn summarise(

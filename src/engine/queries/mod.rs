@@ -1,0 +1,31 @@
+//! Keeps the results of joins and aggregates in a destination.
+//!
+//! ```text
+//!  streams ──► input feeds ──► input tables ──► operators ──► result tables ──► result feeds ──► sink
+//!          └─► other feeds ───────────────────────────────────────────────────────────────────►
+//! ```
+//!
+//! Each place where a query reads a source is a feed like any other, but its target is the state.
+//! [`QuerySink`] stands before the sink, takes those feeds' changes, and writes what they do to each
+//! result in the same commit. So a result is always at the blocks that the checkpoint gives its inputs,
+//! and loads, gaps, `confirmations` and new versions need nothing of their own:
+//!
+//! - An input table holds each entity's row, so the repeats of a load's replay change nothing.
+//! - An input that is loaded again goes into a second table, and only its differences from the first
+//!   reach the operators. They do so when the sink's own readers would see the load.
+//! - A result's feed belongs to the stream of its first input. It is loaded from the result's table,
+//!   once all its inputs have been copied.
+//! - A state that is not the checkpoint's is emptied. Its feeds are then missing, and are loaded again.
+//!
+//! Each destination has a state of its own. With a shared one, a blocked sink would hold up the others,
+//! or a result could not commit with its inputs' tables: two destinations pass the blocks of two
+//! subgraphs in different orders.
+
+mod catalog;
+mod inputs;
+mod output;
+mod query;
+mod sink;
+
+pub use output::ResultStep;
+pub use sink::QuerySink;

@@ -1,0 +1,538 @@
+//! The sink as the engine sees it: with the state of the destination's queries before it.
+
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use tokio::task::block_in_place;
+
+use super::catalog::stream_of;
+use super::output::{ResultStep, Moment, Output, OutputPhase};
+use super::query::Query;
+use crate::checkpoint::{Checkpoint, FeedRecord, Incarnation};
+use crate::engine::batches::Batches;
+use crate::engine::forward::goes_forward;
+use crate::model::{Change, Error, FeedId, Result};
+use crate::plan::{BoundPlan, FeedMapping, Role};
+use crate::sink::{Capabilities, Feed, Flush, Load, LoadStep, LoadedFeed, Sink, Stage};
+use crate::state::Database;
+
+const QUEUE_BYTES: usize = 2 << 20;
+
+pub struct QuerySink {
+    sink: Box<dyn Sink>,
+    /// `None` if the user has no folder for caches, and has named no other.
+    folder: Option<PathBuf>,
+    database: Option<Database>,
+    queries: BTreeMap<String, Query>,
+    /// The feeds of queries, by id and deployment.
+    mappings: HashMap<(FeedId, i32), Arc<FeedMapping>>,
+    /// As last committed.
+    checkpoint: Checkpoint,
+    /// Changes of inputs, in order, those of one block together.
+    queue: VecDeque<(Moment, Arc<FeedMapping>, Vec<Change>)>,
+    queue_bytes: usize,
+    /// Changes of results.
+    batches: Batches,
+}
+
+impl QuerySink {
+    pub fn new(
+        sink: Box<dyn Sink>,
+        capabilities: Capabilities,
+        folder: Option<PathBuf>,
+        claimed: &Checkpoint,
+    ) -> Self {
+        Self {
+            sink,
+            folder,
+            database: None,
+            queries: BTreeMap::new(),
+            mappings: HashMap::new(),
+            checkpoint: claimed.clone(),
+            queue: VecDeque::new(),
+            queue_bytes: 0,
+            batches: Batches::new(capabilities),
+        }
+    }
+
+    /// Opens the state of the plan's queries, and removes any other. Their changes must be committed.
+    pub fn set_plan(&mut self, plan: &BoundPlan) -> Result<()> {
+        let mappings = plan.bindings().flat_map(|binding| &binding.mappings);
+        let mappings = mappings.filter(|mapping| mapping.role.query().is_some());
+        let key = |feed: &Feed| (feed.id.clone(), feed.deployment.id);
+        self.mappings = mappings.map(|it| (key(&it.feed), it.clone())).collect();
+        let plans = self
+            .mappings
+            .values()
+            .filter_map(|mapping| mapping.role.query());
+        let plans = BTreeMap::from_iter(plans.map(|plan| (&plan.id, plan)));
+        self.queries.retain(|id, _| plans.contains_key(id));
+        if plans.is_empty() {
+            self.database = None;
+            // Usually there is none, and one that cannot be removed does no harm.
+            let _ = self.folder.as_ref().map(std::fs::remove_dir_all);
+            return Ok(());
+        }
+        let folder = self.folder.as_ref().ok_or_else(|| {
+            Error::definite("joins and aggregates need a folder for their state, and this user has none for caches")
+                .remedy("give one with --state-dir or GRAPHTAP_STATE_DIR")
+        })?;
+        block_in_place(|| {
+            let database = match &mut self.database {
+                Some(database) => database,
+                unopened => unopened.insert(Database::open(folder)?),
+            };
+            database.retain(|id| plans.contains_key(&id.to_owned()))?;
+            for (id, plan) in plans {
+                if !self.queries.contains_key(id) {
+                    let query = Query::open(database, plan.clone(), &self.checkpoint)?;
+                    self.queries.insert(id.clone(), query);
+                }
+            }
+            Ok(())
+        })
+    }
+
+    pub fn has_queries(&self) -> bool {
+        !self.queries.is_empty()
+    }
+
+    pub fn disk_bytes(&self) -> u64 {
+        self.database.as_ref().map_or(0, Database::disk_bytes)
+    }
+
+    /// Of results, since the engine opened.
+    pub fn changes(&self) -> u64 {
+        self.batches.changes
+    }
+
+    fn mapping(&self, feed: &Feed) -> Option<Arc<FeedMapping>> {
+        let known = self
+            .has_queries()
+            .then(|| self.mappings.get(&(feed.id.clone(), feed.deployment.id)));
+        known.flatten().cloned()
+    }
+
+    /// The feeds of queries, and apart from them the others.
+    fn split(&self, feeds: &[Arc<Feed>]) -> (Vec<Arc<FeedMapping>>, Vec<Arc<Feed>>) {
+        let others = feeds.iter().filter(|feed| self.mapping(feed).is_none());
+        (
+            feeds.iter().filter_map(|feed| self.mapping(feed)).collect(),
+            others.cloned().collect(),
+        )
+    }
+
+    /// Whether the feed is a query's, and the state lacks it.
+    pub fn has_lost(&self, mapping: &FeedMapping, record: &FeedRecord) -> bool {
+        let Some(query) = mapping
+            .role
+            .query()
+            .and_then(|plan| self.queries.get(&plan.id))
+        else {
+            return false;
+        };
+        let is_own = |feed: &FeedId, epoch| (feed, epoch) == (&record.id, record.epoch);
+        let inputs = query
+            .catalog
+            .inputs
+            .iter()
+            .flat_map(|it| it.live.iter().chain(&it.staged));
+        !inputs.into_iter().any(|it| is_own(&it.feed, it.epoch))
+            && !query
+                .catalog
+                .outputs
+                .iter()
+                .any(|it| is_own(&it.feed, it.epoch))
+    }
+
+    /// The loads of these feeds that are results.
+    fn loads<'a>(
+        &'a self,
+        feeds: &'a [Arc<Feed>],
+    ) -> impl Iterator<Item = (&'a Query, &'a Output)> {
+        let all = self
+            .queries
+            .values()
+            .flat_map(|query| query.catalog.outputs.iter().map(move |it| (query, it)));
+        all.filter(|(_, output)| {
+            output.phase != OutputPhase::Live && feeds.iter().any(|feed| output.is_of(feed))
+        })
+    }
+
+    /// Whether a result among these feeds is being copied, or can begin to be.
+    pub fn is_copying(&self, feeds: &[Arc<Feed>]) -> bool {
+        self.loads(feeds)
+            .any(|(query, output)| query.next_step(output).is_some())
+    }
+
+    /// Another subgraph that must be loaded before a result among these feeds can be.
+    pub fn awaited(&self, feeds: &[Arc<Feed>]) -> Option<String> {
+        let mut due = self
+            .loads(feeds)
+            .filter(|(_, output)| output.phase == OutputPhase::Due);
+        due.find_map(|(query, output)| query.lacking(output, |it| it.is_copied).map(str::to_owned))
+    }
+
+    /// Whether the loads of the results among these feeds may be finished.
+    pub fn is_ready(&self, feeds: &[Arc<Feed>]) -> bool {
+        self.loads(feeds).all(|(query, output)| {
+            output.phase == OutputPhase::Replaying
+                && query.lacking(output, |it| it.is_exact).is_none()
+        })
+    }
+
+    fn next(&self) -> Option<(String, usize, ResultStep)> {
+        self.queries.iter().find_map(|(id, query)| {
+            let mut outputs = query.catalog.outputs.iter().enumerate();
+            outputs.find_map(|(index, output)| Some((id.clone(), index, query.next_step(output)?)))
+        })
+    }
+
+    pub fn next_step(&self) -> Option<ResultStep> {
+        self.next().map(|(_, _, step)| step)
+    }
+
+    /// Does what [`next_step`](Self::next_step) says. The changes of inputs must be committed.
+    pub async fn take_step(&mut self) -> Result<()> {
+        let Some((id, index, step)) = self.next() else {
+            return Ok(());
+        };
+        let query = self.queries.get_mut(&id).ok_or_else(out_of_step)?;
+        let output = &mut query.catalog.outputs[index];
+        let (feeds, load) = (Vec::from_iter(output.prepared.clone()), output.load());
+        match step {
+            ResultStep::Begin => {
+                self.sink.begin_load(&feeds, &load, false).await?;
+                let mapping = self.mappings.get(&(output.feed.clone(), output.deployment));
+                let sends_rows = !mapping.is_some_and(|it| goes_forward(self.batches.capabilities, it));
+                output.phase = if sends_rows {
+                    OutputPhase::Copying(None)
+                } else {
+                    OutputPhase::Copied
+                };
+            }
+            ResultStep::Chunk => {
+                block_in_place(|| query.copy_chunk(index, &mut self.batches))?;
+                self.batches.write_to(&mut *self.sink).await?;
+            }
+            ResultStep::End => {
+                self.sink.end_copy(&feeds, &load).await?;
+                output.phase = OutputPhase::Replaying;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn has_garbage(&self) -> bool {
+        self.queries
+            .values()
+            .any(|query| !query.catalog.garbage.is_empty())
+    }
+
+    pub fn collect_garbage(&mut self) -> Result<()> {
+        block_in_place(|| {
+            self.queries
+                .values_mut()
+                .try_for_each(Query::collect_garbage)
+        })
+    }
+
+    /// Does some work that makes events, as often as it takes, and writes them.
+    async fn run(&mut self, mut work: impl FnMut(&mut Self) -> Result<bool> + Send) -> Result<()> {
+        loop {
+            let is_done = block_in_place(|| {
+                let is_done = work(self)?;
+                self.queries
+                    .values_mut()
+                    .try_for_each(Query::note_sent)
+                    .map(|()| is_done)
+            })?;
+            self.batches.write_to(&mut *self.sink).await?;
+            if is_done {
+                return Ok(());
+            }
+        }
+    }
+
+    /// Returns false if the batches must be written first.
+    fn apply_queue(&mut self) -> Result<bool> {
+        while let Some((moment, mapping, changes)) = self.queue.front() {
+            let (query, Role::Input(_, index)) =
+                (query_of(&mut self.queries, mapping)?, &mapping.role)
+            else {
+                return Err(out_of_step());
+            };
+            if query.input(*index).is_live(moment.id.epoch) {
+                if self.batches.capabilities.has_every_block()
+                    && query.is_before(moment)
+                    && !query.make_events(&mut self.batches)?
+                {
+                    return Ok(false);
+                }
+                query.begin(*moment)?;
+            }
+            let mut input = query.input(*index);
+            changes.iter().try_for_each(|change| input.apply(change))?;
+            self.queue.pop_front();
+        }
+        self.queue_bytes = 0;
+        Ok(true)
+    }
+
+    /// Lets an input's load replace its rows. Their events are made at the next commit.
+    fn replace_input(&mut self, mapping: &FeedMapping, index: usize, load: &Load) -> Result<()> {
+        let query = query_of(&mut self.queries, mapping)?;
+        query.begin(Moment::outside_blocks(load.block))?;
+        block_in_place(|| query.input(index).replace())
+    }
+}
+
+fn out_of_step() -> Error {
+    Error::transient("a query's load is out of step")
+}
+
+fn query_of<'a>(
+    queries: &'a mut BTreeMap<String, Query>,
+    mapping: &FeedMapping,
+) -> Result<&'a mut Query> {
+    let plan = mapping.role.query();
+    plan.and_then(|plan| queries.get_mut(&plan.id))
+        .ok_or_else(out_of_step)
+}
+
+fn load_of<'a>(query: &'a mut Query, feed: &Feed) -> Result<&'a mut Output> {
+    let mut outputs = query.catalog.outputs.iter_mut();
+    outputs
+        .find(|it| it.is_of(feed) && it.phase != OutputPhase::Live)
+        .ok_or_else(out_of_step)
+}
+
+fn without_inputs(feeds: &[Arc<Feed>]) -> Vec<Arc<Feed>> {
+    Vec::from_iter(feeds.iter().filter(|feed| !feed.is_input()).cloned())
+}
+
+#[async_trait]
+impl Sink for QuerySink {
+    async fn check(&mut self, feeds: &[Arc<Feed>]) -> Vec<Error> {
+        self.sink.check(&without_inputs(feeds)).await
+    }
+
+    async fn checkpoint(&mut self) -> Result<Option<Checkpoint>> {
+        self.sink.checkpoint().await
+    }
+
+    async fn claim(&mut self) -> Result<Option<Checkpoint>> {
+        self.sink.claim().await
+    }
+
+    async fn prepare(&mut self, feeds: &[Arc<Feed>]) -> Result<Vec<Incarnation>> {
+        let own = without_inputs(feeds);
+        let mut incarnations = self
+            .batches
+            .prepare(&mut *self.sink, &own)
+            .await?
+            .into_iter();
+        let outputs = self
+            .queries
+            .values_mut()
+            .flat_map(|query| &mut query.catalog.outputs);
+        for output in outputs.filter(|output| output.phase == OutputPhase::Live) {
+            if let Some(feed) = own.iter().find(|feed| output.is_of(feed)) {
+                output.prepared = Some(feed.clone());
+            }
+        }
+        let incarnation =
+            |feed: &Arc<Feed>| (!feed.is_input()).then(|| incarnations.next()).flatten();
+        Ok(feeds
+            .iter()
+            .map(incarnation)
+            .map(Option::unwrap_or_default)
+            .collect())
+    }
+
+    fn needs_old_rows(&self, feed: &Feed) -> bool {
+        self.sink.needs_old_rows(feed)
+    }
+
+    async fn begin_load(&mut self, feeds: &[Arc<Feed>], load: &Load, resume: bool) -> Result<bool> {
+        let (own, mut others) = self.split(feeds);
+        if resume {
+            let begun = self.loads(feeds).filter(|(_, output)| output.has_begun());
+            let begun = Vec::from_iter(begun.map(|(_, output)| &output.feed));
+            others.extend(
+                feeds
+                    .iter()
+                    .filter(|feed| begun.contains(&&feed.id))
+                    .cloned(),
+            );
+        }
+        if !others.is_empty() && !self.sink.begin_load(&others, load, resume).await? {
+            return Ok(false);
+        }
+        for mapping in own {
+            let (query, feed) = (query_of(&mut self.queries, &mapping)?, &mapping.feed);
+            match (&mapping.role, resume) {
+                (Role::Input(_, index), false) => {
+                    query.input(*index).begin_load(&feed.id, load.epoch)
+                }
+                (Role::Result(_, result), false) => {
+                    query.catalog.drop_outputs(|output| output.is_of(feed));
+                    query.catalog.outputs.push(Output::new(feed, *result, load));
+                }
+                (Role::Result(..), true) => load_of(query, feed)?.prepared = Some(feed.clone()),
+                _ => {}
+            }
+        }
+        Ok(true)
+    }
+
+    async fn write(&mut self, feed: &Arc<Feed>, stage: Stage, changes: Vec<Change>) -> Result<()> {
+        if !feed.is_input() {
+            return self.sink.write(feed, stage, changes).await;
+        }
+        let mapping = self.mapping(feed).ok_or_else(out_of_step)?;
+        if let Some(last) = changes.last() {
+            self.queue_bytes += changes.iter().map(Change::size).sum::<usize>();
+            self.queue
+                .push_back((Moment::of(feed, stage, last), mapping, changes));
+        }
+        match self.queue_bytes > QUEUE_BYTES {
+            true => self.run(Self::apply_queue).await,
+            false => Ok(()),
+        }
+    }
+
+    async fn run_ahead(&mut self, step: &LoadStep) -> Result<bool> {
+        match (step, self.split(&step.feeds())) {
+            (_, (own, _)) if own.is_empty() => self.sink.run_ahead(step).await,
+            (LoadStep::EndCopy(_), (_, others)) if !others.is_empty() => {
+                self.sink.run_ahead(&LoadStep::EndCopy(others)).await
+            }
+            // A result must be seen to change together with its inputs' tables.
+            _ => Ok(true),
+        }
+    }
+
+    async fn end_copy(&mut self, feeds: &[Arc<Feed>], load: &Load) -> Result<()> {
+        let (own, others) = self.split(feeds);
+        for mapping in own {
+            let query = query_of(&mut self.queries, &mapping)?;
+            let Role::Input(_, index) = mapping.role else {
+                load_of(query, &mapping.feed)?.phase = OutputPhase::Due;
+                continue;
+            };
+            // Where readers see nothing of a load until it is finished, neither may a result that they read.
+            let is_read = query
+                .catalog
+                .outputs
+                .iter()
+                .any(|it| it.phase == OutputPhase::Live);
+            let tables = &mut query.catalog.inputs[index];
+            let stream = tables
+                .live
+                .as_ref()
+                .and_then(|it| stream_of(&self.checkpoint, &it.feed, it.epoch));
+            let is_needed = stream.is_some_and(|it| it.serves()) || tables.is_exact && is_read;
+            if !(self.batches.capabilities.stages && is_needed) {
+                (tables.is_copied, tables.is_exact) = (true, false);
+                self.replace_input(&mapping, index, load)?;
+            }
+        }
+        match others.is_empty() {
+            true => Ok(()),
+            false => self.sink.end_copy(&others, load).await,
+        }
+    }
+
+    async fn finish_load(&mut self, feeds: &[LoadedFeed], load: &Load) -> Result<()> {
+        let own = Vec::from_iter(feeds.iter().filter_map(|it| self.mapping(&it.feed)));
+        for mapping in own {
+            if let Role::Input(_, index) = mapping.role {
+                self.replace_input(&mapping, index, load)?;
+                continue;
+            }
+            let (query, feed) = (query_of(&mut self.queries, &mapping)?, &mapping.feed);
+            load_of(query, feed)?.phase = OutputPhase::Live;
+            for query in self.queries.values_mut() {
+                query
+                    .catalog
+                    .drop_outputs(|it| it.feed == feed.id && it.epoch != load.epoch);
+            }
+        }
+        let others = Vec::from_iter(feeds.iter().filter(|it| !it.feed.is_input()).cloned());
+        match others.is_empty() {
+            true => Ok(()),
+            false => self.sink.finish_load(&others, load).await,
+        }
+    }
+
+    async fn abandon_load(&mut self, feed: &FeedId) -> Result<()> {
+        for query in self.queries.values_mut() {
+            query
+                .catalog
+                .drop_outputs(|it| it.feed == *feed && it.phase != OutputPhase::Live);
+        }
+        self.sink.abandon_load(feed).await
+    }
+
+    async fn evict(&mut self, feed: &Arc<Feed>, gone: &FeedId, load: &Load) -> Result<()> {
+        self.sink.evict(feed, gone, load).await
+    }
+
+    async fn commit(&mut self, checkpoint: &Checkpoint, flush: Flush) -> Result<bool> {
+        if !self.has_queries() {
+            return self.sink.commit(checkpoint, flush).await;
+        }
+        self.run(|own| {
+            if !own.apply_queue()? {
+                return Ok(false);
+            }
+            for query in own.queries.values_mut() {
+                if !query.make_events(&mut own.batches)? {
+                    return Ok(false);
+                }
+            }
+            Ok(true)
+        })
+        .await?;
+        self.run(|own| {
+            for query in own.queries.values_mut() {
+                if !query.send_backlogs(&mut own.batches)? {
+                    return Ok(false);
+                }
+            }
+            for query in own.queries.values_mut() {
+                query.note_sent()?;
+                query.commit(checkpoint)?;
+            }
+            Ok(true)
+        })
+        .await?;
+        self.checkpoint.clone_from(checkpoint);
+        let feeds = self
+            .checkpoint
+            .streams
+            .iter_mut()
+            .flat_map(|stream| &mut stream.feeds);
+        for feed in feeds {
+            let mut outputs = self
+                .queries
+                .values()
+                .flat_map(|query| &query.catalog.outputs);
+            feed.last_event = outputs
+                .find(|it| it.epoch == feed.epoch && it.feed == feed.id)
+                .map(|it| it.last);
+        }
+        let is_durable = self.sink.commit(&self.checkpoint, flush).await?;
+        if is_durable {
+            self.queries.values_mut().for_each(Query::release);
+        }
+        Ok(is_durable)
+    }
+
+    async fn probe(&mut self) -> Result<()> {
+        self.sink.probe().await
+    }
+}

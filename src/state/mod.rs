@@ -1,0 +1,12 @@
+//! The embedded store in which joins and aggregates keep their state. It is only a cache: whatever is
+//! wrong with it, it can be emptied and built again from the source.
+
+mod database;
+mod log;
+mod store;
+mod table;
+
+pub use database::Database;
+pub use log::Commit;
+pub use store::{Store, Value};
+pub use table::Table;

@@ -1,0 +1,130 @@
+//! The select list, and UNION ALL.
+
+use std::collections::HashSet;
+
+use sqlparser::tokenizer::Location;
+
+use super::fingerprint;
+use super::limits::{ARMS, COLUMNS};
+use super::relation::Relation;
+use super::rows::{Rows, resolved};
+use super::sql::Sql;
+use super::syntax::{OutputItem, Select, SyntaxNode, Term};
+use crate::model::{GID_COLUMN, Result};
+
+/// A select list, with its stars spelled out and its names resolved.
+pub struct Items {
+    pub names: Vec<String>,
+    pub nodes: Vec<SyntaxNode>,
+    /// Whether a star takes the fields of the first table.
+    pub has_star: bool,
+}
+
+pub fn items(sql: &Sql, select: &Select, rows: &Rows) -> Result<Items> {
+    let (scope, mut names, mut nodes) = (&rows.scope, Vec::new(), Vec::new());
+    let mut has_star = false;
+    for item in &select.items {
+        match item {
+            OutputItem::Star { qualifier } => {
+                let at = qualifier.as_ref().map_or(select.at, |name| name.at);
+                for index in scope.columns(sql, qualifier.as_ref().map(|name| &*name.text), at)? {
+                    has_star |= index == 0;
+                    names.push(scope.names[index].clone());
+                    nodes.push(resolved(index, select.at));
+                }
+            }
+            OutputItem::Value { node, alias } => {
+                let name = match (alias, &node.term) {
+                    (Some(name), _) | (None, Term::Column { name, .. }) => name.clone(),
+                    _ => format!("EXPR${}", names.len()),
+                };
+                let node = scope.resolved(sql, node)?;
+                if name != GID_COLUMN {
+                    names.push(name);
+                    nodes.push(node);
+                } else if !is_gid(sql, &node, rows.clone())? {
+                    let error = sql.error(node.at, "graphtap writes the column `_gs_gid` itself");
+                    return Err(error.remedy("give this one another name"));
+                }
+            }
+        }
+        if names.len() >= COLUMNS {
+            return Err(sql.error(select.at, format!("a select has {COLUMNS} columns or more")));
+        }
+    }
+    Ok(Items {
+        names,
+        nodes,
+        has_star,
+    })
+}
+
+fn is_gid(sql: &Sql, node: &SyntaxNode, mut rows: Rows) -> Result<bool> {
+    let index = rows.column(sql, node)?;
+    let mut arms = rows.relation.arms.iter();
+    Ok(arms.all(|arm| arm.columns[index].field() == arm.gid.field()))
+}
+
+/// Keeps just these columns, each pointed at by its place in the SQL.
+pub fn keep(mut relation: Relation, columns: &[(usize, Location)]) -> Relation {
+    for arm in &mut relation.arms {
+        let all = std::mem::take(&mut arm.columns);
+        for &(index, at) in columns {
+            let mut column = all[index].clone();
+            column.at = at;
+            arm.columns.push(column);
+        }
+    }
+    relation
+}
+
+/// As in Flink, a second `amount` becomes `amount0`.
+pub fn number_repeats(mut names: Vec<String>) -> Vec<String> {
+    let mut taken = HashSet::new();
+    for name in &mut names {
+        let (stem, mut number) = (name.clone(), 0);
+        while !taken.insert(name.clone()) {
+            *name = format!("{stem}{number}");
+            number += 1;
+        }
+    }
+    names
+}
+
+pub fn unite(sql: &Sql, at: Location, mut union: Relation, next: Relation) -> Result<Relation> {
+    let (expected, found) = (union.names.len(), next.names.len());
+    if expected != found {
+        let message = format!(
+            "this select has {found} columns, but the first of the UNION ALL has {expected}"
+        );
+        return Err(sql
+            .error(at, message)
+            .remedy("select the same columns, in the same order"));
+    }
+    if union.arms.len() + next.arms.len() > ARMS {
+        return Err(sql.error(at, format!("a stream unites more than {ARMS} selects")));
+    }
+    let first_new = union.arms.len();
+    union.arms.extend(next.arms);
+    union.takes_every_field |= next.takes_every_field;
+    for (index, name) in union.names.iter().enumerate() {
+        let (old, new) = (
+            &union.arms[0].columns[index],
+            &union.arms[first_new].columns[index],
+        );
+        let ty = old.ty.common(new.ty).ok_or_else(|| {
+            let message = format!(
+                "column `{name}` is {} here, but {} earlier in the UNION ALL",
+                new.ty, old.ty
+            );
+            sql.error(new.at, message)
+                .remedy("columns are matched by position; reorder them, or CAST one")
+        })?;
+        union
+            .arms
+            .iter_mut()
+            .for_each(|arm| arm.columns[index].ty = ty);
+    }
+    union.fingerprint = fingerprint::of_union(&union.fingerprint, &next.fingerprint);
+    Ok(union)
+}

@@ -1,0 +1,232 @@
+//! Joins, and the EXISTS that subqueries become.
+
+use std::collections::BTreeSet;
+use std::convert::Infallible;
+
+use sqlparser::tokenizer::Location;
+
+use super::keys::{Keys, Parts, smallest};
+use super::operators::{Operators, arm};
+use crate::model::Result;
+use crate::transform::bind::Binder;
+use crate::transform::facts::{FIELD, Facts, Inputs, KEY_PARTS, STATE};
+use crate::transform::relation::{OperatorInput, Relation, Rule};
+use crate::transform::rows::{Rows, resolved};
+use crate::transform::scope::Scope;
+use crate::transform::syntax::{JoinKind, Name, SyntaxNode, Term};
+use crate::transform::types::{Kind, SqlType};
+
+/// `scope` names the columns of both sides, and `conditions` are resolved in it.
+pub fn join(
+    operators: &Operators<'_>,
+    sides: [Rows; 2],
+    scope: Scope,
+    kind: JoinKind,
+    conditions: &[SyntaxNode],
+    at: Location,
+) -> Result<Rows> {
+    let relation = operator(operators, sides, &scope, kind, conditions, at)?;
+    Ok(Rows { relation, scope })
+}
+
+/// Each named column comes first and once, and either side's own needs its qualifier.
+pub fn using(
+    operators: &Operators<'_>,
+    sides: [Rows; 2],
+    scope: Scope,
+    kind: JoinKind,
+    names: &[Name],
+) -> Result<Rows> {
+    let (sql, width, mut pairs) = (operators.sql, sides[0].relation.width(), Vec::new());
+    for Name { text, at } in names {
+        let find = |side: &Rows| {
+            let index = side.scope.resolve(sql, None, text, *at)?;
+            index.ok_or_else(|| sql.error(*at, "a join cannot use `_gs_gid`"))
+        };
+        pairs.push([find(&sides[0])?, width + find(&sides[1])?].map(|it| resolved(it, *at)));
+    }
+    let conditions = Vec::from_iter(pairs.iter().map(|it| SyntaxNode::call("=", it.to_vec())));
+    let at = conditions.first().map_or(Location::empty(), |it| it.at);
+    let mut rows = join(operators, sides, scope, kind, &conditions, at)?;
+    for (place, (pair, name)) in pairs.into_iter().zip(names).enumerate() {
+        let is_merged = |index: &usize| pair.contains(&resolved(*index, at));
+        rows.scope.visible.retain(|index| !is_merged(index));
+        let merged = match kind {
+            JoinKind::Full => SyntaxNode::call("COALESCE", pair.into()),
+            _ => pair[usize::from(kind == JoinKind::Right)].clone(),
+        };
+        let index = rows.column(sql, &merged)?;
+        rows.scope.names[index].clone_from(&name.text);
+        rows.scope
+            .visible
+            .insert(place.min(rows.scope.visible.len()), index);
+    }
+    Ok(rows)
+}
+
+/// Gives `rows` a column that says whether some row of `inner` meets the conditions, and returns it.
+pub fn exists(
+    operators: &Operators<'_>,
+    rows: &mut Rows,
+    inner: &Rows,
+    scope: Scope,
+    conditions: &[SyntaxNode],
+    at: Location,
+) -> Result<SyntaxNode> {
+    let (sides, width) = ([rows.clone(), inner.clone()], rows.relation.width());
+    rows.relation = operator(operators, sides, &scope, JoinKind::Exists, conditions, at)?;
+    let columns = &mut rows.relation.arms[0].columns;
+    columns.drain(width..columns.len() - 1);
+    rows.scope.names.push(String::new());
+    Ok(resolved(width, at))
+}
+
+fn operator(
+    operators: &Operators<'_>,
+    mut sides: [Rows; 2],
+    scope: &Scope,
+    kind: JoinKind,
+    conditions: &[SyntaxNode],
+    at: Location,
+) -> Result<Relation> {
+    let (sql, passed) = (
+        operators.sql,
+        sides.each_ref().map(|it| it.relation.width()),
+    );
+    let types = sides.iter().flat_map(|side| &side.relation.arms[0].columns);
+    let types = types.map(|column| (column.ty, Facts::reading(STATE)));
+    let both = arm(
+        sides[0].relation.arms[0].origin.clone(),
+        types.collect(),
+        at,
+    );
+    let (mut arguments, mut others) = ([Vec::new(), Vec::new()], Vec::new());
+    for condition in conditions {
+        if let Some(gid) = condition
+            .all()
+            .find(|it| matches!(it.term, Term::Column { .. }))
+        {
+            let error = sql.error(gid.at, "a join cannot use `_gs_gid`");
+            return Err(error.remedy("select it under another name in a subquery"));
+        }
+        Binder::new(sql, scope, &both).condition(condition)?;
+        let own = |node: &SyntaxNode| own_side(node, passed[0]);
+        let equated = match &condition.args[..] {
+            [a, b] if condition.is_call("=") => own(a).zip(own(b)),
+            _ => None,
+        };
+        match (own(condition), equated) {
+            (Some((side, filter)), _) if !kind.keeps(side) => sides[side].filter(sql, &filter)?,
+            (None, Some((a, b))) => {
+                for (side, value) in [a, b] {
+                    arguments[side].push(sides[side].column(sql, &value)?);
+                }
+            }
+            _ => others.push(condition.clone()),
+        }
+    }
+    if arguments[0].is_empty() && (kind != JoinKind::Exists || !others.is_empty()) {
+        return Err(sql.no_equality(at));
+    }
+    let condition = (!others.is_empty()).then(|| SyntaxNode::call("AND", others));
+    let condition = condition.map(|it| Binder::new(sql, scope, &both).condition(&it));
+    let rule = Rule::Join {
+        kind,
+        condition: condition.transpose()?,
+    };
+
+    let mut parts = Parts::default();
+    let keys = (sides.each_ref()).map(|side| Keys::of(operators.plan, &side.relation, &mut parts));
+    let (fields, keys) = joined(keys, &arguments, passed, kind, &mut parts);
+    let inputs =
+        (sides.into_iter().zip(arguments).zip(passed)).map(|((side, arguments), passed)| {
+            OperatorInput {
+                relation: side.relation,
+                arguments,
+                passed,
+            }
+        });
+    operators.add((rule, inputs.collect()), fields, keys, at)
+}
+
+/// If the expression reads just one side, which, and the same over that side's own columns.
+fn own_side(node: &SyntaxNode, width: usize) -> Option<(usize, SyntaxNode)> {
+    let (mut node, mut sides) = (node.clone(), BTreeSet::new());
+    let Ok(()) = node.rewrite::<Infallible>(&mut |node| {
+        let Term::Resolved(index) = node.term else {
+            return Ok(None);
+        };
+        let side = usize::from(index >= width);
+        sides.insert(side);
+        Ok(Some(resolved(index - side * width, node.at)))
+    });
+    let side = sides.pop_first().filter(|_| sides.is_empty())?;
+    Some((side, node))
+}
+
+/// The fields and the keys of the join's rows.
+fn joined(
+    mut sides: [Keys; 2],
+    arguments: &[Vec<usize>; 2],
+    passed: [usize; 2],
+    kind: JoinKind,
+    parts: &mut Parts,
+) -> (Vec<(SqlType, Facts)>, Vec<Inputs>) {
+    let unique = [0, 1].map(|side| sides[side].is_key(&arguments[side]));
+    let pairs = (sides[0].keys.iter()).flat_map(|a| sides[1].keys.iter().map(move |b| a | b));
+    let mut keys = Vec::from_iter(pairs);
+    for (side, other) in [(0, 1), (1, 0)] {
+        // Each row of this side appears at most once, and no other rows do.
+        if unique[other] && !kind.keeps(other) || kind == JoinKind::Exists && side == 0 {
+            keys.extend(&sides[side].keys);
+        }
+    }
+    let mut coalesced = 0;
+    for (left, right) in arguments[0].iter().zip(&arguments[1]) {
+        let [lefts, rights] = &mut sides;
+        let (a, b) = (&mut lefts.columns[*left].1, &mut rights.columns[*right].1);
+        let determines = a.determines | b.determines;
+        match kind {
+            JoinKind::Inner => {
+                (a.determines, b.determines) = (determines, determines);
+                (a.required, b.required) = (true, true);
+            }
+            JoinKind::Full if unique == [true, true] => {
+                let part = parts.next();
+                coalesced |= part;
+                // In a chain of such joins, this side's value is a COALESCE of earlier columns.
+                let (earlier, required) = (a.coalesces, a.required && b.required);
+                (a.is_required_if_matched, b.is_required_if_matched) = (required, required);
+                (a.coalesces, b.coalesces) = (part & KEY_PARTS, part & KEY_PARTS);
+                for (_, facts) in &mut lefts.columns {
+                    if facts.coalesces & earlier != 0 {
+                        facts.coalesces = part & KEY_PARTS;
+                    }
+                }
+            }
+            _ => {}
+        }
+    }
+    keys.extend((coalesced != 0).then_some(coalesced));
+
+    let keys = smallest(keys);
+    let mut fields = Vec::new();
+    for (side, (own, passed)) in sides.into_iter().zip(passed).enumerate() {
+        for (ty, mut facts) in own.columns.into_iter().take(passed) {
+            if kind.keeps(1 - side) {
+                (facts.required, facts.never_null) = (false, false);
+                // Even a constant of this side now depends on whether there was a match.
+                facts.reads |= own.keys.first().filter(|key| **key != 0).unwrap_or(&FIELD);
+            }
+            fields.push((ty, facts));
+        }
+    }
+    if kind == JoinKind::Exists {
+        let facts = Facts {
+            required: true,
+            ..Facts::reading(STATE | FIELD)
+        };
+        fields.push((Kind::Boolean.one(), facts));
+    }
+    (fields, keys)
+}
