@@ -18,8 +18,21 @@ transforms:
   account_versions:
     sql: select * from accounts
     primary_key: vid
+  # Kept up to date with each block, and undone by reorgs.
+  leaderboard:
+    primary_key: place
+    sql: |
+      select id, balance, row_number() over (order by balance desc) as place
+      from accounts
+      qualify place <= 3
 
 sinks:
+  leaderboard:
+    type: postgres
+    from: leaderboard
+    secret_name: MIRROR
+    schema: public
+    table: leaderboard
   account:
     type: postgres
     from: accounts

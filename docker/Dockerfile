@@ -13,10 +13,13 @@ COPY src src
 RUN --mount=type=cache,target=/usr/local/cargo/registry \
     --mount=type=cache,target=/src/target \
     cargo install --path . --locked --profile "$PROFILE" --root /installed \
- && mv /installed/bin/graphtap /graphtap
+ && mv /installed/bin/graphtap /graphtap \
+ && mkdir /state
 
 FROM $RUN_IMAGE
 COPY --from=build /graphtap /usr/local/bin/graphtap
+COPY --from=build --chown=65532:65532 /state /var/lib/graphtap
+ENV GRAPHTAP_STATE_DIR=/var/lib/graphtap
 USER 65532:65532
 ENTRYPOINT ["/usr/local/bin/graphtap"]
 CMD ["--help"]

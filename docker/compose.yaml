@@ -83,9 +83,11 @@ services:
       - 127.0.0.1:9187:9187 # /metrics, /healthz, /readyz
     volumes:
       - ./pipeline.yaml:/etc/graphtap/pipeline.yaml:ro
+      - state:/var/lib/graphtap # Of joins and aggregates.
     cap_drop: [ALL]
 
 volumes:
   source:
   ipfs:
   sink:
+  state:

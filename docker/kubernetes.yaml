@@ -59,6 +59,7 @@ spec:
             - {name: pipeline, mountPath: /etc/graphtap, readOnly: true}
             - {name: secrets, mountPath: /run/secrets/graphtap, readOnly: true}
             - {name: spill, mountPath: /tmp} # Very large transactions spill here.
+            - {name: state, mountPath: /var/lib/graphtap} # Of joins and aggregates.
       volumes:
         - name: pipeline
           configMap: {name: graphtap}
@@ -66,6 +67,8 @@ spec:
           secret: {secretName: graphtap}
         - name: spill
           emptyDir: {}
+        - name: state
+          emptyDir: {} # A new pod builds it again. A persistent volume saves that time.
 ---
 apiVersion: v1
 kind: Service

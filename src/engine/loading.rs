@@ -40,7 +40,8 @@ pub async fn prepare_serving(
     for (index, (stream, state)) in replica.streams.running.iter().zip(states).enumerate() {
         if stream.serves()
             && !stream.prepared
-            && !(stream.feeds.iter()).any(|it| replica.writer.sink.has_lost(&it.mapping, &it.record))
+            && !(stream.feeds.iter())
+                .any(|it| replica.writer.sink.has_lost(&it.mapping, &it.record))
             && let (Some(position), Ok(Some(state))) = (stream.state.position(), state)
             && continuity::check_server(
                 stream.state.phase(),

@@ -20,6 +20,7 @@ fn the_demo_shows_changes_and_a_reorg_and_ends_matching_its_source() {
     for text in [
         "psql postgres://",
         "insert  account-",
+        "leaders account-",
         "Reorg",
         "matches the source",
     ] {

@@ -6,7 +6,7 @@ use bytes::BufMut;
 
 use super::catalog::{Catalog, InputTables, stream_of};
 use super::inputs::{InputFeed, collect_garbage};
-use super::output::{ResultStep, Moment, Output, OutputPhase};
+use super::output::{Moment, Output, OutputPhase, ResultStep};
 use crate::checkpoint::{Checkpoint, StreamRecord};
 use crate::engine::batches::Batches;
 use crate::model::{Cause, Change, EventId, Fields, Op, Result, Row, RowBuilder, digest};

@@ -8,7 +8,7 @@ use async_trait::async_trait;
 use tokio::task::block_in_place;
 
 use super::catalog::stream_of;
-use super::output::{ResultStep, Moment, Output, OutputPhase};
+use super::output::{Moment, Output, OutputPhase, ResultStep};
 use super::query::Query;
 use crate::checkpoint::{Checkpoint, FeedRecord, Incarnation};
 use crate::engine::batches::Batches;
@@ -206,7 +206,8 @@ impl QuerySink {
             ResultStep::Begin => {
                 self.sink.begin_load(&feeds, &load, false).await?;
                 let mapping = self.mappings.get(&(output.feed.clone(), output.deployment));
-                let sends_rows = !mapping.is_some_and(|it| goes_forward(self.batches.capabilities, it));
+                let sends_rows =
+                    !mapping.is_some_and(|it| goes_forward(self.batches.capabilities, it));
                 output.phase = if sends_rows {
                     OutputPhase::Copying(None)
                 } else {

@@ -289,9 +289,7 @@ fn require_inputs(parts: &mut Parts<'_>, index: usize) -> Result<()> {
                         matches!(bound.value.op, Operation::Field(it, _) if it == number);
                     bound.at_most.filter(|_| is_number)
                 });
-                let limit = limits
-                    .min()
-                    .filter(|limit| *limit <= 2 * i64::from(TOP_ROWS));
+                let limit = limits.min().filter(|limit| *limit <= i64::from(TOP_ROWS));
                 origin.limit = origin.limit.max(limit.ok_or_else(|| unbounded.clone())?);
             }
         }

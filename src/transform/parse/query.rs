@@ -150,24 +150,25 @@ impl<'a> QueryReader<'a> {
                     .remedy("write ORDER BY … LIMIT, which says which rows come first"));
             }
         };
-        let number = |expr: &ast::Expr| {
+        let number = |expr: &ast::Expr, most: u32| {
             let node = self.expression(expr)?;
             let number = match &node.term {
                 Term::Number(digits) => digits.parse().ok(),
                 _ => None,
             };
-            let message = format!("this must be a whole number, up to {TOP_ROWS}");
-            (number.filter(|number| *number <= TOP_ROWS))
+            let message = format!("this must be a whole number, up to {most}");
+            (number.filter(|number| *number <= most))
                 .ok_or_else(|| self.tokens.sql.error(node.at, message))
         };
         let reader = AggregateReader {
             tokens: self.tokens,
             expression: &|expr| self.expression(expr),
         };
+        let offset = offset.map_or(Ok(0), |offset| number(offset, TOP_ROWS))?;
         Ok(Some(Limit {
             order: reader.order(keys)?,
-            offset: offset.map_or(Ok(0), number)?,
-            count: number(count)?,
+            offset,
+            count: number(count, TOP_ROWS - offset)?,
             at: find(Keyword::ORDER),
         }))
     }

@@ -40,6 +40,8 @@ fn yaml() -> String {
 fn world() -> World {
     let w = World::new();
     w.subgraph.random_blocks(12);
+    let transfer = set("transfer", r"\xff").with("from", "a").with("to", "b");
+    w.subgraph.block(&[set("account", "a"), transfer]);
     create_views(&w.subgraph, SOURCES);
     w
 }

@@ -300,7 +300,7 @@ fn verify_looks_through_sql_and_past_the_clock() {
 }
 
 #[test]
-fn the_example_file_and_the_documented_views_follow_the_source() {
+fn the_example_file_and_views_of_its_tables_follow_the_source() {
     let w = World::new();
     w.subgraph.random_blocks(30);
     let mut run = w
@@ -308,10 +308,10 @@ fn the_example_file_and_the_documented_views_follow_the_source() {
         .secret("MIRROR", &w.sink.url())
         .run();
     run.catch_up(&w.sink, &w.subgraph);
-    let (_, views) = include_str!("../../../docs/sql.md")
-        .split_once("```sql")
-        .unwrap();
-    w.sink.run(views.split_once("```").unwrap().0);
+    w.sink.run(
+        "create view balances as select account, sum(amount), max(block) from ledger group by account;
+         create view last_entries as select distinct on (account) * from ledger order by account, block desc",
+    );
     w.subgraph.random_blocks(20);
     w.subgraph.revert(25);
     run.catch_up(&w.sink, &w.subgraph);

@@ -84,7 +84,7 @@ SELECT id FROM t WHERE ^SUM(amount) > 0 => in HAVING
 SELECT SUM(^name) FROM t => needs a number
 SELECT id, ^ROW_NUMBER() OVER (ORDER BY vid) FROM t => WHERE n <= 10
 SELECT id, MAX(^NOW()) FROM t GROUP BY id => the clock
-SELECT id, ^_gs_gid FROM t GROUP BY id => no `_gs_gid`
+SELECT id, ^_gs_gid AS g FROM t GROUP BY id => no `_gs_gid`
 SELECT id, ^1e200000 FROM t => 131072 digits
 ";
 

@@ -18,8 +18,6 @@ fn a_key_must_tell_an_entitys_rows_apart() {
         ("*", ordered, "id", false),
         ("*", ordered, "_gs_gid", false),
         ("*", ordered, "id, tag", false),
-        ("*", ordered, "n", false),
-        ("id || n AS k", ordered, "k", false),
         ("id, n + small AS k", ordered, "id, k", false),
         ("*", &twice, "id, n", false),
         ("id, LOWER(tag) AS k", distinct, "id, k", false),
@@ -29,6 +27,12 @@ fn a_key_must_tell_an_entitys_rows_apart() {
             true => assert_eq!(stream.unwrap().history, key.contains("vid")),
             false => assert_fails(stream, "could share it"),
         }
+    }
+    for (select, key) in [("*", "n"), ("id || n AS k", "k")] {
+        assert_fails(
+            transform(&format!("SELECT {select} {ordered}"), key),
+            "it needs state",
+        );
     }
     let print = |select: &str, from: &str| {
         let stream = transform(&format!("SELECT id AS a, n AS b, {select} {from}"), "a, b");
