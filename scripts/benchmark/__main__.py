@@ -14,16 +14,22 @@ from functools import partial
 from pathlib import Path
 
 from . import workloads
+from .backlogs import backlog_of
+from .delays import confirmed, far_latency
 from .distance import distance
 from .idle import idle
 from .indexing import indexing
 from .lab import ROOT, Failure, Lab, install
 from .latency import latency
 from .report import Section, chart
+from .shapes import MIXED, NARROW
 from .sinks import sinks
 from .workloads import Options, backlog
 
 Workload = Callable[[Lab, Options], Iterator[Section]]
+
+LARGE = partial(backlog_of, updates=300_000, per_block=1000)
+SMALL = partial(backlog_of, updates=100_000, per_block=5)
 
 WORKLOADS: dict[str, tuple[Workload, str]] = {
     "load": (workloads.load, "first load of 1,000,000 rows into Postgres"),
@@ -35,7 +41,17 @@ WORKLOADS: dict[str, tuple[Workload, str]] = {
     "small": (partial(backlog, updates=100_000, per_block=5), "100,000 updates in blocks of 5"),
     "hot": (partial(backlog, updates=300_000, per_block=1000, hot=True), "backlog, to 1,000 entities"),
     "hot-small": (partial(backlog, updates=100_000, per_block=5, hot=True), "small, to 1,000 entities"),
+    "reorgs": (partial(LARGE, reorgs=True, into_kafka=True), "backlog, with a reorg every 30 blocks"),
+    "reorgs-small": (partial(SMALL, reorgs=True), "small, with a reorg every 30 blocks"),
+    "undone": (partial(LARGE, reorgs=True, own_block=True, into_kafka=True), "reorgs, one of the sink's own block"),
+    "undone-small": (partial(SMALL, reorgs=True, own_block=True), "reorgs-small, one of the sink's own block"),
+    "mixed": (partial(LARGE, shape=MIXED), "backlog, of 14 mixed fields with lists"),
+    "mixed-small": (partial(SMALL, shape=MIXED), "small, of 14 mixed fields with lists"),
+    "narrow": (partial(LARGE, shape=NARROW), "backlog, of four fields"),
+    "narrow-small": (partial(SMALL, shape=NARROW), "small, of four fields"),
     "latency": (latency, "commit to visible, at 20 blocks a second"),
+    "far-latency": (far_latency, "latency, with the source 20 ms away"),
+    "confirmed": (confirmed, "latency under confirmations, with 20,000 rows and 1,000,000"),
     "memory": (workloads.memory, "one transaction of 1,000,000 updates and a stalled sink"),
     "tenfold": (workloads.tenfold, "100,000 rows beside 1,000,000"),
     "wide": (workloads.wide, "50 tables beside 500"),
@@ -44,11 +60,11 @@ WORKLOADS: dict[str, tuple[Workload, str]] = {
     "indexing": (indexing, "the real graph-node, with and without graphtap"),
 }
 # The others run the same code on other numbers.
-TINY = ["load", "backlog", "sinks", "latency", "memory", "wide", "idle", "distance", "indexing"]
+TINY = ["load", "backlog", "undone-small", "sinks", "latency", "memory", "wide", "idle", "distance", "indexing"]
 
 
 def arguments() -> argparse.Namespace:
-    listed = "".join(f"\n  {name:<11}{about}" for name, (_, about) in WORKLOADS.items())
+    listed = "".join(f"\n  {name:<14}{about}" for name, (_, about) in WORKLOADS.items())
     parser = argparse.ArgumentParser(
         "scripts/bench",
         description=__doc__,

@@ -83,13 +83,22 @@ class Pipeline:
 class Graphtap(Contender):
     """With default settings."""
 
-    def __init__(self, label: str, source: Source, target: Target, where: str | None = None, url: str = "") -> None:
+    def __init__(
+        self,
+        label: str,
+        source: Source,
+        target: Target,
+        where: str | None = None,
+        url: str = "",
+        keys: Mapping[str, object] | None = None,
+    ) -> None:
+        """`keys` are its sources'."""
         super().__init__(label, source, target)
         self.where = where
         deployments = range(1, source.layout.deployments + 1)
         entity = "*" if source.layout.tables > 1 else "pool"
         sources = {
-            f"pools{n}": {"type": "subgraph_entity", "name": entity, "subgraphs": [{"name": f"bench{n}"}]}
+            f"pools{n}": {"type": "subgraph_entity", "name": entity, "subgraphs": [{"name": f"bench{n}"}], **(keys or {})}
             for n in deployments
         }
         transforms: dict[str, object] = {
@@ -223,7 +232,8 @@ class Debezium(Contender):
         return self.slot_is_streaming()
 
     def catch_up(self) -> Cost:
-        records = 2 * self.source.updates()
+        # An update is a close and an insert. Undoing it is a delete, its tombstone and a reopening.
+        records = 2 * self.source.updates() + 5 * self.source.reverted_rows + 3 * self.source.doomed_rows
         with self.topic.consumer() as consumer, self.streaming() as cost:
             wait_for("Debezium's first record", lambda: self.has_started() and self.topic.end_offset(consumer))
             start, worker = time.perf_counter(), self.lab.connect.process

@@ -6,13 +6,13 @@ from statistics import median
 
 from .contenders import Graphtap
 from .lab import Lab, background
-from .latency import BLOCKS_PER_SECOND, PER_BLOCK, delays, write_blocks
+from .latency import BLOCKS_PER_SECOND, MEDIAN, PER_BLOCK, delays, write_blocks
 from .report import MEMORY, SECONDS, Section
 from .source import Layout, Source
 from .targets import Tables
 from .workloads import Options
 
-MEDIAN, QUERIES, WAL = "median ms", "source queries a block", "sink WAL bytes a block"
+QUERIES, WAL = "source queries a block", "sink WAL bytes a block"
 CALLS = "select sum(calls)::int8 from pg_stat_statements where query !~ 'bench[.]|pg_stat_statements'"
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import partial
 from statistics import median, quantiles
 
-from .contenders import BuiltIn, Debezium, Graphtap
+from .contenders import BuiltIn, Contender, Debezium, Graphtap
 from .lab import Failure, Lab, background
 from .report import MEMORY, Section
 from .source import Layout, Source
@@ -14,7 +14,7 @@ from .workloads import Entry, Options
 
 BLOCKS_PER_SECOND = 20
 PER_BLOCK = 50
-P99 = "p99 ms"
+MEDIAN, P99 = "median ms", "p99 ms"
 
 
 def write_blocks(source: Source, count: int) -> Arrivals:
@@ -38,10 +38,27 @@ def delays(commits: Arrivals, arrivals: Arrivals) -> Iterator[float]:
         yield (min(seen) - committed) * 1000
 
 
+def time_blocks(contender: Contender, options: Options, section: Section, confirmations: int = 0) -> None:
+    """Loads, warms up, and then adds the latencies of each repeat."""
+    source, blocks = contender.source, options.size(8 * BLOCKS_PER_SECOND, multiple=10)
+    contender.load()
+    contender.target.settle()
+    with contender.target.watch(PER_BLOCK) as watch, contender.streaming() as cost:
+        warm = background(partial(watch, source.head + blocks // 2 - confirmations))
+        write_blocks(source, blocks // 2)
+        warm.result()
+        arrivals = background(partial(watch, source.head + blocks * options.repeats - confirmations))
+        repeats = [write_blocks(source, blocks) for _ in range(options.repeats)]
+        for commits in repeats:
+            confirmed = {block - confirmations: when for block, when in commits.items()}
+            waits = list(delays(confirmed, arrivals.result()))
+            section.add(contender.label, MEDIAN, median(waits))
+            section.add(contender.label, P99, quantiles(waits, n=100, method="inclusive")[98])
+    section.add(contender.label, MEMORY, cost.megabytes)
+
+
 def latency(lab: Lab, options: Options) -> Iterator[Section]:
     """Commit to visible, at 20 blocks a second of 50 updates, for eight seconds a repeat."""
-    blocks = options.size(8 * BLOCKS_PER_SECOND, multiple=10)
-    warm_up = blocks // 2
 
     def source() -> Source:
         made = Source(lab, Layout(options.size(10_000)))
@@ -56,21 +73,10 @@ def latency(lab: Lab, options: Options) -> Iterator[Section]:
     ]
     section = Section(f"From commit to visible, at {BLOCKS_PER_SECOND} blocks a second of {PER_BLOCK} updates")
     for contender in (make(label) for label, make in entries if options.wants(label)):
-        contender.load()
-        contender.target.settle()
-        with contender.target.watch(PER_BLOCK) as watch, contender.streaming() as cost:
-            warm = background(partial(watch, contender.source.head + warm_up))
-            write_blocks(contender.source, warm_up)
-            warm.result()
-            arrivals = background(partial(watch, contender.source.head + blocks * options.repeats))
-            repeats = [write_blocks(contender.source, blocks) for _ in range(options.repeats)]
-            for commits in repeats:
-                waits = list(delays(commits, arrivals.result()))
-                section.add(contender.label, "median ms", median(waits))
-                section.add(contender.label, P99, quantiles(waits, n=100, method="inclusive")[98])
-        section.add(contender.label, MEMORY, cost.megabytes)
+        time_blocks(contender, options, section)
         contender.check()
         contender.discard()
-    section.compare("graphtap into Postgres", "built-in", P99)
-    section.compare("graphtap into Kafka", "Debezium", P99)
+    for metric in (MEDIAN, P99):
+        section.compare("graphtap into Postgres", "built-in", metric)
+        section.compare("graphtap into Kafka", "Debezium", metric)
     yield section

@@ -7,13 +7,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from .lab import ROOT, Database, Failure, Lab, Postgres
+from .lab import Database, Failure, Lab, Postgres
+from .shapes import FIXTURES, POOL, Shape
 
-FIXTURES = ROOT / "tests/e2e/support/fixtures"
-COLUMNS = (
-    "vid, block_range::text, id, token_0, token_1, name, fee_tier, tick, liquidity, sqrt_price, fee_growth,"
-    " tx_count, token_0_price, token_1_price, volume_usd, total_value_locked_usd"
-)
 # Indexes that only graph-node's GraphQL queries use. Most of its write time goes into them.
 QUERY_INDEX = re.compile(r"INDEX attr_\d+_[1-9]|USING gist")
 
@@ -28,9 +24,10 @@ REGISTER = """
 """
 
 
-def digest(database: Database, table: str, where: str = "true") -> tuple[object, ...]:
+def digest(database: Database, shape: Shape, table: str, where: str = "true") -> tuple[object, ...]:
     """Equal for tables with equal rows."""
-    return database.row(f"select count(*), sum(hash_record_extended(row({COLUMNS}), 0)) from {table} where {where}")
+    columns = ", ".join(["vid", "block_range::text", *shape.columns])
+    return database.row(f"select count(*), sum(hash_record_extended(row({columns}), 0)) from {table} where {where}")
 
 
 @dataclass(frozen=True)
@@ -45,6 +42,7 @@ class Layout:
     """Its entities, if it has more than the others."""
     idle: int = 0
     """How many of the deployments get no blocks."""
+    shape: Shape = POOL
 
     def rows(self, table: str) -> int:
         return self.first_table if self.first_table and table == "pool" else self.entities
@@ -66,29 +64,32 @@ class Source:
         self.database = self.server.database("graph")
         self.head = (layout.rows("pool") + 999) // 1000
         self.first_update = self.head + 1
+        self.doomed_rows = self.reverted_rows = 0
+        """Of a block that the sinks have and the backlog undoes; and of those that came and went in it."""
         self.digests: dict[tuple[str, str], tuple[object, ...]] = {}
 
-    def fill(self) -> None:
+    def fill(self, vacuum: bool = True) -> None:
         run = self.database.run
         run("set synchronous_commit = off; set maintenance_work_mem = '1GB'")
         run((FIXTURES / "metadata.sql").read_text())
         run(Path(__file__).with_name("writes.sql").read_text())
         run("insert into chains values (1, 'devnet', '1', '00', 'primary', 'chain1')")
         run("insert into ethereum_networks values ('devnet', '00', %s, '1', '00', 'chain1')", self.head)
-        statements = [line for line in (FIXTURES / "v1.sql").read_text().splitlines() if " sgdN.pool " in line]
-        create, *indexes = (line for line in statements if self.layout.all_indexes or not QUERY_INDEX.search(line))
-        fields = (FIXTURES / "v1.graphql").read_text().partition("type Pool ")[2].partition("}")[0]
+        shape = self.layout.shape
+        run(shape.row_function)
+        create, *indexes = (sql for sql in shape.statements if self.layout.all_indexes or not QUERY_INDEX.search(sql))
         tables = self.layout.table_names()
-        schema = "".join(f"type {table.title().replace('_', '')} {fields}}}\n" for table in tables)
+        schema = "".join(f"type {table.title().replace('_', '')} {shape.fields}}}\n" for table in tables)
         for deployment in range(1, self.layout.deployments + 1):
             run(f"create schema sgd{deployment}")
             run(REGISTER.format(id=deployment, schema=schema))
             for table in tables:
                 fill = f"call bench.create_entities('sgdN.pool', {self.layout.rows(table)})"
-                for statement in (create, fill, *indexes):
+                # An index that is built over rows summarises them, as a vacuum does.
+                for statement in (create, fill, *indexes) if vacuum else (create, *indexes, fill):
                     run(statement.replace("sgdN", f"sgd{deployment}").replace("pool", table))
             run(f"call bench.move_head({deployment}, {self.head})")
-        run("vacuum analyze")
+        run("vacuum analyze" if vacuum else "analyze")
 
     def block_sql(self, per_block: int, block: str) -> Iterable[str]:
         """One transaction for each deployment, without its COMMIT."""
@@ -101,26 +102,25 @@ class Source:
         self.head = block
         self.digests.clear()
 
-    def write_backlog(self, updates: int, per_block: int) -> None:
-        """So many updates to each table."""
+    def write_doomed_block(self, per_block: int) -> None:
+        """The backlog reverts it."""
+        self.database.run(f"call bench.write_doomed_block({self.head + 1}, {per_block})")
+        self.doomed_rows = per_block
+
+    def write_backlog(self, updates: int, per_block: int, reorg_every: int | None = None) -> None:
+        """So many updates to each table. The last reorg is two blocks from the end."""
         self.settle()
+        if self.doomed_rows:
+            self.database.run(f"call bench.revert_block({self.head + 1})")
         last = self.head + updates // per_block
         body = "".join(f"{sql} commit;" for sql in self.block_sql(per_block, "block"))
+        if reorg_every:
+            reorg = f"call bench.write_doomed_block(block, {per_block}); commit; call bench.revert_block(block); commit;"
+            body = f"if mod({last} - block, {reorg_every}) = 2 then {reorg} end if; {body}"
+            self.reverted_rows = per_block * len(range(last - 2, self.head, -reorg_every))
         self.database.run(f"do $$ begin for block in {self.head + 1}..{last} loop {body} end loop; end $$")
         self.database.run("analyze")
         self.moved_to(last)
-        self.settle()
-
-    def revert_one_block(self) -> None:
-        with self.database.connection.transaction():
-            self.database.run("update subgraphs.deployment set reorg_count = reorg_count + 1")
-            self.database.run(f"call bench.move_head(1, {self.head - 1})")
-            self.database.run("delete from sgd1.pool where lower(block_range) = %s", self.head)
-            reopen = (
-                "update sgd1.pool set block_range = int4range(lower(block_range), null) where upper(block_range) = %s"
-            )
-            self.database.run(reopen, self.head)
-        self.moved_to(self.head - 1)
         self.settle()
 
     def settle(self) -> None:
@@ -131,7 +131,7 @@ class Source:
 
     def expect_table(self, table: str, where: str, found: tuple[object, ...]) -> None:
         if (table, where) not in self.digests:
-            self.digests[table, where] = digest(self.database, table, where)
+            self.digests[table, where] = digest(self.database, self.layout.shape, table, where)
         if found != self.digests[table, where]:
             raise Failure(f"the copy of {table} is wrong: {found} in place of {self.digests[table, where]}")
 

@@ -74,7 +74,7 @@ class Tables(Target):
             raise Failure(f"the sink is at block {block}, and the source at {source.head}")
         rows = where if self.history else f"upper_inf(block_range) and {where}"
         for table in source.layout.all_tables():
-            source.expect_table(table, rows, digest(self.database, table))
+            source.expect_table(table, rows, digest(self.database, source.layout.shape, table))
 
     def settle(self) -> None:
         self.database.run("checkpoint")
@@ -174,7 +174,7 @@ class Topic(Target):
         """Debezium also publishes the UPDATE that closes the version before."""
         record: dict[str, Any] = json.loads(value or b"{}")
         if self.envelope:
-            return record["after"] if record["op"] == "c" else None
+            return record["after"] if record.get("op") == "c" else None
         return record
 
     def check(self, source: Source, where: str = "true") -> None:
@@ -190,7 +190,8 @@ class Topic(Target):
 
         with self.consumer() as consumer:
             consumer.assign([TopicPartition(self.topic, 0, self.first_offset)])
-            source.expect_updates(rows(consumer))
+            # Debezium also has the reverted blocks, whose vids the next ones take.
+            source.expect_updates(dict(rows(consumer)).items() if self.envelope else rows(consumer))
 
     @contextmanager
     def stalled(self, seconds: float) -> Iterator[None]:

@@ -16,7 +16,6 @@ FILTER = "fee_tier > 0"
 
 KAFKA = "graphtap into Kafka"
 LIMIT = "decoding alone"
-REORGED = "graphtap after a reorg"
 
 
 @dataclass(frozen=True)
@@ -127,7 +126,6 @@ def backlog(
     into_postgres = attach(options, entries if every_sink else entries[:3], options.repeats)
     into_kafka = attach(options, kafka_entries if every_sink else [], options.repeats)
     into_others = attach(options, other_entries if every_sink else [], options.fewer_repeats)
-    reorged = attach(options, [(REORGED, entries[0][1])], options.fewer_repeats)
 
     wal, per_update = Section("WAL written for that backlog"), "bytes per update"
 
@@ -137,7 +135,7 @@ def backlog(
         written = source.database.wal_position() - start
         wal.add("with graphtap" if source is ours else "without", per_update, written / updates)
 
-    each({contender.source for contender in into_postgres + into_kafka + into_others + reorged}, write)
+    each({contender.source for contender in into_postgres + into_kafka + into_others}, write)
     wal.compare("with graphtap", "without", per_update)
 
     title = f"{updates:,} updates to {'1,000 hot' if hot else 'distinct'} entities in blocks of {per_block:,}"
@@ -147,14 +145,9 @@ def backlog(
     race(into_postgres, updates, postgres)
     race(into_kafka, updates, kafka)
     race(into_others, updates, others)
-    if reorged:
-        # The tables no longer speak for the blocks that were missed, so it has to read the log.
-        ours.revert_one_block()
-        race(reorged, updates, postgres)
 
     postgres.compare("graphtap", "built-in")
     postgres.compare("graphtap", LIMIT)
-    postgres.compare(REORGED, "built-in")
     postgres.compare("graphtap with a filter", "graphtap")
     yield postgres
     if every_sink:

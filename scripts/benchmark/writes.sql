@@ -62,3 +62,25 @@ begin
     'insert into %s select p.* from generate_series($1, $1 + $2 - 1) n, bench.pool(bench.vid($3, $2, n), n * $4 %% $5) p',
     target) using first, per_block, first_block, stride, entities;
 end $$;
+
+-- A block that a reorg will replace. It updates the entities of the block before once more.
+create procedure bench.write_doomed_block(block integer, per_block integer) language plpgsql as $$
+declare
+  first constant bigint := bench.vid(block - 1, 1, 0);
+begin
+  with closed as (
+    update sgd1.pool t set block_range = int4range(block - 1, block)
+    where vid between first and first + per_block - 1 returning t)
+  insert into sgd1.pool select next.* from closed, jsonb_populate_record(
+    t, jsonb_build_object('vid', (t).vid + (1::bigint << 32), 'block_range', int4range(block, null))) next;
+  update subgraphs.head set block_number = block, block_hash = sha256(int4send(-block)) where id = 1;
+end $$;
+
+create procedure bench.revert_block(block integer) language plpgsql as $$
+begin
+  update subgraphs.deployment set reorg_count = reorg_count + 1 where id = 1;
+  call bench.move_head(1, block - 1);
+  delete from sgd1.pool where vid between bench.vid(block, 1, 0) and bench.vid(block + 1, 1, 0);
+  update sgd1.pool set block_range = int4range(block - 1, null)
+  where vid between bench.vid(block - 1, 1, 0) and bench.vid(block, 1, 0) and upper(block_range) = block;
+end $$;
