@@ -8,7 +8,8 @@
 //! some block T. It is used only if in that snapshot
 //!
 //! - the count is still R. Then no revert has come since B, so the blocks up to B are those that the
-//!   sink has, and no version that opened later has been deleted;
+//!   sink has, and no version that opened later has been deleted. `reverts` extends this to a later
+//!   count, where no revert went below B;
 //! - pruning has not passed B. It takes only versions that closed at or below its block, so every
 //!   version that closed after B is still there;
 //! - the head is at or past T, so those blocks are whole; and
@@ -31,7 +32,7 @@ use futures_util::future::BoxFuture;
 
 use crate::interpret::VersionEvent;
 use crate::model::{Block, Result};
-use crate::source::{BlockRangeRead, BlockRangeRequest, Source, SourceState};
+use crate::source::{BlockRangeRead, BlockRangeRequest, Source, SourceState, VidRanges};
 use crate::spill::Sorted;
 
 /// A read should hold about this many bytes.
@@ -60,6 +61,7 @@ pub enum Read {
 pub struct Blocks {
     pub events: Sorted<VersionEvent>,
     pub state: SourceState,
+    pub vids: VidRanges,
     pub through: Block,
     /// The tables for which the events give only the net effect, in order.
     pub net: Vec<usize>,
@@ -82,8 +84,12 @@ impl BlockReader {
             .take()
             .unwrap_or_else(|| self.start(source, &rest));
         let span = u64::from(request.through.abs_diff(request.after.block));
-        let (events, state) = match read.await? {
-            BlockRangeRead::Read { events, state } => (events, state),
+        let (events, state, vids) = match read.await? {
+            BlockRangeRead::Read {
+                events,
+                state,
+                vids,
+            } => (events, state, vids),
             BlockRangeRead::Refused(state) => return Ok(Read::Refused(state)),
             BlockRangeRead::TooLarge => {
                 self.span = Some((span / 4).max(1) as Block);
@@ -97,13 +103,14 @@ impl BlockReader {
             .filter(|asked| fitting > span && fitting < *asked as u64);
         self.span = asked.or(Some(fitting.clamp(1, Block::MAX as u64) as Block));
         if request.through < rest.through {
-            rest.after.block = request.through;
+            (rest.after.block, rest.vids) = (request.through, vids.clone());
             self.ahead = Some(self.start(source, &rest));
         }
         let net = request.tables.iter().filter(|part| part.net);
         Ok(Read::Blocks(Blocks {
             events,
             state,
+            vids,
             through: request.through,
             net: net.map(|part| part.table).collect(),
         }))

@@ -1,14 +1,13 @@
 //! Compares a stream that has begun with the source, and decides whether and how it goes on.
 
 use super::continuity::{self, RESTORED, Resume};
-use super::coverage;
+use super::coverage::{self, Verify};
 use super::follower::Lag;
 use super::reconcile::Invalid;
 use super::replica::Replica;
-use super::stream::SubgraphStream;
 use crate::interpret::ReloadReason;
 use crate::model::Result;
-use crate::source::{Source, SourceState};
+use crate::source::SourceState;
 
 /// Returns what must be loaded again.
 pub async fn check(
@@ -40,7 +39,7 @@ pub async fn check(
     } else if let (None, Some(follower)) = (lost, stream.state.follower_mut()) {
         match follower.check_lag(state, replica.settings.catch_up_bytes) {
             Lag::Small => {}
-            Lag::Backlog => skip_wal(stream, state, source).await?,
+            Lag::Backlog => skip_wal(replica, index, state).await?,
             Lag::Lost(reason) => lost = Some(reason),
         }
     }
@@ -67,7 +66,7 @@ async fn resume(
         (Resume::FromWal, Some(follower)) => {
             follower.resume_wal(Some(state));
             if skips {
-                skip_wal(stream, state, source).await?;
+                skip_wal(replica, index, state).await?;
             }
         }
         (Resume::FromTables(reason), Some(follower)) => {
@@ -82,20 +81,27 @@ async fn resume(
     Ok(None)
 }
 
-/// Catches up from the tables if they allow it. If not, the log will do.
-async fn skip_wal(
-    stream: &mut SubgraphStream,
-    state: &SourceState,
-    source: &dyn Source,
-) -> Result<()> {
+/// Catches up from the tables if they allow it, or finds out whether they do. If not, the log will do.
+async fn skip_wal(replica: &mut Replica, index: usize, state: &SourceState) -> Result<()> {
+    let (stream, source) = (&mut replica.streams.running[index], &*replica.source);
     // Moving the position on would hide a gap in the log that was read so far.
-    coverage::verify(source, vec![stream]).await?;
-    let follower = stream.state.follower_mut();
-    let Some(follower) =
-        follower.filter(|follower| follower.follows_wal() && follower.may_catch_up(state))
+    coverage::verify(source, std::slice::from_mut(stream), Verify::All).await?;
+    let is_exact = stream.state.is_exact();
+    let Some(follower) = stream
+        .state
+        .follower_mut()
+        .filter(|follower| follower.follows_wal())
     else {
         return Ok(());
     };
+    if !follower.may_catch_up(state) {
+        // Once a revert has gone below a load's block, its chunks may hold reverted blocks.
+        let is_clean = is_exact || follower.position.events.revert_count == 0;
+        if replica.writer.capabilities().atomic && is_clean {
+            follower.try_search(state);
+        }
+        return Ok(());
+    }
     match source.snapshot_point(&stream.feeds.deployment).await {
         Ok(point) if follower.may_catch_up(&point.state) => follower.start_catch_up(point, None),
         Err(error) if !error.is_transient() => return Err(error.in_source()),

@@ -5,6 +5,7 @@ use super::feeds::Provenance;
 use super::older_versions::OlderVersions;
 use super::reconcile::Invalid;
 use super::replica::Replica;
+use super::search;
 use super::stream::SubgraphStream;
 use super::writer::Uncommitted;
 use crate::interpret::{
@@ -15,37 +16,44 @@ use crate::sink::{Capabilities, Flush};
 use crate::source::Source;
 use crate::spill::Sorted;
 
-/// How many reverts the report lists.
-const RECENT_REVERTS: usize = 128;
-
 /// Delivers one read of the tables, if the stream needs one. Returns whether it did anything.
 pub async fn catch_up(replica: &mut Replica, index: usize) -> Result<bool> {
     let stream = &mut replica.streams.running[index];
     if !stream.needs_tables() {
         return Ok(false);
     }
+    let Some(follower) = stream.state.follower_mut() else {
+        return Ok(false);
+    };
+    if follower.search().is_some() {
+        return search::advance(replica).await.map(|()| true);
+    }
+    let from = follower.position.wal.lsn;
     let blocks = read_blocks(stream, &*replica.source, replica.writer.capabilities()).await?;
     if let Some(blocks) = &blocks {
-        let from = Provenance {
+        let provenance = Provenance {
             reverted_to: None,
             chain_version: blocks.state.chain_version().unwrap_or_default(),
             xid: blocks.state.xid,
             unix_millis: blocks.state.unix_millis,
             net: &blocks.net,
         };
-        deliver(replica, index, &blocks.events, from).await?;
+        deliver(replica, index, &blocks.events, provenance).await?;
     }
     let stream = &mut replica.streams.running[index];
     replica.writer.changed(stream.urgency());
     let needs_check = stream.state.is_paused() && stream.source_error.is_none();
-    let skipped = stream.state.follower_mut().map_or(0, |follower| {
+    let skipped = stream.state.follower_mut().and_then(|follower| {
         blocks.inspect(|blocks| follower.blocks_delivered(blocks.through));
-        follower.end_catch_up()
+        follower.end_catch_up();
+        follower
+            .follows_wal()
+            .then(|| follower.position.wal.lsn.since(from))
     });
     if needs_check {
         replica.check_soon();
     }
-    if skipped > replica.settings.catch_up_bytes {
+    if skipped > Some(replica.settings.catch_up_bytes) {
         // Once this is durable, the slot can skip the backlog instead of decoding it.
         replica.commit(Flush::Durable).await?;
     }
@@ -95,8 +103,13 @@ pub async fn read_wal(
         {
             invalid.push((index, Invalid::Position(reason)));
         } else if let Some(follower) = replica.streams.running[index].state.follower_mut() {
-            follower.rely_on_wal(false);
-            follower.position.wal.lsn = reached;
+            if follower.position.wal.lsn < reached {
+                follower.rely_on_wal(None);
+                follower.position.wal.lsn = reached;
+            }
+            if follower.pause_after_deep_revert() {
+                replica.check_soon();
+            }
             replica.writer.changed(Uncommitted::Lsn);
         }
     }
@@ -134,7 +147,7 @@ async fn apply(
     };
     // Its log continues the position, which vouches for the server.
     follower.position.server.postmaster_start = server.postmaster_start;
-    follower.rely_on_wal(true);
+    follower.rely_on_wal(Some(transaction.end));
     if reverted_to.map_or(!withheld, |to| to < delivered.block) {
         let from = Provenance {
             reverted_to,
@@ -156,7 +169,7 @@ async fn apply(
         head,
         reverted_to.map(|_| reorgs),
         withheld,
-        transaction.unix_millis,
+        transaction,
     );
     Ok(None)
 }
@@ -167,23 +180,21 @@ fn move_head(
     head: Head,
     reorgs: Option<i32>,
     withheld: bool,
-    unix_millis: i64,
+    transaction: &Transaction,
 ) {
+    if let Some(reorgs) = reorgs {
+        let block = head.block;
+        stream.note_revert(ChainVersion { reorgs, block });
+    }
     let Some(follower) = stream.state.follower_mut() else {
         return;
     };
-    follower.applied_unix_millis = Some(unix_millis);
-    let Some(reorgs) = reorgs else {
-        return follower.advance(head, withheld);
-    };
-    let block = head.block;
-    let to = ChainVersion { reorgs, block };
-    stream.feeds.note_revert(follower.position.delivered(), to);
-    if stream.recent_reverts.len() == RECENT_REVERTS {
-        stream.recent_reverts.pop_front();
+    follower.applied_unix_millis = Some(transaction.unix_millis);
+    follower.position.wal.lsn = transaction.end;
+    match reorgs {
+        Some(reorgs) => follower.revert(head, reorgs, withheld),
+        None => follower.advance(head, withheld),
     }
-    stream.recent_reverts.push_back(to);
-    follower.revert(head, reorgs, withheld);
 }
 
 /// Sends the changes that the events hold for this stream. If the sink wants commits on the way,
@@ -196,7 +207,7 @@ async fn deliver(
 ) -> Result<()> {
     let stream = &replica.streams.running[index];
     let start = stream.state.position().cloned().unwrap_or_default();
-    let (numbering, reverts) = (
+    let (mut numbering, reverts) = (
         (stream.state.stage(), start.events.revert_count),
         from.reverted_to.is_some(),
     );
@@ -206,12 +217,18 @@ async fn deliver(
     let mut deltas = EntityDeltas::new(events.iter(), start.blocks.delivered);
     let (mut block, mut done) = (start.blocks.delivered, 0);
     while let Some(delta) = deltas.next_delta()? {
+        if delta.block > block
+            && let Some(follower) = replica.streams.running[index].state.follower_mut()
+        {
+            follower.pass_forks(delta.block - 1);
+            numbering.1 = follower.position.events.revert_count;
+        }
         if replica.writer.wants_commit() && (splits_revert || !reverts && delta.block > block) {
             match replica.streams.running[index].state.position_mut() {
                 Some(position) if reverts => {
                     position.events.partial = start.events.partial.max(done)
                 }
-                Some(position) => position.blocks.delivered = block,
+                Some(position) => position.blocks.delivered = position.blocks.delivered.max(block),
                 None => {}
             }
             replica.commit(Flush::Quick).await?;

@@ -1,14 +1,19 @@
 //! Moves a position on block by block, from the log or from the tables.
 
+use std::collections::VecDeque;
+
 use super::catch_up::{BlockReader, Blocks, Read};
 use super::continuity::{self, RESTORED};
 use super::feeds::FeedSet;
+use super::reverts::{Fork, RevertSearch};
 use crate::interpret::ReloadReason;
 use crate::model::{Block, ChainVersion, Head, Lsn, Position, Result};
-use crate::source::{BlockRangeRequest, SnapshotPoint, Source, SourceState};
+use crate::source::{BlockRangeRequest, SnapshotPoint, Source, SourceState, VidRanges};
 
 /// After so many reads that took too long, the log is preferred to the tables.
 const SLOW_READS: u32 = 3;
+/// Searching a backlog for reverts costs less than decoding one such share of it.
+const SEARCH_SHARE: i64 = 16;
 
 pub struct Follower {
     pub position: Position,
@@ -20,6 +25,11 @@ pub struct Follower {
     may_be_ahead: bool,
     /// Since it was last level with the source. Reads are slow without graph-node's indexes.
     slow_reads: u32,
+    /// No search for reverts begins before this place in the log.
+    next_search: Lsn,
+    /// Whether that is the end of a revert below the sink's block, so that one begins at once.
+    awaits_revert: bool,
+    vids: VidRanges,
     /// When the source committed the last transaction that was applied.
     pub applied_unix_millis: Option<i64>,
 }
@@ -36,20 +46,26 @@ enum Input {
         /// `None` after a refused read, until the head moves or the next check.
         reader: Option<BlockReader>,
     },
+    /// Nowhere, until the log of heads has shown how deep the backlog's reverts went.
+    Search(Box<RevertSearch>),
     /// The tables bring the blocks up to a snapshot point, where the log takes over.
     Tables {
         point: SnapshotPoint,
         /// The slot's present generation, if the log before the point has a gap.
         gap: Option<String>,
         reader: BlockReader,
+        /// The reverts on the way that the position has not passed.
+        forks: VecDeque<Fork>,
+        /// The block from which the search for them has paid off.
+        worth_searching: Block,
     },
 }
 
 #[derive(Clone, Copy)]
 pub struct Unverified {
     pub from: Lsn,
-    /// Whether it had more than a new place in the log, which can be taken back.
-    pub applied: bool,
+    /// The end of its last transaction for the stream. A mere place in the log can be taken back.
+    pub applied_until: Option<Lsn>,
 }
 
 /// What a check of a stream that follows the log finds.
@@ -68,6 +84,9 @@ impl Follower {
             unverified: None,
             may_be_ahead,
             slow_reads: 0,
+            next_search: Lsn::default(),
+            awaits_revert: false,
+            vids: VidRanges::default(),
             applied_unix_millis: None,
         }
     }
@@ -81,7 +100,7 @@ impl Follower {
     }
 
     pub fn is_catching_up(&self) -> bool {
-        matches!(self.input, Input::Tables { .. })
+        matches!(self.input, Input::Tables { .. } | Input::Search(_))
     }
 
     /// Whether it follows the log, and the sink has all that it should of the head.
@@ -95,9 +114,12 @@ impl Follower {
     }
 
     pub fn pause(&mut self) {
-        self.input = Input::Paused;
+        (self.input, self.vids) = (Input::Paused, VidRanges::default());
         // Nothing then waits for the source's answer before it can commit.
-        if let Some(unverified) = self.unverified.take_if(|unverified| !unverified.applied) {
+        if let Some(unverified) = self
+            .unverified
+            .take_if(|unverified| unverified.applied_until.is_none())
+        {
             self.position.wal.lsn = unverified.from;
         }
     }
@@ -110,7 +132,14 @@ impl Follower {
     }
 
     pub fn may_catch_up(&self, state: &SourceState) -> bool {
-        continuity::can_read_tables(state, &self.position) && !self.prefers_wal()
+        self.may_catch_up_at(state, self.position.wal.reorgs)
+    }
+
+    /// Given that no revert up to this count went below the sink's block.
+    fn may_catch_up_at(&self, state: &SourceState, reorgs: i32) -> bool {
+        let mut position = self.position.clone();
+        position.wal.reorgs = reorgs;
+        continuity::can_read_tables(state, &position) && !self.prefers_wal()
     }
 
     fn prefers_wal(&self) -> bool {
@@ -122,7 +151,84 @@ impl Follower {
             .target_at(&point)
             .abs_diff(self.position.blocks.delivered);
         let reader = BlockReader::for_backlog(blocks, point.lsn.since(self.position.wal.lsn));
-        self.input = Input::Tables { point, gap, reader };
+        self.vids = VidRanges::default();
+        self.input = Input::Tables {
+            point,
+            gap,
+            reader,
+            forks: VecDeque::new(),
+            worth_searching: Block::MIN,
+        };
+    }
+
+    /// Begins to search the backlog, if only its reverts keep the tables from standing in for it.
+    pub fn try_search(&mut self, state: &SourceState) {
+        let position = &self.position;
+        if state.reorgs > position.wal.reorgs
+            && position.wal.lsn >= self.next_search
+            && self.may_catch_up_at(state, state.reorgs)
+        {
+            let search = RevertSearch::new(position, self.withholds(), state);
+            self.input = Input::Search(search.into());
+        }
+    }
+
+    pub fn search(&mut self) -> Option<&mut RevertSearch> {
+        match &mut self.input {
+            Input::Search(search) => Some(search),
+            _ => None,
+        }
+    }
+
+    /// For a search that has all the reverts that it knew of, and a point taken since.
+    pub fn end_search(&mut self, point: SnapshotPoint) {
+        let Some(reorgs) = self.search().map(|search| search.reorgs()) else {
+            return;
+        };
+        if !self.may_catch_up_at(&point.state, reorgs.max(point.state.reorgs)) {
+            return self.give_up_search();
+        }
+        let found = match self.search() {
+            Some(search) if point.state.reorgs > reorgs => return search.extend_to(&point.state),
+            search => search.map(RevertSearch::take_forks).unwrap_or_default(),
+        };
+        let delivered = self.position.blocks.delivered;
+        let share = (i64::from(self.target_at(&point)) - i64::from(delivered)) / SEARCH_SHARE;
+        self.start_catch_up(point, None);
+        if let Input::Tables {
+            forks,
+            worth_searching,
+            ..
+        } = &mut self.input
+        {
+            (*forks, *worth_searching) = (found, delivered + 1 + share as Block);
+        }
+    }
+
+    /// Follows the log past the reverts that the search was for.
+    pub fn give_up_search(&mut self) {
+        if let Some(until) = self.search().map(|search| search.until()) {
+            self.follow_wal_to(until, false);
+        }
+    }
+
+    pub fn follow_wal_through_revert(&mut self, end: Lsn) {
+        self.follow_wal_to(end, true);
+    }
+
+    fn follow_wal_to(&mut self, place: Lsn, is_revert: bool) {
+        (self.next_search, self.awaits_revert) = (place, is_revert);
+        self.resume_wal(None);
+    }
+
+    /// Leaves the log after the revert that a search stopped at. Returns whether it has paused.
+    pub fn pause_after_deep_revert(&mut self) -> bool {
+        let has_passed = self.awaits_revert && self.position.wal.lsn >= self.next_search;
+        if has_passed {
+            self.awaits_revert = false;
+            self.pause();
+        }
+        has_passed
     }
 
     /// A backlog is log that was there at the last check already, and is still unread.
@@ -168,7 +274,7 @@ impl Follower {
             } if state.postmaster_start == self.position.server.postmaster_start => {
                 self.position.blocks.target
             }
-            Input::Wal { .. } | Input::Paused => return None,
+            _ => return None,
         };
         (self.position.blocks.delivered < target).then_some(target)
     }
@@ -190,34 +296,62 @@ impl Follower {
         let Some(through) = self.read_target(state) else {
             return Ok(None);
         };
+        let mut after = self.position.delivered();
         let (reader, has_gap) = match &mut self.input {
-            Input::Tables { reader, gap, .. } => (reader, gap.is_some()),
+            Input::Tables {
+                reader, gap, point, ..
+            } => {
+                after.reorgs = point.state.reorgs;
+                (reader, gap.is_some())
+            }
             Input::Wal {
                 reader: Some(reader),
                 ..
             } => (reader, false),
-            Input::Wal { .. } | Input::Paused => return Ok(None),
+            _ => return Ok(None),
         };
+        self.vids.by_block_after = state.block_vids_after;
+        self.vids.confirmations = self.confirmations;
         let request = BlockRangeRequest {
             deployment: feeds.deployment.clone(),
             tables: feeds.block_range_tables(net),
-            after: self.position.delivered(),
+            after,
             through,
+            vids: self.vids.clone(),
         };
         match reader.next(source, request).await? {
-            Read::Blocks(blocks) => return Ok(Some(blocks)),
+            Read::Blocks(blocks) => {
+                self.vids.clone_from(&blocks.vids);
+                return Ok(Some(blocks));
+            }
             Read::TooLarge => {
                 self.slow_reads += 1;
                 if self.is_catching_up() && !has_gap && self.prefers_wal() {
                     self.resume_wal(None);
                 }
             }
-            Read::Refused(state) => {
-                let pruned = continuity::is_pruned_past(&state, &self.position);
-                if has_gap || pruned && self.position.lacks_blocks() {
+            Read::Refused(state) => self.take_refusal(&state, has_gap),
+        }
+        Ok(None)
+    }
+
+    fn take_refusal(&mut self, state: &SourceState, has_gap: bool) {
+        let pruned = continuity::is_pruned_past(state, &self.position);
+        match &mut self.input {
+            _ if has_gap || pruned && self.position.lacks_blocks() => self.pause(),
+            Input::Wal { reader, .. } => *reader = None,
+            Input::Tables {
+                point,
+                worth_searching,
+                ..
+            } => {
+                let has_paid_off = self.position.blocks.delivered >= *worth_searching;
+                if !has_paid_off {
+                    self.next_search = point.lsn;
+                }
+                if has_paid_off && state.reorgs != point.state.reorgs {
+                    // The check that follows searches again.
                     self.pause();
-                } else if let Input::Wal { reader, .. } = &mut self.input {
-                    *reader = None;
                 } else {
                     self.input = Input::Wal {
                         expected: None,
@@ -225,8 +359,21 @@ impl Follower {
                     };
                 }
             }
+            Input::Paused | Input::Search(_) => {}
         }
-        Ok(None)
+    }
+
+    /// Moves the position past the reverts to `block` or lower. The sink has the blocks up to there.
+    pub fn pass_forks(&mut self, block: Block) {
+        while let Input::Tables { forks, .. } = &mut self.input
+            && let Some(fork) = forks.pop_front_if(|fork| fork.wal.head.block <= block)
+        {
+            let (head, target) = (fork.wal.head.block, self.target_for(fork.wal.head.block));
+            let position = &mut self.position;
+            (position.wal, position.events.revert_count) = (fork.wal, fork.revert_count);
+            position.blocks.delivered = position.blocks.delivered.max(head);
+            position.blocks.target = target;
+        }
     }
 
     pub fn blocks_delivered(&mut self, through: Block) {
@@ -237,34 +384,37 @@ impl Follower {
         };
     }
 
-    /// Takes up the log at the snapshot point, if that is reached. Returns the bytes of log skipped.
-    pub fn end_catch_up(&mut self) -> u64 {
+    /// Moves on in the log as far as the delivered blocks allow, and takes it up at the snapshot
+    /// point once that is reached.
+    pub fn end_catch_up(&mut self) {
+        self.pass_forks(self.position.blocks.delivered);
         let Input::Tables { point, gap, .. } = &self.input else {
-            return 0;
+            return;
         };
         let (target, position) = (self.target_at(point), &mut self.position);
         if position.blocks.delivered < target {
-            return 0;
+            return;
         }
-        let skipped = point.lsn.since(position.wal.lsn);
         if let Some(generation) = gap {
             position.wal.slot_generation.clone_from(generation);
         }
         position.wal.lsn = position.wal.lsn.max(point.lsn);
         position.wal.head = point.state.head.clone().unwrap_or_default();
-        position.wal.overlaps = true;
+        (position.wal.reorgs, position.wal.overlaps) = (point.state.reorgs, true);
         position.blocks.target = target;
         self.applied_unix_millis = Some(point.state.unix_millis);
         self.resume_wal(None);
-        skipped
     }
 
-    /// Notes that log from the position on is being relied on.
-    pub fn rely_on_wal(&mut self, applied: bool) {
+    /// Notes that log from the position on is being relied on, and for a transaction of the
+    /// stream's, where that ends.
+    pub fn rely_on_wal(&mut self, applied_until: Option<Lsn>) {
         let from = self.position.wal.lsn;
-        self.unverified
-            .get_or_insert(Unverified { from, applied })
-            .applied |= applied;
+        let unverified = self.unverified.get_or_insert(Unverified {
+            from,
+            applied_until,
+        });
+        unverified.applied_until = unverified.applied_until.max(applied_until);
     }
 
     pub fn unverified(&self) -> Option<Unverified> {
@@ -272,11 +422,16 @@ impl Follower {
     }
 
     pub fn has_applied_unverified(&self) -> bool {
-        self.unverified.is_some_and(|unverified| unverified.applied)
+        self.unverified
+            .is_some_and(|unverified| unverified.applied_until.is_some())
     }
 
-    pub fn mark_verified(&mut self) {
-        self.unverified = None;
+    pub fn mark_verified(&mut self, until: Option<Lsn>) {
+        let rest = until.filter(|until| *until < self.position.wal.lsn);
+        self.unverified = rest.map(|from| Unverified {
+            from,
+            applied_until: None,
+        });
     }
 
     /// The log does not repeat withheld blocks. A revert to `block` can then be undone only in a sink
@@ -310,6 +465,9 @@ impl Follower {
         } else {
             to.block
         };
+        if to.block < held {
+            self.vids = VidRanges::default();
+        }
         // A read that is under way is of the old fork.
         if let Input::Wal { reader, .. } = &mut self.input {
             *reader = None;

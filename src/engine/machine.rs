@@ -49,6 +49,7 @@ impl Engine {
             due: Due::Tick,
             losses: Vec::new(),
             reverts: 0,
+            head_log: None,
         };
         let mut engine = Self {
             replica,

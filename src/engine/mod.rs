@@ -15,6 +15,7 @@
 //! | `continuity` | Whether a position still holds on this server, and how to go on from it |
 //! | `loss`, `loss_cause`, `consent` | Whether a step would lose something, what, and whether the user has accepted that |
 //! | `forward` | Where a sink that must get no block twice goes on |
+//! | `reverts` | Whether the tables can stand in for a backlog that has reverts |
 //! | `retention` | How much of the log the slot must keep |
 //! | `together` | Which streams' loads share a commit |
 //! | `forecast` | What the above would decide, for `validate` |
@@ -31,6 +32,7 @@
 //! | `load` | Copies the tables |
 //! | `follower` | Moves a position block by block, from the log or the tables |
 //! | `catch_up` | Reads blocks from the tables |
+//! | `search` | Reads the log of heads, for `reverts` |
 //! | `older_versions` | Finds entities that seem deleted but have another live version |
 //! | `queries`, `result_load` | Joins and aggregates, between the feeds and the sink |
 //! | `feeds`, `batches`, `writer` | Turns versions into each feed's changes, and takes those to the sink |
@@ -54,11 +56,14 @@ mod loss_cause;
 mod machine;
 mod older_versions;
 mod queries;
+mod recent_reverts;
 mod reconcile;
 mod replica;
 mod report;
 mod result_load;
 mod retention;
+mod reverts;
+mod search;
 mod state;
 mod stream;
 mod streams;

@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
+use futures_util::future::join;
+
 use super::consent::Loss;
-use super::coverage;
+use super::coverage::{self, Verify};
 use super::event::Settings;
-use super::follower::Follower;
 use super::loss::Gate;
 use super::reconcile::Invalid;
 use super::streams::{StreamSet, former_states};
@@ -13,7 +14,7 @@ use super::writer::{SinkWriter, Uncommitted};
 use crate::checkpoint::Checkpoint;
 use crate::model::Result;
 use crate::sink::{Flush, Sink};
-use crate::source::Source;
+use crate::source::{HeadLog, Source};
 
 pub struct Replica {
     pub source: Arc<dyn Source>,
@@ -24,6 +25,8 @@ pub struct Replica {
     /// All that the gate found when it refused, accepted or not.
     pub losses: Vec<Loss>,
     pub reverts: u64,
+    /// Open while some stream searches it.
+    pub head_log: Option<HeadLog>,
 }
 
 /// What the engine's next piece of work begins with.
@@ -36,14 +39,6 @@ pub enum Due {
     Tick,
 }
 
-/// Whose log is verified.
-#[derive(PartialEq, Eq)]
-enum Verify {
-    /// That of the streams that it changed, so that readers do not wait for the idle ones.
-    Changed,
-    All,
-}
-
 impl Replica {
     pub fn check_soon(&mut self) {
         self.due = self.due.max(Due::Check);
@@ -51,12 +46,9 @@ impl Replica {
 
     /// Writes the batches, and makes sure that the log which was read carried all of the tables.
     async fn flush(&mut self, verify: Verify) -> Result<()> {
-        self.writer.write_batches().await?;
-        let streams = self.streams.running.iter_mut().filter(|stream| {
-            verify == Verify::All
-                || (stream.state.follower()).is_some_and(Follower::has_applied_unverified)
-        });
-        coverage::verify(&*self.source, streams.collect()).await
+        let verified = coverage::verify(&*self.source, &mut self.streams.running, verify);
+        let (verified, written) = join(verified, self.writer.write_batches()).await;
+        written.and(verified)
     }
 
     pub async fn commit(&mut self, flush: Flush) -> Result<()> {

@@ -99,7 +99,7 @@ impl StreamState {
     pub fn verified_position(&self) -> Position {
         let mut position = self.position().cloned().unwrap_or_default();
         let unverified = self.follower().and_then(Follower::unverified);
-        if let Some(idle) = unverified.filter(|unverified| !unverified.applied) {
+        if let Some(idle) = unverified.filter(|unverified| unverified.applied_until.is_none()) {
             position.wal.lsn = idle.from;
         }
         position

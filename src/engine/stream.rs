@@ -1,12 +1,13 @@
 //! One subgraph's feeds at one position, and the transitions of its load.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::BTreeSet;
 
 use futures_util::{StreamExt, stream};
 
 use super::feeds::{FeedSet, Member};
 use super::follower::Follower;
 use super::load::TableCopy;
+use super::recent_reverts::RecentReverts;
 use super::reconcile::Invalid;
 use super::state::StreamState;
 use super::writer::{SinkWriter, Uncommitted};
@@ -39,7 +40,7 @@ pub struct SubgraphStream {
     /// Whether a result of its load waits for another subgraph's.
     pub awaits_input: bool,
     pub loaded_rows: u64,
-    pub recent_reverts: VecDeque<ChainVersion>,
+    pub recent_reverts: RecentReverts,
 }
 
 impl SubgraphStream {
@@ -62,7 +63,7 @@ impl SubgraphStream {
             uncertain_tables: BTreeSet::new(),
             awaits_input: false,
             loaded_rows: 0,
-            recent_reverts: VecDeque::new(),
+            recent_reverts: RecentReverts::default(),
         }
     }
 
@@ -360,6 +361,14 @@ impl SubgraphStream {
         }
         self.prepared = invalid.is_empty();
         Ok(invalid)
+    }
+
+    /// Before its position passes the revert.
+    pub fn note_revert(&mut self, to: ChainVersion) {
+        if let Some(position) = self.state.position() {
+            self.feeds.note_revert(position.delivered(), to);
+        }
+        self.recent_reverts.push(to);
     }
 
     pub fn follows_wal_of(&self, shard: &str) -> bool {

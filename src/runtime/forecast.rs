@@ -82,6 +82,7 @@ async fn observe(
             deployment: deployment.clone(),
             tables,
             since: position.wal.lsn,
+            until: None,
         };
         let covered = source.covers(&[span]).await.pop().unwrap_or(Ok(false))?;
         let coverage = WalCoverage {

@@ -14,7 +14,7 @@ use super::demand::Demand;
 use crate::engine::WalRequest;
 use crate::interpret::Transaction;
 use crate::model::{Deployment, Error, Lsn, Result};
-use crate::source::{Decoder, Shard, Wal, WalEvent};
+use crate::source::{Decoder, SILENCE, Shard, Wal, WalEvent};
 
 /// The bytes of transactions that may wait for one destination.
 const QUEUE_BYTES: usize = 8 << 20;
@@ -22,8 +22,6 @@ const TICK: Duration = Duration::from_millis(500);
 /// How long a full subscriber may hold up the stream: in all while others wait, and otherwise at once.
 const PATIENCE_SHARED: Duration = Duration::from_secs(1);
 const PATIENCE_ALONE: Duration = Duration::from_secs(5);
-/// Each tick asks for a reply, which a server busy decoding gives within half of its own timeout.
-const SILENCE: Duration = Duration::from_secs(45);
 /// How long a stream that may not confirm runs, at least, before it is closed to advance the slot.
 const SHORTEST_STREAM: Duration = Duration::from_secs(5);
 /// Skipping this much log is quicker without the stream.
@@ -237,7 +235,12 @@ impl WalReader {
                     }
                 }
                 event = connection.wal.next() => match event? {
-                    WalEvent::Transaction(transaction) => self.pass_on(transaction, &mut connection).await?,
+                    WalEvent::Transaction(transaction) => {
+                        self.pass_on(transaction, &mut connection).await?;
+                        if self.subscribers.is_empty() {
+                            return self.tick(&mut connection).await;
+                        }
+                    }
                     WalEvent::Keepalive { reached, wants_reply } => {
                         connection.reached = connection.reached.max(reached.unwrap_or_default());
                         if wants_reply {

@@ -4,7 +4,8 @@ use async_trait::async_trait;
 use futures_util::future::BoxFuture;
 use futures_util::stream::BoxStream;
 
-use crate::interpret::{Version, VersionEvent};
+use super::vids::VidRanges;
+use crate::interpret::{Transaction, Version, VersionEvent};
 use crate::model::{
     Block, ChainVersion, Deployment, Error, Head, Lsn, Result, ScanCursor, StreamKey, Xid,
 };
@@ -27,6 +28,10 @@ pub trait Source: Send + Sync {
     /// no guard saw leaves no sign in the log, so this is asked after reading from it and before
     /// committing what was read.
     async fn covers(&self, spans: &[WalSpan]) -> Vec<Result<bool>>;
+
+    /// One shard's log from a place on, with only the moves of these deployments' heads. It fails
+    /// where the source cannot give that, and the whole log must do.
+    fn head_log(&self, shard: &str, deployments: Vec<Arc<Deployment>>, from: Lsn) -> HeadLog;
 
     async fn snapshot_point(&self, deployment: &Deployment) -> Result<SnapshotPoint>;
 
@@ -58,6 +63,10 @@ pub struct SourceState {
     pub earliest: Block,
     /// Whether `earliest` is past the subgraph's start.
     pub pruned: bool,
+    /// The block before the first that the subgraph indexes.
+    pub start_block: Block,
+    /// A version that began after this block has a vid that begins with its block.
+    pub block_vids_after: Option<Block>,
     /// How many blocks of history graph-node keeps.
     pub history_blocks: i32,
     /// At or past the commit of everything above.
@@ -114,11 +123,22 @@ pub struct WalCoverage {
     pub tables_from: Lsn,
 }
 
-/// The log of some tables, from a place until now.
+/// A stretch of the log of some tables.
 pub struct WalSpan {
     pub deployment: Arc<Deployment>,
     pub tables: Vec<usize>,
     pub since: Lsn,
+    /// `None` for now.
+    pub until: Option<Lsn>,
+}
+
+pub type HeadLog = BoxStream<'static, Result<HeadMoves>>;
+
+/// A part of [`Source::head_log`].
+pub struct HeadMoves {
+    pub transactions: Vec<Transaction>,
+    /// Every transaction before this has been given.
+    pub reached: Lsn,
 }
 
 /// A state of the tables, and where the log takes over from it: `state` includes every transaction
@@ -172,6 +192,8 @@ pub struct BlockRangeRequest {
     /// The state that the reader holds.
     pub after: ChainVersion,
     pub through: Block,
+    /// As the last read left them.
+    pub vids: VidRanges,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -186,6 +208,7 @@ pub enum BlockRangeRead {
     Read {
         events: Sorted<VersionEvent>,
         state: SourceState,
+        vids: VidRanges,
     },
     /// Reading so many blocks would hold the tables for too long.
     TooLarge,

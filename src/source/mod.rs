@@ -10,11 +10,12 @@ mod shard;
 mod state;
 mod store;
 mod tables;
+mod vids;
 mod wal;
 
 pub use contract::{
-    BlockRangeRead, BlockRangeRequest, BlockRangeTable, Chunk, Ending, Found, Scan, ScanTable,
-    SnapshotPoint, Source, SourceState, WalCoverage, WalSpan,
+    BlockRangeRead, BlockRangeRequest, BlockRangeTable, Chunk, Ending, Found, HeadLog, HeadMoves,
+    Scan, ScanTable, SnapshotPoint, Source, SourceState, WalCoverage, WalSpan,
 };
 pub use postgres::PostgresSource;
 pub use preflight::Findings;
@@ -26,7 +27,8 @@ pub use state::registry::{Registration, Remains, registrations};
 pub use state::schema::UNINSTALL;
 pub use store::Store;
 pub use tables::digest::Selection;
+pub use vids::{Survey, SurveyAnswer, VidRanges, Zone};
 pub use wal::decode::Decoder;
 pub use wal::publication::Tapped;
 pub use wal::slot::Slot;
-pub use wal::stream::{Wal, WalEvent};
+pub use wal::stream::{SILENCE, Wal, WalEvent};

@@ -1,4 +1,4 @@
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -7,20 +7,22 @@ use async_trait::async_trait;
 use futures_util::future::{BoxFuture, join_all};
 use futures_util::stream::{self, BoxStream};
 use futures_util::{FutureExt, StreamExt};
+use tokio::sync::mpsc;
 use tokio_postgres::Client;
 
 use super::catalog::{PRIMARY, Shards};
 use super::connections::Connections;
 use super::contract::{
-    BlockRangeRead, BlockRangeRequest, Chunk, Ending, Found, Scan, SnapshotPoint, Source,
+    BlockRangeRead, BlockRangeRequest, Chunk, Ending, Found, HeadLog, Scan, SnapshotPoint, Source,
     SourceState, WalCoverage, WalSpan,
 };
 use super::shard::{Shard, SourceOptions};
 use super::tables::digest::{self, Selection};
 use super::tables::{block_range, head, lookup, scan, snapshot, tail};
+use super::wal::head_log;
 use super::wal::publication::Tapped;
 use crate::database::{classify, column};
-use crate::model::{Deployment, Error, Result};
+use crate::model::{Deployment, Error, Lsn, Result};
 
 /// How long a read is tried again while a sink's transaction waits for it.
 const BRIEF_RETRIES: Duration = Duration::from_secs(5);
@@ -68,11 +70,11 @@ impl PostgresSource {
     async fn ask_each<'a, T, F: Future<Output = Result<T>>>(
         &'a self,
         names: BTreeSet<&'a str>,
-        ask: impl Fn(&'a Shard) -> F,
+        ask: impl Fn(&'a Arc<Shard>) -> F,
     ) -> BTreeMap<&'a str, Result<T>> {
         let mut answers = Vec::new();
         for name in names {
-            let answer = self.shard(name).map(|shard| ask(shard));
+            let answer = self.shard(name).map(&ask);
             answers.push(async move { (name, async { answer?.await }.await) });
         }
         join_all(answers).await.into_iter().collect()
@@ -132,21 +134,33 @@ impl Source for PostgresSource {
 
     async fn covers(&self, spans: &[WalSpan]) -> Vec<Result<bool>> {
         let shards = BTreeSet::from_iter(spans.iter().map(|s| s.deployment.key.shard.as_str()));
-        let carried = self.ask_each(shards, |shard| async move {
-            let tables = tables_in(shard, spans);
-            let read = || {
-                let read = async { shard.publication().await?.carried_since(&tables).await };
-                shard.link().promptly(read)
-            };
-            retry_briefly(read).await
-        });
-        let carried = carried.await;
+        let carried = self
+            .ask_each(shards, |shard| carried_since(shard, spans))
+            .await;
         let covers = |span: &WalSpan| match &carried[span.deployment.key.shard.as_str()] {
-            Ok(carried) => Ok((tables_of(span).iter())
+            Ok(None) => Ok(true),
+            Ok(Some(carried)) => Ok((Tapped::of_span(span).iter())
                 .all(|table| carried.get(table).is_some_and(|from| *from <= span.since))),
             Err(error) => Err(error.clone()),
         };
         spans.iter().map(covers).collect()
+    }
+
+    fn head_log(&self, shard: &str, deployments: Vec<Arc<Deployment>>, from: Lsn) -> HeadLog {
+        let (shard, (parts, mut received)) = (self.shard(shard).cloned(), mpsc::channel(2));
+        tokio::spawn(async move {
+            let read = async {
+                let shard = shard?;
+                let slot = shard.slot_name().await?;
+                let wal = head_log::open(&shard.db, &slot, deployments, from).await?;
+                head_log::read(wal, &parts).await
+            };
+            if let Err(error) = read.await {
+                // No one may be listening any more.
+                let _ = parts.send(Err(error)).await;
+            }
+        });
+        stream::poll_fn(move |context| received.poll_recv(context)).boxed()
     }
 
     async fn snapshot_point(&self, deployment: &Deployment) -> Result<SnapshotPoint> {
@@ -202,15 +216,31 @@ fn ids_in(shard: &Shard, deployments: &[&Deployment]) -> Vec<i32> {
     own.map(|deployment| deployment.key.id).collect()
 }
 
-fn tables_of(span: &WalSpan) -> BTreeSet<Tapped> {
-    Tapped::needed_for(&span.deployment, &span.tables)
-}
-
-fn tables_in(shard: &Shard, spans: &[WalSpan]) -> BTreeSet<Tapped> {
-    let own = spans
-        .iter()
-        .filter(|s| s.deployment.key.shard == shard.name);
-    own.flat_map(tables_of).collect()
+/// Since when the log has carried the tables of the shard's spans. `None` if it covers them all.
+async fn carried_since(
+    shard: &Arc<Shard>,
+    spans: &[WalSpan],
+) -> Result<Option<HashMap<Tapped, Lsn>>> {
+    let own = Vec::from_iter(
+        spans
+            .iter()
+            .filter(|span| span.deployment.key.shard == shard.name),
+    );
+    if own.iter().all(|span| span.until.is_some()) {
+        if shard.watch.vouches_for(&own).await {
+            return Ok(None);
+        }
+        if shard.watch.begin() {
+            let shard = shard.clone();
+            tokio::spawn(async move { shard.watch.run(shard.publication().await).await });
+        }
+    }
+    let tables = BTreeSet::from_iter(own.into_iter().flat_map(Tapped::of_span));
+    let read = || {
+        let read = async { shard.publication().await?.carried_since(&tables).await };
+        shard.link().promptly(read)
+    };
+    retry_briefly(read).await.map(Some)
 }
 
 /// Keeps a cut connection to the source from costing a sink its open transaction.

@@ -15,10 +15,12 @@ use super::state::schema::{Guard, Installation};
 use super::tables::readers::Readers;
 use super::wal::bound::{Response, WalBound};
 use super::wal::decode::Decoder;
+use super::wal::head_log;
 use super::wal::publication::{Publication, Tapped, Verified};
 use super::wal::slot::{ReplicationSlot, Slot};
 use super::wal::stream::Wal;
 use super::wal::synchronous;
+use super::wal::watch::Watch;
 use crate::database::Link;
 use crate::model::{Deployment, Lsn, Result};
 
@@ -52,6 +54,9 @@ pub struct Shard {
     slot_name: Mutex<Option<String>>,
     verified: Verified,
     readers: Mutex<Weak<Readers>>,
+    heads_verified: Verified,
+    publishes_heads: AtomicBool,
+    pub(super) watch: Watch,
     done: Mutex<HashSet<Once>>,
     wal_was_bounded: AtomicBool,
     may_confirm: AtomicBool,
@@ -85,6 +90,9 @@ impl Shard {
             slot_name: Default::default(),
             verified: Default::default(),
             readers: Default::default(),
+            heads_verified: Default::default(),
+            publishes_heads: Default::default(),
+            watch: Default::default(),
             done: Default::default(),
             wal_was_bounded: Default::default(),
             may_confirm: Default::default(),
@@ -148,6 +156,24 @@ impl Shard {
             verified: &self.verified,
         };
         (slot, publication)
+    }
+
+    fn head_publication(&self, slot: &str) -> Publication<'_> {
+        Publication {
+            verified: &self.heads_verified,
+            ..self.parts(head_log::publication_name(slot)).1
+        }
+    }
+
+    /// Without that publication a backlog is only slower, so a failure waits for the next try.
+    async fn publish_heads(&self, slot: &str, mends: bool) {
+        if !self.publishes_heads.load(Ordering::Relaxed) {
+            let publication = self.head_publication(slot);
+            match publication.tap(&Tapped::heads().into(), mends).await {
+                Ok(_) => self.publishes_heads.store(true, Ordering::Relaxed),
+                Err(error) => tracing::debug!("cannot publish the heads: {}", error.message),
+            }
+        }
     }
 
     pub(super) async fn replication_slot(&self) -> Result<ReplicationSlot<'_>> {
@@ -226,6 +252,7 @@ impl Shard {
         let mends = self.install_as(&slot.name).await?.mends_publication();
         let tables = Tapped::needed_for(deployment, tables);
         let tables_from = publication.tap(&tables, mends).await?;
+        self.publish_heads(&slot.name, mends).await;
         let rewrite = publication.last_rewrite(&deployment.schema).await?;
         if rewrite.is_some() {
             check_layout(self.link(), deployment).await?;
@@ -305,7 +332,10 @@ impl Shard {
             tracing::warn!("{}", bound.warning());
         }
         let publication = self.publication().await?;
-        publication.maintain(installation.mends_publication()).await
+        let mends = installation.mends_publication();
+        publication.maintain(mends).await?;
+        let heads = self.head_publication(&publication.name);
+        heads.maintain(mends).await
     }
 
     pub async fn slot(&self) -> Result<Option<Slot>> {
@@ -336,7 +366,7 @@ impl Shard {
         self.publication().await?.untap_all_but(needed).await
     }
 
-    /// Drops the slot and the publication, and restores the tables that no other pipeline taps.
+    /// Drops the slot and the publications, and restores the tables that no other pipeline taps.
     pub async fn withdraw(&self) -> Result<()> {
         let _changing = self.changing.lock().await;
         self.withdraw_named(self.slot_name().await?).await
@@ -346,10 +376,12 @@ impl Shard {
         self.locker.session()?;
         let (slot, publication) = self.parts(name);
         slot.remove().await?;
-        match Installation::read(&self.db).await?.is_complete() {
-            true => publication.remove().await,
-            false => Ok(()),
+        if Installation::read(&self.db).await?.is_complete() {
+            self.publishes_heads.store(false, Ordering::Relaxed);
+            self.head_publication(&slot.name).remove().await?;
+            publication.remove().await?;
         }
+        Ok(())
     }
 
     /// The slots and publications here that are named as graphtap's, but that no pipeline lists.

@@ -3,6 +3,7 @@
 
 #[cfg(feature = "webhook")]
 mod alerts;
+mod backlog;
 #[cfg(feature = "clickhouse")]
 mod clickhouse;
 mod commands;

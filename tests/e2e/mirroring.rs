@@ -327,7 +327,7 @@ fn set_up_is_repeatable_and_publishes_only_what_the_pipeline_needs() {
         );
         assert_eq!(
             w.source
-                .column("select tablename from pg_publication_tables order by 1"),
+                .column("select distinct tablename from pg_publication_tables order by 1"),
             ["account", "deployment", "head"]
         );
     }

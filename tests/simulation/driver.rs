@@ -14,8 +14,9 @@ use graphtap::pipeline::Plan;
 use graphtap::plan::{BoundPlan, Deployments};
 use graphtap::sink::Sink;
 
+use crate::database::{Database, SHARD, Tally};
 use crate::sink::{Contents, Kind, ModelSink, Store};
-use crate::source::{Database, Model, SHARD, Tally};
+use crate::source::Model;
 use crate::subgraph::Subgraph;
 use crate::trace;
 
@@ -65,6 +66,14 @@ fn plan(source_keys: &str, random: &mut Rng) -> Plan {
     }
     trace!("{text}");
     graphtap::pipeline::parse(&text, Path::new("simulated.yaml")).unwrap()
+}
+
+/// For a step that had none of the whole log.
+fn has_passed_revert(before: &Checkpoint, after: &Checkpoint) -> bool {
+    let mut streams = before.streams.iter().zip(&after.streams);
+    streams.any(|(old, new)| {
+        old.serves() && old.feeds == new.feeds && old.position.wal.reorgs < new.position.wal.reorgs
+    })
 }
 
 pub fn run(seed: u64, tally: &mut Tally) {
@@ -152,6 +161,7 @@ impl Run {
             return;
         };
         let advances = engine.counters().advances;
+        let before = matches!(event, Event::Continue).then(|| engine.checkpoint());
         match engine
             .handle(event)
             .now_or_never()
@@ -159,6 +169,9 @@ impl Run {
         {
             Ok(next) => {
                 *needs = next;
+                if before.is_some_and(|before| has_passed_revert(&before, &engine.checkpoint())) {
+                    self.model.world().count("passed revert");
+                }
                 self.meet_needs(advances);
             }
             Err(error) => self.fail(&error),

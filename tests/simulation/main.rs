@@ -3,6 +3,7 @@
 //! `GRAPHTAP_SEEDS=100000` runs more seeds, from `GRAPHTAP_FIRST_SEED` on, and `GRAPHTAP_SEED=17`
 //! just one, with a trace.
 
+mod database;
 mod driver;
 mod interpreter;
 mod oracle;
@@ -10,6 +11,7 @@ mod repeats;
 mod sink;
 mod source;
 mod subgraph;
+mod tables;
 
 use std::ops::Range;
 
@@ -59,7 +61,7 @@ fn sinks_equal_the_source_at_every_commit() {
             .with_test_writer()
             .init();
     }
-    let mut seen = source::Tally::default();
+    let mut seen = database::Tally::default();
     let seeds = seeds(1000);
     for seed in seeds.clone() {
         let _seed = Seed(seed);
@@ -96,6 +98,10 @@ fn sinks_equal_the_source_at_every_commit() {
             "unguarded swap",
             "restore",
             "false survivor",
+            "passed revert",
+            "early answer",
+            "whole survey",
+            "survey above a floor",
         ] {
             assert!(seen.get(path) > Some(&20), "too few runs had a {path}");
         }

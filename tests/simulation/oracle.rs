@@ -7,8 +7,8 @@ use graphtap::engine::Loss;
 use graphtap::model::{Block, FeedId};
 use graphtap::sink::{Feed, Load};
 
+use crate::database::World;
 use crate::repeats::Repeats;
-use crate::source::World;
 use crate::subgraph::{ACCOUNT, Stored};
 
 const HISTORY: &str = "accepted history gap";

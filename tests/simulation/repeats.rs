@@ -7,8 +7,8 @@ use graphtap::checkpoint::{Checkpoint, Phase};
 use graphtap::model::{Block, Cause, Change, FeedId};
 use graphtap::sink::Feed;
 
+use crate::database::World;
 use crate::sink::parse;
-use crate::source::World;
 use crate::subgraph::{ACCOUNT, Stored};
 
 #[derive(Default)]

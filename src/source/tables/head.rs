@@ -59,6 +59,11 @@ const FAULTY_REBUILDS: &str = "
                 where (t.id, t.run, t.strategy) = (p.id, p.run, 'r')))
       from subgraphs.prune_state p where id = $1";
 
+/// A graft or a copy has its base's vids, up to its block.
+const BLOCK_VIDS_AFTER: &str = "
+    case when m.spec_version ~ '^1[.]([3-9]|[1-9][0-9])[.]'
+         then case when d.graft_base is null then -1 else d.graft_block_number::int4 end end";
+
 /// graph-node's default for how many blocks are not yet final.
 const REORG_THRESHOLD: Block = 250;
 
@@ -72,7 +77,7 @@ pub async fn read(client: &Client, ids: &[i32]) -> Result<HashMap<i32, SourceSta
                 (extract(epoch from pg_postmaster_start_time()) * 1000000)::int8,
                 ('x' || left(pg_walfile_name(pg_current_wal_lsn()), 8))::bit(32)::int4,
                 pg_snapshot_xmin(pg_current_snapshot())::xid::text::oid,
-                d.graft_base is not null, {PREDATES_FIX}
+                d.graft_base is not null, {PREDATES_FIX}, {BLOCK_VIDS_AFTER}
            from subgraphs.head h
            join subgraphs.deployment d using (id)
            left join subgraphs.subgraph_manifest m using (id)
@@ -90,12 +95,15 @@ pub async fn read(client: &Client, ids: &[i32]) -> Result<HashMap<i32, SourceSta
 async fn complete(client: &Client, row: Row) -> Result<(i32, SourceState)> {
     let id: i32 = column(&row, 3)?;
     let hash = column::<Option<String>>(&row, 1)?.unwrap_or_default();
+    let mut start: Option<Block> = column(&row, 5)?;
     let mut state = SourceState {
         head: column::<Option<i32>>(&row, 0)?.map(|block| Head { block, hash }),
         reorgs: column(&row, 2)?,
         revert_floor: column(&row, 4)?,
         earliest: column(&row, 4)?,
         pruned: false,
+        start_block: start.unwrap_or(0),
+        block_vids_after: column(&row, 14)?,
         history_blocks: column(&row, 6)?,
         lsn: lsn(&row, 7)?,
         unix_millis: column(&row, 8)?,
@@ -103,7 +111,6 @@ async fn complete(client: &Client, row: Row) -> Result<(i32, SourceState)> {
         timeline: column(&row, 10)?,
         xid: Xid(column(&row, 11)?),
     };
-    let mut start: Option<Block> = column(&row, 5)?;
     if column(&row, 12)? {
         let parameters = [(&id as _, Type::INT4), (&state.earliest as _, Type::INT4)];
         let row = client.query_typed_one(INHERITED_START, &parameters).await;

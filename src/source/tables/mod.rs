@@ -9,5 +9,6 @@ pub mod readers;
 mod relation;
 pub mod scan;
 pub mod snapshot;
+mod survey;
 pub mod tail;
 mod transaction;

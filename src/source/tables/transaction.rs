@@ -18,7 +18,7 @@ use crate::model::{Deployment, Error, Result};
 use crate::source::SourceState;
 
 /// How long a read that could be split may keep its tables locked.
-const SPLITTABLE: &str = "set local statement_timeout = '5s'";
+pub(super) const SPLITTABLE: &str = "set local statement_timeout = '5s'";
 
 /// Begins a transaction, and returns the deployment's state in its snapshot.
 pub(super) async fn begin(

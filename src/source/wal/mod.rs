@@ -2,6 +2,7 @@
 
 pub mod bound;
 pub mod decode;
+pub mod head_log;
 mod in_progress;
 pub mod publication;
 pub mod requirements;
@@ -9,3 +10,4 @@ mod signature;
 pub mod slot;
 pub mod stream;
 pub mod synchronous;
+pub mod watch;

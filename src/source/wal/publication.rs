@@ -17,6 +17,7 @@ use super::signature::{SIGNATURE, Signature};
 use crate::database::{column, literal};
 use crate::model::{Deployment, Error, Lsn, Result};
 use crate::source::connections::{Connections, lsn};
+use crate::source::contract::WalSpan;
 
 /// Adds graphtap's record of each table to [`TABLES`], as `k`.
 const RECORDS: &str = "left join graphtap.tapped k
@@ -57,16 +58,26 @@ impl Tapped {
             .iter()
             .filter_map(|table| deployment.tables.get(*table));
         let entities = entities.map(|table| (deployment.schema.as_str(), table.name.as_str()));
-        entities
-            .chain([("subgraphs", "head"), ("subgraphs", "deployment")])
-            .map(|(schema, table)| Self {
-                schema: schema.into(),
-                table: table.into(),
-            })
-            .collect()
+        entities.map(Self::named).chain(Self::heads()).collect()
     }
 
-    fn of(row: &Row) -> Result<Self> {
+    /// The tables that show each block and revert.
+    pub(in crate::source) fn heads() -> [Self; 2] {
+        [("subgraphs", "head"), ("subgraphs", "deployment")].map(Self::named)
+    }
+
+    fn named((schema, table): (&str, &str)) -> Self {
+        Self {
+            schema: schema.into(),
+            table: table.into(),
+        }
+    }
+
+    pub(in crate::source) fn of_span(span: &WalSpan) -> BTreeSet<Self> {
+        Self::needed_for(&span.deployment, &span.tables)
+    }
+
+    pub(super) fn of(row: &Row) -> Result<Self> {
         Ok(Self {
             schema: column(row, 0)?,
             table: column(row, 1)?,
@@ -87,6 +98,12 @@ pub struct Verified(Mutex<HashMap<Tapped, String>>);
 impl Verified {
     fn versions(&self) -> MutexGuard<'_, HashMap<Tapped, String>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(super) fn is(&self, table: &Tapped, version: &str) -> bool {
+        self.versions()
+            .get(table)
+            .is_some_and(|known| known == version)
     }
 }
 
@@ -193,15 +210,25 @@ impl Publication<'_> {
         );
         let rows = self.query(&sql, tables, &[]).await?;
         let (mut unverified, mut carried) = (tables.clone(), HashMap::new());
-        let versions = self.verified.versions();
         for row in &rows {
             let table = Tapped::of(row)?;
-            if versions.get(&table).map(String::as_str) == Some(column(row, 3)?) {
+            if self.verified.is(&table, column(row, 3)?) {
                 unverified.remove(&table);
                 carried.insert(table, lsn(row, 2)?);
             }
         }
         Ok((unverified, carried))
+    }
+
+    /// Selects the same, and then `also`, for the tables that `$1` has of an array of schemas.
+    pub(super) fn versions_sql(schemas: &str, also: &str) -> String {
+        let tables = TABLES.replace("$2", "schemas").replace("$3", "names");
+        format!(
+            "select t.schema_name, t.table_name, k.since, {VERSION}, {also}
+               from (select array_agg(schema_name), array_agg(table_name) from graphtap.tapped
+                      where slot = $1 and schema_name = any ({schemas})) given (schemas, names)
+                    cross join {tables} {RECORDS}"
+        )
     }
 
     /// Those of these tables that the WAL carries, and since when it has without a break.

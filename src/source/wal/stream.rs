@@ -10,12 +10,15 @@ use pg_walstream::{LogicalReplicationMessage as Message, LogicalReplicationParse
 use super::decode::{Cell, Decoder, Tuple};
 use super::in_progress::{Committed, InProgress};
 use super::slot::ReplicationSlot;
-use crate::database::{Replication, ReplicationMessage, ident};
+use crate::database::{Replication, ReplicationMessage, ident, literal};
 use crate::interpret::Transaction;
 use crate::model::{Error, Lsn, POSTGRES_EPOCH_MICROS, Result, Xid};
+use crate::source::connections::Connections;
 use crate::spill::temp_file_error;
 
 const TIMEOUT: Duration = Duration::from_secs(30);
+/// Readers ask for replies, which a server busy decoding gives within half of its own timeout.
+pub const SILENCE: Duration = Duration::from_secs(45);
 
 pub enum WalEvent {
     Transaction(Transaction),
@@ -64,15 +67,41 @@ impl Wal {
     ) -> Result<Self> {
         let link = &slot.db.link;
         link.promptly(slot.vacate()).await?;
-        let slot = ident(&slot.name);
-        let mut connection = link.database().connect_replication().await?;
+        let connection = link.database().connect_replication().await?;
+        Self::stream(connection, &slot.name, &slot.name, from, decoder).await
+    }
+
+    /// The same through another publication, from a copy of the slot that goes with the connection.
+    pub(super) async fn start_copy(
+        db: &Connections,
+        slot: &str,
+        publication: &str,
+        from: Lsn,
+        decoder: Decoder,
+    ) -> Result<Self> {
+        let mut connection = db.database().connect_replication().await?;
+        let copy = format!("graphtap_heads_{:016x}", fastrand::u64(..));
+        let sql = format!(
+            "select pg_copy_logical_replication_slot({}, '{copy}', true)",
+            literal(slot)
+        );
+        execute(&mut connection, &sql).await?;
+        Self::stream(connection, &copy, publication, from, decoder).await
+    }
+
+    async fn stream(
+        mut connection: Replication,
+        slot: &str,
+        publication: &str,
+        from: Lsn,
+        decoder: Decoder,
+    ) -> Result<Self> {
+        let (slot, publication) = (ident(slot), ident(publication));
         let command = format!(
             "START_REPLICATION SLOT {slot} LOGICAL {from}
-             (proto_version '2', streaming 'on', binary 'true', publication_names '{slot}')"
+             (proto_version '2', streaming 'on', binary 'true', publication_names '{publication}')"
         );
-        let started = tokio::time::timeout(TIMEOUT, connection.execute(&command)).await;
-        let started = started.map_err(|_| Error::transient("the source did not start it in time"));
-        started.flatten().map_err(failed)?;
+        execute(&mut connection, &command).await?;
         Ok(Self {
             connection,
             parser: LogicalReplicationParser::with_protocol_version(2),
@@ -264,6 +293,12 @@ impl Wal {
         let sent = sent.map_err(|_| Error::transient("the source takes no replies"));
         sent.flatten().map_err(failed)
     }
+}
+
+async fn execute(connection: &mut Replication, command: &str) -> Result<()> {
+    let started = tokio::time::timeout(TIMEOUT, connection.execute(command)).await;
+    let started = started.map_err(|_| Error::transient("the source did not start it in time"));
+    started.flatten().map_err(failed)
 }
 
 fn failed(error: Error) -> Error {

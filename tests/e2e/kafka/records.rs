@@ -118,3 +118,51 @@ fn topics_equal_graphql_through_reorgs_prunes_kills_and_a_broker_restart() {
             .any(|record| record.headers["graphtap.cause"] == "revert")
     );
 }
+
+#[test]
+fn a_backlog_omits_reverted_blocks_and_keeps_the_ids_that_the_log_gives() {
+    let (w, kafka) = (World::new(), Kafka::shared());
+    w.subgraph.random_blocks(3);
+    let topics = ["log", "tables"].map(|name| kafka.topic(name));
+    let [from_log, from_tables] = topics.each_ref().map(|topic| {
+        let tap = w.tap(&pipeline(
+            topic,
+            "account",
+            &["demo"],
+            "topic_partitions: 1",
+        ));
+        tap.secret("KAFKA", &kafka.secret())
+    });
+    let taps = [from_log, crate::backlog::eager(from_tables)];
+    let run_both = || taps.iter().for_each(|tap| _ = tap.once().succeeds());
+    run_both();
+    for _ in 0..2 {
+        w.subgraph.block(&[set("account", "a")]);
+        w.subgraph.revert(2);
+        crate::backlog::write_forks(&w.subgraph);
+        run_both();
+    }
+
+    let [all, kept] = topics.each_ref().map(|topic| {
+        let records = kafka.records(topic).into_iter();
+        let changes = records.filter(|record| record.headers["graphtap.cause"] != "load");
+        // An id begins with the feed and the epoch, which differ.
+        Vec::from_iter(changes.map(|record| {
+            let id = record.headers["graphtap.event_id"].splitn(3, '-').last();
+            format!("{} {}", id.unwrap(), summary(&record))
+        }))
+    });
+    let reverted = |events: &[String]| events.iter().any(|event| event.contains("reverted"));
+    assert!(reverted(&all) && !reverted(&kept));
+    let mut rest = all.iter();
+    for event in &kept {
+        assert!(
+            rest.any(|known| known == event),
+            "{event} is not in {all:#?}"
+        );
+    }
+    assert_eq!(
+        balances(&kafka.fold(&topics[1])),
+        live_balances(&[&w.subgraph])
+    );
+}

@@ -25,6 +25,7 @@ struct State {
     hold_requests: bool,
     hold_replies: bool,
     refusing: bool,
+    delay: Duration,
     closed: bool,
     /// The next request that contains this, in lower case, loses its reply.
     trap: Option<Vec<u8>>,
@@ -112,6 +113,11 @@ impl Proxy {
     /// Holds only what clients send, such as a slot's feedback.
     pub fn stall_requests(&self) {
         self.change(|state| state.hold_requests = true);
+    }
+
+    /// Holds what clients send for this long, as a far server's network would.
+    pub fn delay(&self, delay: Duration) {
+        self.change(|state| state.delay = delay);
     }
 
     /// Ends a stall or a refusal.
@@ -214,7 +220,9 @@ impl Shared {
                 .as_mut()
                 .filter(|_| turns)
                 .map(|count| *count += 1);
+            let delay = state.delay * u32::from(requests);
             drop(state);
+            thread::sleep(delay);
             if counted.is_some() {
                 thread::sleep(Duration::from_millis(20));
                 self.state.lock().unwrap().links[link].awaits_reply = false;

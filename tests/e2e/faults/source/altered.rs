@@ -3,7 +3,7 @@
 use super::*;
 
 fn publication(w: &World) -> String {
-    w.source.value("select pubname from pg_publication")
+    w.source.value("select slot from graphtap.pipelines")
 }
 
 /// Each hides a block's changes from the log, and is undone before graphtap looks.
@@ -54,7 +54,10 @@ fn a_publication_that_withholds_changes_is_mended_while_running() {
     save(&w.subgraph, 3);
     w.subgraph.block(&[remove("account", "a")]);
     ends_exact(&w, &mut run);
-    assert!(w.source.has("pg_publication where pubupdate and pubdelete"));
+    assert!(
+        !w.source
+            .has("pg_publication where not (pubupdate and pubdelete)")
+    );
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! The source as operators have it, and as they change it.
 
 mod altered;
+mod far;
 mod harm;
 mod identity;
 mod pruning;
