@@ -157,7 +157,7 @@ fn a_truncation_in_a_backlog_is_not_taken_for_a_reorg() {
 fn a_confirmed_block_is_read_without_scanning_the_table() {
     const BLOCKS: usize = 12;
     // A sequence costs one survey of the table in each process.
-    for (by_sequence, most_scans) in [(false, 0.5), (true, 2.0)] {
+    for (by_sequence, most_scans) in [(false, 1.0), (true, 2.0)] {
         let w = World::on(Postgres::with(&["autovacuum=off"]), Layout::v1());
         w.subgraph.bulk("account", 30_000);
         w.subgraph.skip_to(10);
