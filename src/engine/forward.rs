@@ -44,11 +44,10 @@ impl Progress {
         self.sent.deployment == *deployment && self.sent.reorgs.is_some()
     }
 
-    /// Whether a revert that the sink never got may have replaced blocks that it did get.
+    /// Whether a revert that the sink never got may have replaced rows that it did get. An earlier
+    /// revert may have sent it rows from before its first block.
     pub fn misses_revert(&self, deployment: &DeploymentKey, reorgs: i32) -> bool {
-        self.is_of(deployment)
-            && self.sent.reorgs != Some(reorgs)
-            && self.after < Some(self.sent.reach())
+        self.is_of(deployment) && self.sent.reorgs != Some(reorgs)
     }
 
     /// Whether a part of a copy was sent that cannot be told from the rest in this deployment.

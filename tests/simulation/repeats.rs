@@ -30,6 +30,19 @@ struct Sent {
     copied: BTreeSet<(i32, i32, Stored)>,
 }
 
+impl Sent {
+    fn revert_until(&mut self, reorgs: i32, targets: &[Block]) {
+        for to in targets
+            .iter()
+            .take(reorgs as usize)
+            .skip(self.reorgs as usize)
+        {
+            (self.earlier, self.through) = (self.earlier.min(*to), self.through.min(*to));
+        }
+        self.reorgs = reorgs;
+    }
+}
+
 impl Repeats {
     pub fn check_commit(
         &mut self,
@@ -37,6 +50,15 @@ impl Repeats {
         events: &[(String, Arc<Feed>, Change)],
         world: &mut World,
     ) {
+        // A commit may both send reverts and retire their feed.
+        for old in &checkpoint.retired {
+            if let (Some(sent), Some(at)) = (self.feeds.get_mut(&old.feed.id), old.exact_at)
+                && sent.epoch == old.feed.epoch
+            {
+                let subgraph = &world.database.subgraphs[old.deployment.id as usize - 1];
+                sent.revert_until(at.reorgs, &subgraph.revert_targets);
+            }
+        }
         let begun = (checkpoint.streams.iter()).filter(|stream| stream.phase != Phase::Wait);
         for (stream, feed) in begun.flat_map(|s| s.feeds.iter().map(move |feed| (s, feed))) {
             let sent = self.feeds.entry(feed.id.clone()).or_default();
@@ -58,10 +80,7 @@ impl Repeats {
                 (sent.epoch, sent.deployment, sent.reorgs) = (feed.epoch, id, reorgs);
                 sent.earlier = sent.through;
             }
-            for to in &targets[sent.reorgs as usize..reorgs as usize] {
-                (sent.earlier, sent.through) = (sent.earlier.min(*to), sent.through.min(*to));
-            }
-            sent.reorgs = reorgs;
+            sent.revert_until(reorgs, &targets);
             for (event, _, change) in events.iter().filter(|(_, own, _)| own.id == feed.id) {
                 let row = parse(&change.row, ACCOUNT).unwrap();
                 let is_new = match change.id.cause {
