@@ -159,13 +159,13 @@ impl<'a> Numeric<'a> {
     pub fn encode(plain: &str, out: &mut impl BufMut) -> Result<()> {
         let unsigned = plain.strip_prefix('-').unwrap_or(plain);
         let (whole, fraction) = unsigned.split_once('.').unwrap_or((unsigned, ""));
-        let digits = || whole.bytes().chain(fraction.bytes());
-        if digits().next().is_none() || !digits().all(|digit| digit.is_ascii_digit()) {
+        let lead = whole.len().next_multiple_of(4) - whole.len();
+        let tail = fraction.len().next_multiple_of(4) - fraction.len();
+        let padded = [&"000"[..lead], whole, fraction, &"000"[..tail]].concat();
+        let padded = padded.as_bytes();
+        if padded.is_empty() || !padded.iter().all(u8::is_ascii_digit) {
             return Err(malformed(Scalar::BigDecimal));
         }
-        let lead = whole.len().next_multiple_of(4) - whole.len();
-        let mut padded: Vec<u8> = std::iter::repeat_n(b'0', lead).chain(digits()).collect();
-        padded.resize(padded.len().next_multiple_of(4), b'0');
         let mut groups: Vec<u16> = padded
             .chunks(4)
             .map(|group| {

@@ -8,7 +8,8 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 use tokio::time::Instant;
 
-use super::layout::{Answer, Layout};
+use super::answer::Answer;
+use super::layout::Layout;
 use super::options::Handler;
 use crate::config::{Credentials, Secrets};
 use crate::model::{Change, Error, Op, Result, RowBuilder, printable};
@@ -131,22 +132,24 @@ impl Caller {
         #[derive(Deserialize)]
         struct WithMetadata<'a> {
             #[serde(borrow)]
-            data: Answer<'a>,
+            data: &'a RawValue,
         }
-        let (answer, form) = match self.handler.has_metadata() {
+        let (row, form) = match self.handler.has_metadata() {
             true => (
-                serde_json::from_str(json.get()).map(|row: WithMetadata<'_>| row.data),
+                serde_json::from_str(json.get())
+                    .ok()
+                    .map(|row: WithMetadata<'_>| row.data),
                 "an object in `data`",
             ),
-            false => (serde_json::from_str(json.get()), "an object"),
+            false => (Some(json), "an object"),
         };
-        let answer = answer.map_err(|_| {
+        let answer = row.and_then(|row| layout.reader.read(row)).ok_or_else(|| {
             Error::definite(format!("the handler's row is not {form}")).remedy(
                 "answer in the form of the request; leave rows out with SQL, before the handler",
             )
         })?;
         if !self.warned.is_completed()
-            && let Some(member) = layout.unused(&answer)
+            && let Some(member) = &answer.unknown
         {
             let (name, member) = (printable(&self.handler.name), printable(member));
             self.warned.call_once(|| {

@@ -1,9 +1,8 @@
 //! What one handler is sent of one feed's rows, and where each column of its result comes from.
 
-use std::collections::HashMap;
-
 use serde_json::value::RawValue;
 
+use super::answer::{Answer, AnswerReader, OP_MEMBER};
 use super::options::Handler;
 use super::values;
 use crate::model::{Change, Column, Error, Result, Row, RowBuilder, Shape, Value, printable};
@@ -11,14 +10,10 @@ use crate::sink::encoding::JsonValues;
 use crate::sink::feed::Feed;
 use crate::sink::json::write_value;
 
-pub const OP_MEMBER: &str = "_gs_op";
-
-/// One row of a reply.
-pub type Answer<'a> = HashMap<String, &'a RawValue>;
-
 pub struct Layout {
     pub input: Feed,
     pub output: Feed,
+    pub reader: AnswerReader,
     spelling: JsonValues,
     /// The input's columns that are sent, each with its member's opening.
     sent: Vec<(usize, String)>,
@@ -94,6 +89,7 @@ impl Layout {
             sent: sent.into_iter().map(opening).collect(),
             spelling: handler.spelling(),
             origins,
+            reader: AnswerReader::new(&input.shape, &output.shape),
             output,
             input,
         })
@@ -103,15 +99,6 @@ impl Layout {
     pub fn unchanged(&self, column: usize) -> Option<usize> {
         let copies = |origin: &Origin| matches!(origin, Origin::Identity(n) | Origin::Unsent(n) if *n == column);
         self.origins.iter().position(copies)
-    }
-
-    /// A member of the answer that no column takes.
-    pub fn unused<'a>(&self, answer: &'a Answer<'_>) -> Option<&'a String> {
-        let is_known = |name: &str| {
-            let mut feeds = [&self.input, &self.output].into_iter();
-            name == OP_MEMBER || feeds.any(|feed| feed.shape.position(name).is_some())
-        };
-        answer.keys().find(|name| !is_known(name))
     }
 
     /// Appends the object that the handler is sent.
@@ -148,8 +135,9 @@ impl Layout {
     pub fn answered(&self, row: &Row, answer: &Answer<'_>, out: &mut RowBuilder) -> Result<Row> {
         let fields = Vec::from_iter(row.fields());
         let field = |index: usize| fields.get(index).copied().flatten();
-        for (column, origin) in self.output.shape.columns.iter().zip(&self.origins) {
-            match (*origin, answer.get(&column.name)) {
+        let columns = self.output.shape.columns.iter().zip(&self.origins);
+        for ((column, origin), json) in columns.zip(&answer.values) {
+            match (*origin, json) {
                 (Origin::Answered(_), Some(json)) => self.push(json, column, out)?,
                 (Origin::Answered(index), None) => out.push(index.and_then(field)),
                 (Origin::Identity(index), Some(json)) => {
@@ -188,7 +176,8 @@ impl Layout {
         };
         let mut answered = RowBuilder::default();
         self.push(json, column, &mut answered)?;
-        if text(answered.fields().next().flatten())? != text(field)? {
+        let answered = answered.fields().next().flatten();
+        if answered != field && text(answered)? != text(field)? {
             let name = printable(&column.name);
             return Err(Error::definite(format!(
                 "the handler has changed `{name}`, which says what row this is"

@@ -5,6 +5,7 @@
 //! which keys, is therefore decided without the handler. It is not asked about deletes and may not
 //! change a key, so reorgs and reloads are right even if it never answers the same twice.
 
+mod answer;
 mod call;
 mod handled;
 mod layout;

@@ -1,5 +1,7 @@
 //! A reply's JSON values as fields. No number passes through a float.
 
+use std::borrow::Cow;
+
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use bigdecimal::BigDecimal;
@@ -27,11 +29,12 @@ pub fn push(json: &RawValue, ty: Type, spelling: JsonValues, out: &mut RowBuilde
         return Some(());
     }
     // A number may be quoted or not, and text may be any JSON.
-    let quoted = json
-        .starts_with('"')
-        .then(|| serde_json::from_str::<String>(json));
-    let quoted = quoted.transpose().ok()?;
-    let text = quoted.as_deref().unwrap_or(json);
+    let text: Cow<'_, str> = match json.strip_prefix('"').and_then(|s| s.strip_suffix('"')) {
+        Some(text) if text.contains('\\') => serde_json::from_str::<String>(json).ok()?.into(),
+        Some(text) => text.into(),
+        None => json.into(),
+    };
+    let text = &*text;
     match ty.scalar {
         // Postgres could not store it.
         Scalar::Text if text.contains('\0') => return None,
@@ -40,7 +43,8 @@ pub fn push(json: &RawValue, ty: Type, spelling: JsonValues, out: &mut RowBuilde
         Scalar::Int => out.push(Some(&plain(text)?.parse::<i32>().ok()?.to_be_bytes())),
         Scalar::Int8 => out.push(Some(&plain(text)?.parse::<i64>().ok()?.to_be_bytes())),
         Scalar::BigInt | Scalar::BigDecimal => {
-            let fits = |plain: &String| ty.scalar == Scalar::BigDecimal || !plain.contains('.');
+            let fits =
+                |plain: &Cow<'_, str>| ty.scalar == Scalar::BigDecimal || !plain.contains('.');
             let plain = plain(text).filter(fits)?;
             out.push_with(|out| Numeric::encode(&plain, out)).ok()?;
         }
@@ -61,10 +65,22 @@ pub fn push(json: &RawValue, ty: Type, spelling: JsonValues, out: &mut RowBuilde
 }
 
 /// The number without an exponent, or zeros at the end of its fraction.
-fn plain(text: &str) -> Option<String> {
-    let number: BigDecimal = (text.len() <= MOST_DIGITS).then(|| text.parse().ok())??;
+fn plain(text: &str) -> Option<Cow<'_, str>> {
+    if text.len() > MOST_DIGITS {
+        return None;
+    }
+    let is_digits = |part: &str| !part.is_empty() && part.bytes().all(|b| b.is_ascii_digit());
+    let unsigned = text.strip_prefix('-').unwrap_or(text);
+    let is_plain = match unsigned.split_once('.') {
+        Some((whole, fraction)) => is_digits(whole) && is_digits(fraction) && !text.ends_with('0'),
+        None => is_digits(unsigned),
+    };
+    if is_plain {
+        return Some(text.into());
+    }
+    let number: BigDecimal = text.parse().ok()?;
     let is_small = number.fractional_digit_count().unsigned_abs() <= MOST_DIGITS as u64;
-    is_small.then(|| number.normalized().to_plain_string())
+    is_small.then(|| number.normalized().to_plain_string().into())
 }
 
 /// What a value of this type may be, for an error.
@@ -83,5 +99,36 @@ pub fn expected(ty: Type, spelling: JsonValues) -> String {
     match ty.list {
         true => format!("a list whose items are each {scalar}"),
         false => scalar.into(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_spelling_of_a_number_gives_one_field() {
+        let field = |json: &str| {
+            let (json, mut out) = (serde_json::from_str(json).unwrap(), RowBuilder::default());
+            push(
+                json,
+                Type::of(Scalar::BigDecimal),
+                JsonValues::Graphql,
+                &mut out,
+            )?;
+            Some(out.finish())
+        };
+        for spellings in [
+            ["-1.5", r#""-0001.5""#, "-1.50", r#""-15\u0065-1""#],
+            ["0", "-0", r#""00000""#, "0.0"],
+            ["10000", r#""010000""#, "10000.00", "1e4"],
+        ] {
+            assert_eq!(spellings.map(field), [spellings[3]; 4].map(field));
+            assert!(field(spellings[0]).is_some());
+        }
+        assert_eq!(
+            [r#""""#, r#""-""#, r#""1.2.3""#].map(field),
+            [None, None, None]
+        );
     }
 }
