@@ -270,13 +270,16 @@ fn pipelines_share_a_table_whose_types_widen(flavor: Flavor) {
 
 #[test]
 fn a_write_that_the_server_refuses_commits_nothing_and_a_read_only_spell_passes() {
-    let (w, db, tap) = setup(Flavor::MySql, "", &["account", "pool"], &[]);
+    let (w, db, tap) = setup(Flavor::MySql, "batch_size: 1", &["account", "pool"], &[]);
     w.subgraph.block(&[set("account", "a")]);
     tap.once().succeeds();
     db.run("ALTER TABLE account ADD CONSTRAINT polite CHECK (name <> 'rude')");
     tap.once().succeeds();
     w.subgraph.block(&[
+        // Its statement is not the first of its packet.
+        set("account", "a"),
         set("account", "b").with("name", "rude"),
+        set("account", "c"),
         set("pool", "\\x01"),
     ]);
     tap.once()

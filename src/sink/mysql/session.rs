@@ -27,7 +27,7 @@ pub type Cells = Vec<Option<Vec<u8>>>;
 
 pub struct Session {
     conn: Arc<Mutex<Conn>>,
-    /// At most one statement, which the server runs while the next is made.
+    /// At most one packet of statements, which the server runs while the next is made.
     queued: JoinSet<Result<()>>,
     /// Of a queued statement. Every call repeats it until the rollback, so no commit can pass it.
     failure: Option<Error>,

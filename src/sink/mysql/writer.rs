@@ -8,8 +8,10 @@ use super::types::Slot;
 use crate::model::{Change, Error, GID_COLUMN, Op, Result, printable};
 use crate::sink::Feed;
 
-/// One statement takes about this much, or one row.
-const STATEMENT_BYTES: usize = 1 << 20;
+/// One round trip takes about this much, or one row.
+const PACKET_BYTES: usize = 1 << 20;
+/// The server's parse tree for much more no longer fits its processor's cache.
+const STATEMENT_BYTES: usize = 96 << 10;
 /// The server gives up an index for a much longer list of keys.
 const KEYS_PER_DELETE: usize = 1_000;
 
@@ -99,32 +101,38 @@ impl<'a> Writer<'a> {
         };
         let tail = format!(" {alias} ON DUPLICATE KEY UPDATE {set}");
         let room = session.max_bytes.saturating_sub(head.len() + tail.len());
-        let (mut sql, mut rows, mut row) = (head.clone(), 0, String::new());
+        let next_statement = format!("{tail};{head}");
+        // The packet's last statement has `rows` and `bytes`, and no tail yet.
+        let (mut packet, mut rows, mut bytes, mut row) = (String::new(), 0, 0, String::new());
         for change in upserts {
             row.clear();
             // Growing would double a large row.
             row.reserve(change.row.encoded().len() * 9 / 8 + head.len() + tail.len());
             let written = self.write_row(change, room, &mut row);
             written.map_err(|error| self.feed.in_row(error, change))?;
-            let is_full = sql.len() + row.len() >= room.min(STATEMENT_BYTES);
-            if rows == self.max_rows || rows > 0 && is_full {
-                session
-                    .queue(std::mem::replace(&mut sql, head.clone()) + &tail)
-                    .await?;
-                rows = 0;
+            if !packet.is_empty() && packet.len() + row.len() >= room.min(PACKET_BYTES) {
+                session.queue(std::mem::take(&mut packet) + &tail).await?;
             }
-            if row.len() >= STATEMENT_BYTES {
+            if row.len() >= PACKET_BYTES {
                 // It is copied on its way, so nothing else is made meanwhile.
                 row.insert_str(0, &head);
                 session.queue(std::mem::take(&mut row) + &tail).await?;
                 session.settle().await?;
-            } else {
-                sql.extend([if rows > 0 { "," } else { "" }, &row]);
-                rows += 1;
+                continue;
             }
+            if packet.is_empty() || rows == self.max_rows || bytes >= STATEMENT_BYTES {
+                packet.push_str(if packet.is_empty() {
+                    &head
+                } else {
+                    &next_statement
+                });
+                (rows, bytes) = (0, 0);
+            }
+            packet.extend([if rows > 0 { "," } else { "" }, &row]);
+            (rows, bytes) = (rows + 1, bytes + row.len());
         }
-        if rows > 0 {
-            session.queue(sql + &tail).await?;
+        if !packet.is_empty() {
+            session.queue(packet + &tail).await?;
         }
         Ok(())
     }
