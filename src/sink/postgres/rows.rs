@@ -218,6 +218,17 @@ impl RowSql {
         ))
     }
 
+    /// The rows of `source` that an upsert will not find where they belong. Only those may be in
+    /// another partition. A scalar subquery is never made a join, so it reads one index for each.
+    pub fn unplaced(&self, source: &str) -> String {
+        let (table, same_key) = (&self.table, &self.same_key);
+        let placed = self.partitioning.iter();
+        let placed = String::from_iter(placed.map(|c| format!(" and t.{} = {}", c.name, c.stored)));
+        format!(
+            "(select * from {source} where (select true from {table} t where {same_key}{placed} limit 1) is null) s"
+        )
+    }
+
     pub fn on_conflict(&self) -> String {
         let key = self.columns.iter().filter(|column| column.in_key);
         format!(

@@ -64,7 +64,7 @@ impl Writer {
         let source = arrays.source();
         let displaced = Displaced::of(target, &sql)?.filter(|_| !staged && !holds);
         let mut statements = vec![format!("{} {}", sql.insert(&source), sql.on_conflict())];
-        statements.splice(..0, sql.vacate(&source));
+        statements.splice(..0, sql.vacate(&sql.unplaced(&source)));
         if let Some(displaced) = &displaced {
             statements.insert(0, displaced.before_upsert(&source));
             statements.extend(displaced.after_upsert(&source));
