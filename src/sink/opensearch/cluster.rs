@@ -2,14 +2,14 @@
 
 use std::time::Duration;
 
-use reqwest::header::CONTENT_TYPE;
-use reqwest::{Client, Method, RequestBuilder, redirect};
+use reqwest::header::{CONTENT_TYPE, HeaderMap};
+use reqwest::{Client, Method, RequestBuilder};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::secret::Login;
 use crate::model::{Error, Result, causes, printable};
-use crate::sink::tls;
+use crate::sink::{endpoint, tls};
 
 const TIMEOUT: Duration = Duration::from_secs(60);
 /// Of a reply, unless it is a single document.
@@ -42,14 +42,8 @@ pub struct Reply {
 
 impl Cluster {
     pub async fn connect(login: Login) -> Result<Self> {
-        let client = Client::builder()
-            .user_agent(concat!("graphtap/", env!("CARGO_PKG_VERSION")))
-            .redirect(redirect::Policy::none())
-            .timeout(TIMEOUT)
-            .build();
-        let client = client.map_err(|error| Error::definite(causes(&error)))?;
         let mut cluster = Self {
-            client,
+            client: endpoint::client(HeaderMap::new(), TIMEOUT)?,
             login,
             id: String::new(),
             exact_search: "allow_partial_search_results=false",
@@ -83,19 +77,7 @@ impl Cluster {
     }
 
     pub async fn send(&self, request: RequestBuilder, max_bytes: usize) -> Result<Reply> {
-        let exchange = async {
-            let (mut response, mut body) = (request.send().await?, Vec::new());
-            let status = response.status().as_u16();
-            while let Some(chunk) = response.chunk().await? {
-                if body.len() + chunk.len() > max_bytes {
-                    return Ok(Reply { status, body: None });
-                }
-                body.extend_from_slice(&chunk);
-            }
-            let body = Some(body);
-            Ok(Reply { status, body })
-        };
-        exchange.await.map_err(|error: reqwest::Error| {
+        let response = request.send().await.map_err(|error| {
             let error = error.without_url();
             self.place(match tls::is_refusal(&error) {
                 true => Error::definite(causes(&error)).remedy(
@@ -103,7 +85,10 @@ impl Cluster {
                 ),
                 false => Error::transient(causes(&error)),
             })
-        })
+        })?;
+        let status = response.status().as_u16();
+        let body = endpoint::read_body(response, max_bytes).await?;
+        Ok(Reply { status, body })
     }
 
     /// The body of a reply, which must be a success.
@@ -135,7 +120,7 @@ impl Cluster {
     }
 
     fn place(&self, error: Error) -> Error {
-        let origin = self.login.address.origin().ascii_serialization();
+        let origin = endpoint::origin(&self.login.address);
         error.at(format_args!("the cluster at {origin}"))
     }
 }
