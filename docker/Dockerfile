@@ -1,11 +1,13 @@
 # From the repository's root: docker build -f docker/Dockerfile -t graphtap .
 
 ARG BUILD_IMAGE=docker.io/library/rust:1.95-bookworm
-# Holds libc and root certificates, and no shell.
+# Holds libc, OpenSSL and root certificates, and no shell.
 ARG RUN_IMAGE=gcr.io/distroless/cc-debian12:nonroot
 
 FROM $BUILD_IMAGE AS build
 ARG PROFILE=release
+# The image that runs it has no zlib.
+ENV LIBZ_SYS_STATIC=1
 WORKDIR /src
 COPY Cargo.toml Cargo.lock ./
 COPY config config
