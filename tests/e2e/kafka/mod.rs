@@ -2,6 +2,7 @@
 
 mod avro;
 mod faults;
+mod flink;
 mod records;
 mod reloads;
 
