@@ -1,4 +1,4 @@
-"""Runs graphtap beside Postgres's logical replication and Debezium, and checks every result.
+"""Runs graphtap beside Postgres's logical replication, Debezium and Flink, and checks every result.
 
 Prints Markdown tables of medians, with the lowest and highest run in brackets.
 """
@@ -21,6 +21,7 @@ from .idle import idle
 from .indexing import indexing
 from .lab import ROOT, Failure, Lab, install
 from .latency import latency
+from .queries import queries, query_latency, query_state
 from .report import Section, chart
 from .shapes import MIXED, NARROW
 from .sinks import sinks
@@ -57,14 +58,18 @@ WORKLOADS: dict[str, tuple[Workload, str]] = {
     "wide": (workloads.wide, "50 tables beside 500"),
     "idle": (idle, "one subgraph moving beside 199 idle ones"),
     "distance": (distance, "30 tables, with the source or the sink far away"),
+    "queries": (queries, "five joins and aggregates, beside Flink"),
+    "query-latency": (query_latency, "their commit to visible, on small and large tables"),
+    "query-state": (query_state, "memory and restarts, with gigabytes of state"),
     "indexing": (indexing, "the real graph-node, with and without graphtap"),
 }
 # The others run the same code on other numbers.
 TINY = ["load", "backlog", "undone-small", "sinks", "latency", "memory", "wide", "idle", "distance", "indexing"]
+TINY += ["queries", "query-latency", "query-state"]
 
 
 def arguments() -> argparse.Namespace:
-    listed = "".join(f"\n  {name:<14}{about}" for name, (_, about) in WORKLOADS.items())
+    listed = "".join(f"\n  {name:<15}{about}" for name, (_, about) in WORKLOADS.items())
     parser = argparse.ArgumentParser(
         "scripts/bench",
         description=__doc__,

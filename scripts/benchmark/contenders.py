@@ -94,11 +94,15 @@ class Graphtap(Contender):
     ) -> None:
         """`keys` are its sources'."""
         super().__init__(label, source, target)
-        self.where = where
+        self.where, self.keys = where, keys or {}
+        self.pipeline = Pipeline(target, url or source.database.url, self.definition())
+
+    def definition(self) -> dict[str, object]:
+        source, target, where = self.source, self.target, self.where
         deployments = range(1, source.layout.deployments + 1)
         entity = "*" if source.layout.tables > 1 else "pool"
         sources = {
-            f"pools{n}": {"type": "subgraph_entity", "name": entity, "subgraphs": [{"name": f"bench{n}"}], **(keys or {})}
+            f"pools{n}": {"type": "subgraph_entity", "name": entity, "subgraphs": [{"name": f"bench{n}"}], **self.keys}
             for n in deployments
         }
         transforms: dict[str, object] = {
@@ -109,8 +113,7 @@ class Graphtap(Contender):
         sinks = {f"copy{n}": {"from": f"some{n}" if where else f"pools{n}", **target.sink(n)} for n in deployments}
         if target.handler:
             transforms["handled"], sinks["copy1"]["from"] = {"from": "pools1", **target.handler}, "handled"
-        definition = {"sources": sources, "transforms": transforms, "sinks": sinks}
-        self.pipeline = Pipeline(target, url or source.database.url, definition)
+        return {"sources": sources, "transforms": transforms, "sinks": sinks}
 
     def load(self) -> Cost:
         return self.pipeline.run("run", "--once")

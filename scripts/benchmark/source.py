@@ -68,14 +68,17 @@ class Source:
         """Of a block that the sinks have and the backlog undoes; and of those that came and went in it."""
         self.digests: dict[tuple[str, str], tuple[object, ...]] = {}
 
-    def fill(self, vacuum: bool = True) -> None:
+    def create_catalog(self) -> None:
         run = self.database.run
         run("set synchronous_commit = off; set maintenance_work_mem = '1GB'")
         run((FIXTURES / "metadata.sql").read_text())
         run(Path(__file__).with_name("writes.sql").read_text())
         run("insert into chains values (1, 'devnet', '1', '00', 'primary', 'chain1')")
         run("insert into ethereum_networks values ('devnet', '00', %s, '1', '00', 'chain1')", self.head)
-        shape = self.layout.shape
+
+    def fill(self, vacuum: bool = True) -> None:
+        run, shape = self.database.run, self.layout.shape
+        self.create_catalog()
         run(shape.row_function)
         create, *indexes = (sql for sql in shape.statements if self.layout.all_indexes or not QUERY_INDEX.search(sql))
         tables = self.layout.table_names()
