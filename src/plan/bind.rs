@@ -154,7 +154,7 @@ fn sink_mappings(
             let rows = (&stream.shape, &branch.transform);
             let mut placed = table_mapping(sink, source, table, &columns, rows);
             let feed = Arc::make_mut(&mut placed.mapping.feed);
-            (feed.keyed_by_chain, feed.history) = (branch.key.reads_chain, stream.history);
+            (feed.keyed_by_chain, feed.history) = (branch.key.chain.has_name(), stream.history);
             let names = table.table.columns.iter().map(|column| column.name.clone());
             placed.mapping = FeedMapping {
                 key: branch.key.clone(),

@@ -88,9 +88,11 @@ impl FeedMapping {
 
     /// Whether the two could write the same key, were they to share a target.
     pub fn may_collide(&self, other: &Self) -> bool {
-        let by_chain = self.key.reads_chain
-            && other.key.reads_chain
-            && self.feed.deployment.network != other.feed.deployment.network;
+        let (ours, theirs) = (
+            &self.feed.deployment.network,
+            &other.feed.deployment.network,
+        );
+        let by_chain = ours != theirs && !self.key.chain.confuses(ours, &other.key.chain, theirs);
         let apart =
             self.key.has_gid || other.key.has_gid || by_chain || self.key.differs_from(&other.key);
         // The feeds of one sink come from one stream, whose key was checked when it was compiled.

@@ -1,6 +1,7 @@
 //! Judges the `primary_key` of a stream that has no operators. One that no two entities, or versions,
 //! can share needs no state. With any other, a removal must bring back the row that it had replaced.
 
+use super::chain_key::ChainKey;
 use super::datum::Datum;
 use super::expr::{Expr, Operation};
 use super::facts::{CHAIN, Facts, GID, ID, Inputs, VID, VOLATILE, position_in};
@@ -81,7 +82,7 @@ impl PrimaryKey {
         KeyPattern {
             parts: self.parts(arm).map(part).collect(),
             has_gid: self.widens || self.determines(arm) & GID != 0,
-            reads_chain: self.reads(arm) & CHAIN != 0,
+            chain: ChainKey::new(self.parts(arm), &arm.filters),
         }
     }
 
@@ -177,7 +178,7 @@ pub struct KeyPattern {
     parts: Vec<(Option<Datum<'static>>, Facts)>,
     /// In a shared target the key contains `_gs_gid`, which no other feed's can equal.
     pub has_gid: bool,
-    pub reads_chain: bool,
+    pub chain: ChainKey,
 }
 
 impl KeyPattern {
@@ -186,7 +187,7 @@ impl KeyPattern {
         Self {
             parts: self.parts,
             has_gid,
-            reads_chain: false,
+            chain: ChainKey::default(),
         }
     }
 

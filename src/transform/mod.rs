@@ -12,6 +12,7 @@
 
 mod bind;
 mod bounds;
+mod chain_key;
 mod compile;
 pub mod dataflow;
 mod datum;

@@ -61,8 +61,8 @@ impl CompiledStream {
         }
     }
 
-    /// Refuses a key that relies on `_gs_chain` to tell apart subgraphs of one network. `networks`
-    /// has, for each branch, the network of each of its source's subgraphs.
+    /// Refuses a key that relies on `_gs_chain` to tell apart subgraphs of one network, or of two that
+    /// it spells alike. `networks` has, for each branch, the network of each of its source's subgraphs.
     pub fn check_networks(&self, networks: &[Vec<&str>]) -> Result<()> {
         for &(a, b) in &self.by_chain {
             let of = |branch: usize| networks.get(branch).into_iter().flatten();
@@ -74,6 +74,16 @@ impl CompiledStream {
                     printable(network)
                 ))
                 .remedy("add `_gs_gid` to the key"));
+            }
+            let (first, second) = (&self.branches[a].key.chain, &self.branches[b].key.chain);
+            let mut pairs = of(a).flat_map(|x| of(b).map(move |y| (x, y)));
+            if let Some((x, y)) = pairs.find(|(x, y)| x != y && first.confuses(x, second, y)) {
+                return Err(Error::invalid(format!(
+                    "the primary key does not tell the network `{}` from `{}`, so their entities could share it",
+                    printable(x),
+                    printable(y)
+                ))
+                .remedy("add `_gs_chain` as it is, or `_gs_gid`, to the key"));
             }
         }
         Ok(())

@@ -185,6 +185,30 @@ fn the_chain_keeps_subgraphs_apart_only_on_different_networks() {
 }
 
 #[test]
+fn a_key_must_keep_the_names_of_networks_apart() {
+    let check = |key: &str, filter: &str, other| {
+        let sql = format!("SELECT id, {key} AS k FROM `both` WHERE {filter}");
+        let stream = transform(&sql, "id, k").unwrap();
+        stream.check_networks(&[vec!["base", other]])
+    };
+    let short = "CASE _gs_chain WHEN 'celo' THEN 'c' ELSE 'other' END";
+    for key in ["LEFT(_gs_chain, 1)", "id || LEFT(_gs_chain, 1)", short] {
+        assert_eq!(check(key, "TRUE", "celo"), Ok(()), "{key}");
+        assert_fails(check(key, "TRUE", "bsc"), "network `base` from `bsc`");
+        assert_eq!(
+            check(key, "small > 0 AND _gs_chain <> 'bsc'", "bsc"),
+            Ok(())
+        );
+    }
+    for key in ["UPPER(_gs_chain)", "SHA256(id || '-' || _gs_chain)"] {
+        assert_eq!(check(key, "TRUE", "bsc"), Ok(()), "{key}");
+    }
+    assert_eq!(check("1", "small > 0 AND _gs_chain = 'bsc'", "bsc"), Ok(()));
+    let sometimes = check("IF(small > 0, _gs_chain, '')", "TRUE", "celo");
+    assert_fails(sometimes, "add `_gs_chain` as it is");
+}
+
+#[test]
 fn a_null_key_is_an_error_and_a_key_needs_no_other_column() {
     assert_fails(
         output(
