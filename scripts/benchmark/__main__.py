@@ -15,6 +15,7 @@ from pathlib import Path
 
 from . import workloads
 from .backlogs import backlog_of
+from .beside import beside
 from .delays import confirmed, far_latency
 from .distance import distance
 from .idle import idle
@@ -58,6 +59,7 @@ WORKLOADS: dict[str, tuple[Workload, str]] = {
     "wide": (workloads.wide, "50 tables beside 500"),
     "idle": (idle, "one subgraph moving beside 199 idle ones"),
     "distance": (distance, "30 tables, with the source or the sink far away"),
+    "beside": (beside, "a live table, while one of 1,000,000 rows loads and reloads"),
     "queries": (queries, "five joins and aggregates, beside Flink"),
     "query-latency": (query_latency, "their commit to visible, on small and large tables"),
     "query-state": (query_state, "memory and restarts, with gigabytes of state"),
@@ -65,7 +67,7 @@ WORKLOADS: dict[str, tuple[Workload, str]] = {
 }
 # The others run the same code on other numbers.
 TINY = ["load", "backlog", "undone-small", "sinks", "latency", "memory", "wide", "idle", "distance", "indexing"]
-TINY += ["queries", "query-latency", "query-state"]
+TINY += ["beside", "queries", "query-latency", "query-state"]
 
 
 def arguments() -> argparse.Namespace:

@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use futures_util::future::join_all;
+use futures_util::FutureExt;
+use futures_util::future::{join_all, try_join};
 
 use super::forecast::DestinationForecast;
 use super::former_fields;
@@ -45,9 +46,15 @@ pub struct DestinationCheck {
 impl Preflight {
     /// Fails only if the catalog cannot be read at all.
     pub async fn run(pipeline: &Pipeline) -> Result<Self> {
-        pipeline.catalog.check().await?;
+        let subgraphs = Vec::from_iter(pipeline.subgraphs());
+        let resolve = async {
+            pipeline.catalog.check().await?;
+            pipeline.catalog.resolve_all(&subgraphs).await
+        };
+        // The catalog's error says better what is wrong with a source.
+        let (answers, source) = try_join(resolve, pipeline.store.source_id().map(Ok)).await?;
         let mut preflight = Self {
-            source: pipeline.store.source_id().await?,
+            source: source?,
             resolution: Resolution::new(),
             destinations: Vec::new(),
             shards: BTreeMap::new(),
@@ -56,8 +63,6 @@ impl Preflight {
             name_is_taken: false,
         };
         let mut unresolved = BTreeMap::new();
-        let subgraphs = Vec::from_iter(pipeline.subgraphs());
-        let answers = pipeline.catalog.resolve_all(&subgraphs).await?;
         for (subgraph, answer) in subgraphs.into_iter().zip(answers) {
             match answer {
                 Ok(found) => drop(preflight.resolution.insert(subgraph.label().into(), found)),

@@ -87,7 +87,12 @@ async fn start(pipeline: &Pipeline, consent: &mut Option<Consent>) -> Result<Sta
 
 /// `consent` is settled once, so that a standby never accepts a loss that comes while it waits.
 async fn try_start(pipeline: &Pipeline, consent: &mut Option<Consent>) -> Result<Started> {
-    let mut preflight = check(pipeline).await?;
+    let primary = pipeline.source.primary();
+    let connect = async {
+        primary.connect_ahead().await;
+        Ok(())
+    };
+    let (mut preflight, ()) = tokio::try_join!(check(pipeline), connect)?;
     let advice = preflight.shards.values().flat_map(|shard| &shard.advice);
     advice.for_each(|advice| tracing::warn!("{advice}"));
 
@@ -100,7 +105,6 @@ async fn try_start(pipeline: &Pipeline, consent: &mut Option<Consent>) -> Result
             .clone(),
     };
 
-    let primary = pipeline.source.primary();
     primary.install().await?;
     let mut waited = false;
     let lock = loop {

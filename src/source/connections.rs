@@ -3,8 +3,10 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use bytes::BytesMut;
+use futures_util::future::{join, join_all};
 use tokio_postgres::error::SqlState;
-use tokio_postgres::types::{PgLsn, ToSql};
+use tokio_postgres::types::{PgLsn, ToSql, Type};
 use tokio_postgres::{Client, Row, Statement};
 
 use crate::database::{Database, Link, classify, column};
@@ -22,7 +24,7 @@ type Prepared = (Arc<Client>, HashMap<String, Statement>);
 pub struct Connections {
     /// Not shared with the catalog or other pipelines, so that their queries never delay a commit.
     pub link: Link,
-    prepared: tokio::sync::Mutex<Option<Prepared>>,
+    prepared: Mutex<Option<Prepared>>,
     idle: Mutex<Vec<Arc<Client>>>,
 }
 
@@ -47,27 +49,32 @@ impl Connections {
         parameters: Parameters<'_>,
     ) -> Result<Result<Vec<Row>, tokio_postgres::Error>> {
         let client = self.link.client().await?;
-        let run = async {
-            let statement = self.prepare(&client, sql).await?;
-            client.query(&statement, parameters).await
+        if let Some(statement) = self.statement(&client, sql) {
+            return Ok(client.query(&statement, parameters).await);
+        }
+        // The first run goes as text, so that preparing it takes no round trip of its own.
+        let first_run = async {
+            match with_types(parameters) {
+                Some(typed) => client.query_typed(sql, &typed).await,
+                None => client.query(sql, parameters).await,
+            }
         };
-        Ok(run.await)
+        let (rows, statement) = join(first_run, client.prepare(sql)).await;
+        if let Ok(statement) = statement {
+            let mut prepared = locked(&self.prepared);
+            prepared.take_if(|(known, _)| !Arc::ptr_eq(known, &client));
+            let (_, statements) = prepared.get_or_insert_with(|| (client.clone(), HashMap::new()));
+            statements.insert(sql.into(), statement);
+        }
+        Ok(rows)
     }
 
-    async fn prepare(
-        &self,
-        client: &Arc<Client>,
-        sql: &str,
-    ) -> Result<Statement, tokio_postgres::Error> {
-        let mut prepared = self.prepared.lock().await;
-        prepared.take_if(|(known, _)| !Arc::ptr_eq(known, client));
-        let (_, statements) = prepared.get_or_insert_with(|| (client.clone(), HashMap::new()));
-        if let Some(statement) = statements.get(sql) {
-            return Ok(statement.clone());
-        }
-        let statement = client.prepare(sql).await?;
-        statements.insert(sql.into(), statement.clone());
-        Ok(statement)
+    fn statement(&self, client: &Arc<Client>, sql: &str) -> Option<Statement> {
+        let prepared = locked(&self.prepared);
+        let (_, statements) = prepared
+            .as_ref()
+            .filter(|(known, _)| Arc::ptr_eq(known, client))?;
+        statements.get(sql).cloned()
     }
 
     pub async fn query(&self, sql: &str, parameters: Parameters<'_>) -> Result<Vec<Row>> {
@@ -96,7 +103,7 @@ impl Connections {
 
     /// A connection for the caller's own transactions. One that fails is dropped, not given back.
     pub async fn dedicated(&self) -> Result<Arc<Client>> {
-        let idle = self.idle().pop();
+        let idle = locked(&self.idle).pop();
         match idle.filter(|client| !client.is_closed()) {
             Some(client) => Ok(client),
             None => self.database().connect().await,
@@ -104,14 +111,22 @@ impl Connections {
     }
 
     pub fn give_back(&self, client: Arc<Client>) {
-        let mut idle = self.idle();
+        let mut idle = locked(&self.idle);
         if idle.len() < IDLE_LIMIT {
             idle.push(client);
         }
     }
 
-    fn idle(&self) -> MutexGuard<'_, Vec<Arc<Client>>> {
-        self.idle.lock().unwrap_or_else(PoisonError::into_inner)
+    /// Opens the connections that are kept for reuse, once the source has let the shared one in.
+    /// Whoever needs one that fails will hear why.
+    pub async fn connect_ahead(&self) {
+        if self.link.client().await.is_ok() {
+            let clients = join_all((0..IDLE_LIMIT).map(|_| self.dedicated())).await;
+            clients
+                .into_iter()
+                .flatten()
+                .for_each(|client| self.give_back(client));
+        }
     }
 
     pub fn explain(&self, error: tokio_postgres::Error) -> Error {
@@ -134,6 +149,26 @@ impl Connections {
     pub fn refusal(&self, cause: impl std::fmt::Display, remedy: impl Into<String>) -> Error {
         Error::definite(format!("the source {} {cause}", self.database())).remedy(remedy)
     }
+}
+
+fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Each parameter with a type that it can be sent as. That of a text is left to the server.
+fn with_types<'a>(parameters: Parameters<'a>) -> Option<Vec<(&'a (dyn ToSql + Sync), Type)>> {
+    let types = [
+        Type::UNKNOWN,
+        Type::INT4,
+        Type::INT8,
+        Type::BOOL,
+        Type::TEXT_ARRAY,
+    ];
+    let typed = |parameter: &&'a (dyn ToSql + Sync)| {
+        let accepts = |ty: &&Type| parameter.to_sql_checked(ty, &mut BytesMut::new()).is_ok();
+        Some((*parameter, types.iter().find(accepts)?.clone()))
+    };
+    parameters.iter().map(typed).collect()
 }
 
 /// A `pg_lsn` of a result's row. NULL is the start of the WAL.

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeSet;
 
+use futures_util::future::{OptionFuture, join3, try_join3};
+
 use super::connections::Connections;
 use super::state::registry::Registry;
 use super::state::schema::Installation;
@@ -53,8 +55,13 @@ impl Preflight<'_> {
         if column(&server, 1)? {
             return Err(self.standby().await);
         }
-        let installation = Installation::read(db).await?;
-        let (has_slot, free_slots) = (self.slot.exists().await?, column(&server, 4)?);
+        let (installation, has_slot, bound) = try_join3(
+            Installation::read(db),
+            self.slot.exists(),
+            WalBound::read(db),
+        )
+        .await?;
+        let free_slots = column(&server, 4)?;
         let (senders, busy_senders): (i64, i64) = (column(&server, 5)?, column(&server, 6)?);
         let (mut problems, mut advice) = (Vec::new(), Vec::new());
 
@@ -74,9 +81,18 @@ impl Preflight<'_> {
                 "raise max_wal_senders (on a managed server, in its parameter group) and restart Postgres",
             ));
         }
-        if problems.is_empty() {
-            db.database().check_replication().await?;
-        }
+        let replication = problems
+            .is_empty()
+            .then(|| db.database().check_replication());
+        let refusal = installation.refusal(db);
+        let (replication, format, refusals) = join3(
+            OptionFuture::from(replication),
+            OptionFuture::from(refusal.is_none().then(|| self.registry.check_format())),
+            self.publication
+                .refusals(tables, installation.mends_publication()),
+        )
+        .await;
+        replication.transpose()?;
         if !has_slot && free_slots <= 0 {
             problems.push(no_free_slot(db));
         }
@@ -87,14 +103,9 @@ impl Preflight<'_> {
                 format!("run `ALTER ROLE {role} SET default_transaction_read_only = off`"),
             ));
         }
-        match installation.refusal(db) {
-            Some(refusal) => problems.push(refusal),
-            None => problems.extend(self.registry.check_format().await.err()),
-        }
-        let mends = installation.mends_publication();
-        problems.extend(self.publication.refusals(tables, mends).await?);
+        problems.extend(refusal.or(format.and_then(Result::err)));
+        problems.extend(refusals?);
 
-        let bound = WalBound::read(db).await?;
         match bound.response(has_slot, self.unbounded_wal) {
             Response::Nothing => {}
             Response::Set => advice.push(bound.notice()),

@@ -5,6 +5,8 @@ use std::collections::{BTreeSet, HashSet};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
+use futures_util::future::try_join;
+
 use super::catalog::check_layout;
 use super::connections::Connections;
 use super::contract::WalCoverage;
@@ -60,6 +62,7 @@ pub struct Shard {
     done: Mutex<HashSet<Once>>,
     wal_was_bounded: AtomicBool,
     may_confirm: AtomicBool,
+    slot_was_seen: AtomicBool,
 }
 
 impl Shard {
@@ -96,6 +99,7 @@ impl Shard {
             done: Default::default(),
             wal_was_bounded: Default::default(),
             may_confirm: Default::default(),
+            slot_was_seen: Default::default(),
         }
     }
 
@@ -148,6 +152,7 @@ impl Shard {
             db: &self.db,
             name: name.clone(),
             owned: self.has_lock(),
+            was_seen: &self.slot_was_seen,
         };
         let publication = Publication {
             db: &self.db,
@@ -182,6 +187,11 @@ impl Shard {
 
     pub(super) async fn publication(&self) -> Result<Publication<'_>> {
         Ok(self.parts(self.slot_name().await?).1)
+    }
+
+    /// Saves the lock and the first work on the slot from waiting for their connections.
+    pub async fn connect_ahead(&self) {
+        self.db.connect_ahead().await;
     }
 
     /// `None` while another process holds the lock.
@@ -247,8 +257,9 @@ impl Shard {
         tables: &[usize],
     ) -> Result<WalCoverage> {
         let _changing = self.changing.lock().await;
-        let (slot, publication) = self.parts(self.choose_slot_name().await?);
-        self.bound_wal(slot.exists().await?).await?;
+        let (name, bound) = try_join(self.choose_slot_name(), WalBound::read(&self.db)).await?;
+        let (slot, publication) = self.parts(name);
+        self.bound_wal(&bound, &slot).await?;
         let mends = self.install_as(&slot.name).await?.mends_publication();
         let tables = Tapped::needed_for(deployment, tables);
         let tables_from = publication.tap(&tables, mends).await?;
@@ -273,8 +284,11 @@ impl Shard {
         })
     }
 
-    async fn bound_wal(&self, has_slot: bool) -> Result<()> {
-        let bound = WalBound::read(&self.db).await?;
+    async fn bound_wal(&self, bound: &WalBound<'_>, slot: &ReplicationSlot<'_>) -> Result<()> {
+        if bound.is_set() {
+            return Ok(());
+        }
+        let has_slot = slot.exists().await?;
         let is_set = match bound.response(has_slot, self.options.unbounded_wal) {
             Response::Nothing | Response::Warn => return Ok(()),
             Response::Refuse => false,

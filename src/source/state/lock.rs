@@ -13,6 +13,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
 use tokio_postgres::Client;
+use tokio_postgres::types::Type;
 
 use crate::database::{classify, column};
 use crate::model::{Error, Result};
@@ -112,7 +113,9 @@ impl Locker {
             EXPIRY.as_secs()
         );
         let sent = Instant::now();
-        let row = client.query_opt(&sql, &[&self.pipeline]).await;
+        let row = client
+            .query_typed_opt(&sql, &[(&self.pipeline, Type::TEXT)])
+            .await;
         // A lock on a standby would keep no one out.
         let row = row.map_err(classify)?.ok_or_else(|| {
             Error::transient(format!("the source {} is a standby", self.db.database()))

@@ -4,6 +4,8 @@
 //! and go, and `graphtap delete` removes whatever graphtap stored. So the id has several tokens, of
 //! which one is enough to recognise the source.
 
+use futures_util::future::try_join;
+
 use crate::checkpoint::SourceId;
 use crate::database::column;
 use crate::model::{Result, digest};
@@ -26,9 +28,13 @@ pub async fn mark(db: &Connections, pipeline: &str) -> Result<()> {
 
 pub async fn source_id(db: &Connections, pipeline: &str) -> Result<SourceId> {
     let sql = "select checkpoint from graphtap.positions where pipeline = $1 and destination = 'source id'";
-    let mut rows = db.query_stored(sql, &[&pipeline]).await?;
-    rows.extend(db.query(DEPLOYMENTS, &[]).await?);
-    let tokens = (rows.iter()).map(|row| Ok(digest([column::<&str>(row, 0)?], TOKEN_LENGTH)));
+    let (own, deployments) = try_join(
+        db.query_stored(sql, &[&pipeline]),
+        db.query(DEPLOYMENTS, &[]),
+    )
+    .await?;
+    let tokens = (own.iter().chain(&deployments))
+        .map(|row| Ok(digest([column::<&str>(row, 0)?], TOKEN_LENGTH)));
     Ok(SourceId {
         id: tokens.collect::<Result<Vec<_>>>()?.join(" "),
         name: db.database().to_string(),

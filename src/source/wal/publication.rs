@@ -42,7 +42,7 @@ const OR_UPDATE: &str =
 
 /// So many tables' transactions are sent in one round trip. Each may wait a moment for its lock,
 /// and meanwhile holds up the connection.
-const MENDED_AT_ONCE: usize = 4;
+const MENDED_AT_ONCE: usize = 8;
 
 /// A table, by schema and name.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]

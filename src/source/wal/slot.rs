@@ -1,9 +1,10 @@
 //! A pipeline's replication slot in one shard.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use tokio_postgres::error::SqlState;
-use tokio_postgres::types::{PgLsn, ToSql};
+use tokio_postgres::types::{PgLsn, ToSql, Type};
 
 use crate::database::{classify, column, ident};
 use crate::model::{Error, Lsn, Result, printable};
@@ -50,6 +51,8 @@ pub struct ReplicationSlot<'a> {
     pub name: String,
     /// Whether this process has the pipeline's lock.
     pub owned: bool,
+    /// Whether the last look at its status found it.
+    pub was_seen: &'a AtomicBool,
 }
 
 impl ReplicationSlot<'_> {
@@ -61,10 +64,16 @@ impl ReplicationSlot<'_> {
     /// The slot, if there is one, and how far the WAL is on disk.
     pub async fn status(&self) -> Result<Option<(Slot, Lsn)>> {
         // A shard that the pipeline does not read may have no `graphtap` schema.
-        if !self.exists().await? {
+        if !self.was_seen.load(Relaxed) && !self.exists().await? {
             return Ok(None);
         }
-        let Some(row) = self.db.query(STATUS, &[&self.name]).await?.pop() else {
+        let row = self
+            .db
+            .query(STATUS, &[&self.name])
+            .await
+            .map(|mut rows| rows.pop());
+        self.was_seen.store(matches!(row, Ok(Some(_))), Relaxed);
+        let Some(row) = row? else {
             return Ok(None);
         };
         let slot = Slot {
@@ -107,7 +116,7 @@ impl ReplicationSlot<'_> {
             _ => "",
         };
         let sql = format!("select pg_create_logical_replication_slot($1, 'pgoutput'{failover})");
-        let created = client.execute(&sql, &[&self.name]).await;
+        let created = client.query_typed(&sql, &[(&self.name, Type::NAME)]).await;
         created.map_err(|error| self.explain(error))?;
         self.db.give_back(client);
         Ok(())
@@ -153,10 +162,10 @@ impl ReplicationSlot<'_> {
     }
 
     /// Runs `sql`, which may take long, once the slot is free.
-    async fn use_slot(&self, sql: &str, parameters: &[&(dyn ToSql + Sync)]) -> Result<()> {
+    async fn use_slot(&self, sql: &str, parameters: &[(&(dyn ToSql + Sync), Type)]) -> Result<()> {
         self.vacate().await?;
         let client = self.db.dedicated().await?;
-        let done = client.execute(sql, parameters).await;
+        let done = client.query_typed(sql, parameters).await;
         done.map_err(|error| match error.code() {
             // The slot has just been invalidated or advanced.
             Some(&SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE) => {
@@ -173,13 +182,15 @@ impl ReplicationSlot<'_> {
         let sql = "select pg_replication_slot_advance(slot_name, $2) from pg_replication_slots
                     where slot_name = $1 and database = current_database()
                       and confirmed_flush_lsn < least($2, pg_current_wal_flush_lsn())";
-        self.use_slot(sql, &[&self.name, &PgLsn::from(to.0)]).await
+        let to = PgLsn::from(to.0);
+        self.use_slot(sql, &[(&self.name, Type::NAME), (&to, Type::PG_LSN)])
+            .await
     }
 
     pub async fn remove(&self) -> Result<()> {
         let sql = "select pg_drop_replication_slot(slot_name) from pg_replication_slots
                     where slot_name = $1 and database = current_database()";
-        self.use_slot(sql, &[&self.name]).await
+        self.use_slot(sql, &[(&self.name, Type::NAME)]).await
     }
 
     fn explain(&self, error: tokio_postgres::Error) -> Error {
