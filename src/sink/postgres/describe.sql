@@ -1,7 +1,8 @@
 -- Tables as JSON, from one snapshot. catalog.rs names the tables, and fills in the words in braces.
 select (with recursive root as (
-  select c.* from pg_class c join pg_namespace n on n.oid = c.relnamespace
-  where n.nspname = (asked.name ->> 0)::name and c.relname = (asked.name ->> 1)::name),
+  select * from pg_class
+  where relname = (asked.name ->> 1)::name
+    and relnamespace = (select oid from pg_namespace where nspname = (asked.name ->> 0)::name)),
 tree as (
   select oid, relkind, relpersistence from root
   union all
@@ -46,7 +47,7 @@ select to_json(description)::text from root, lateral (select
   array(select rulename from pg_rewrite
         where ev_class = root.oid and ev_enabled <> 'D' and (is_instead or ev_type <> '4')) as rules,
   array(select tgname from pg_trigger
-        where tgrelid in (select oid from tree) and not tgisinternal and tgenabled <> 'D'
+        where tgrelid = any (array(select oid from tree)) and not tgisinternal and tgenabled <> 'D'
         union select rulename from pg_rewrite where ev_class = root.oid and ev_enabled <> 'D') as triggers,
   case when row_security_active(root.oid) then array(select to_json(p) from (
     select polname as name, polcmd as command, polpermissive as permissive,
@@ -80,7 +81,7 @@ select to_json(description)::text from root, lateral (select
                    (('pg_constraint'::regclass, k.oid), ('pg_class'::regclass, c.oid))) as depended_on
     from pg_index i join pg_class c on c.oid = i.indexrelid
          left join pg_constraint k on k.conrelid = i.indrelid and k.conindid = c.oid and k.contype = 'p'
-    where i.indrelid in (select oid from tree) and (i.indisunique or i.indisexclusion)
+    where i.indrelid = any (array(select oid from tree)) and (i.indisunique or i.indisexclusion)
       and (i.indrelid = root.oid or not c.relispartition)
     order by i.indisprimary desc, c.oid) u) as indexes) description)
 from json_array_elements(current_setting('graphtap.tables')::json) with ordinality asked (name, place)
