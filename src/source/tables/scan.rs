@@ -22,7 +22,7 @@ use crate::model::{Error, Result};
 use crate::source::{Chunk, Scan, SourceState};
 
 /// How many ranges are being read, or wait to be taken. This is what bounds the memory.
-const RANGES_AHEAD: u32 = MOST_READERS as u32;
+const RANGES_AHEAD: u32 = MOST_READERS as u32 + 2;
 const FIRST_RANGE_ROWS: i64 = 4096;
 /// For a table whose rows may be of any size.
 const FIRST_WIDE_CHUNK_ROWS: i64 = 256;
@@ -145,6 +145,11 @@ async fn start_ranges(
     };
     let first_rows = fixed_rows.unwrap_or(FIRST_RANGE_ROWS);
     let indexes = Vec::from_iter(scan.from.table..scan.tables.len());
+    // Connections take longer to open than the first survey takes.
+    for _ in 1..indexes.len().min(MOST_READERS) {
+        let readers = readers.clone();
+        tokio::spawn(async move { readers.lend(|reader| async { Ok((reader, ())) }).await });
+    }
     for some in indexes.chunks(TABLES_SURVEYED_AT_ONCE) {
         let asked = Vec::from_iter(some.iter().map(|index| (*index, first_vid(*index))));
         for (&index, survey) in some

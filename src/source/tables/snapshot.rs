@@ -45,6 +45,7 @@
 
 use std::time::Duration;
 
+use futures_util::future::try_join3;
 use tokio_postgres::Client;
 use tokio_postgres::types::Type;
 
@@ -76,9 +77,13 @@ const LOOK: &str = "
 const LOOKS: u64 = 40;
 
 pub async fn snapshot_point(client: &Client, deployment: &Deployment) -> Result<SnapshotPoint> {
-    let first = head::require(client, deployment).await?;
-    await_late_commit(client, deployment).await?;
-    let state = head::require(client, deployment).await?;
+    // These run in their order, and take one round trip. The last counts if there was no wait.
+    let read = || head::require(client, deployment);
+    let (first, waited, mut state) =
+        try_join3(read(), await_late_commit(client, deployment), read()).await?;
+    if waited {
+        state = read().await?;
+    }
     if state.reorgs != first.reorgs {
         return Err(Error::transient("waiting for a moment between two reverts"));
     }
@@ -88,7 +93,8 @@ pub async fn snapshot_point(client: &Client, deployment: &Deployment) -> Result<
     })
 }
 
-async fn await_late_commit(client: &Client, deployment: &Deployment) -> Result<()> {
+/// Returns whether it took more than one look.
+async fn await_late_commit(client: &Client, deployment: &Deployment) -> Result<bool> {
     let (mut first_version, mut suspects, mut pid) = (None, None::<Vec<String>>, None::<i32>);
     for look in 0..LOOKS {
         let parameters = [
@@ -98,11 +104,11 @@ async fn await_late_commit(client: &Client, deployment: &Deployment) -> Result<(
         let rows = client.query_typed(LOOK, &parameters).await;
         // The next read reports a removed deployment.
         let Some(row) = rows.map_err(classify)?.pop() else {
-            return Ok(());
+            return Ok(look > 0);
         };
         let (version, open): (String, Vec<String>) = (column(&row, 0)?, column(&row, 1)?);
         if open.is_empty() || *first_version.get_or_insert_with(|| version.clone()) != version {
-            return Ok(());
+            return Ok(look > 0);
         }
         (suspects, pid) = (Some(open), column(&row, 2)?);
         tokio::time::sleep(Duration::from_millis(look)).await;
