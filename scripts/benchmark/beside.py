@@ -57,7 +57,8 @@ def beside(lab: Lab, options: Options) -> Iterator[Section]:
         source.settle()
         target.settle()
         with Pipeline(target, source.database.url, definition(target, columns)).running() as process:
-            start, log, waits = time.perf_counter(), process.log.read_text, []
+            start, log = time.perf_counter(), process.log.read_text
+            waits: list[float] = []
             wait_for("the load to begin", lambda: process.alive() and ": loading " in log())  # noqa: B023
             while process.alive() and not (waits and ": loaded " in log()):
                 waits.append(deliver_block(source, target))
@@ -66,7 +67,8 @@ def beside(lab: Lab, options: Options) -> Iterator[Section]:
             section.add(label, SECONDS, time.perf_counter() - start)
             section.add(label, MEMORY, process.peak_megabytes())
         for table in source.layout.all_tables():
-            source.expect_table(table, "upper_inf(block_range)", digest(target.database, table))
+            found = digest(target.database, source.layout.shape, table)
+            source.expect_table(table, "upper_inf(block_range)", found)
     if target.database.value(f"select sum(spare) from sgd1.{LARGE}") != rows:
         raise Failure("the last reload did not change every row")
     target.discard()
