@@ -6,8 +6,7 @@ use std::time::{Duration, Instant};
 use async_trait::async_trait;
 use futures_util::future::{BoxFuture, join_all};
 use futures_util::stream::{self, BoxStream};
-use futures_util::{FutureExt, StreamExt};
-use tokio::sync::mpsc;
+use futures_util::{FutureExt, StreamExt, TryStreamExt};
 use tokio_postgres::Client;
 
 use super::catalog::{PRIMARY, Shards};
@@ -19,7 +18,7 @@ use super::contract::{
 use super::shard::{Shard, SourceOptions};
 use super::tables::digest::{self, Selection};
 use super::tables::{block_range, head, lookup, scan, snapshot, tail};
-use super::wal::head_log;
+use super::wal::head_log::HeadReader;
 use super::wal::publication::Tapped;
 use crate::database::{classify, column};
 use crate::model::{Deployment, Error, Lsn, Result};
@@ -147,20 +146,17 @@ impl Source for PostgresSource {
     }
 
     fn head_log(&self, shard: &str, deployments: Vec<Arc<Deployment>>, from: Lsn) -> HeadLog {
-        let (shard, (parts, mut received)) = (self.shard(shard).cloned(), mpsc::channel(2));
-        tokio::spawn(async move {
-            let read = async {
-                let shard = shard?;
-                let slot = shard.slot_name().await?;
-                let wal = head_log::open(&shard.db, &slot, deployments, from).await?;
-                head_log::read(wal, &parts).await
-            };
-            if let Err(error) = read.await {
-                // No one may be listening any more.
-                let _ = parts.send(Err(error)).await;
-            }
-        });
-        stream::poll_fn(move |context| received.poll_recv(context)).boxed()
+        let shard = self.shard(shard).cloned();
+        let open = async move {
+            let shard = shard?;
+            let slot = shard.slot_name().await?;
+            let reader = HeadReader::open(&shard.db, &slot, deployments, from).await?;
+            Ok::<_, Error>(stream::try_unfold(reader, |mut reader| async move {
+                let moves = reader.next().await;
+                moves.map(|moves| Some((moves, reader)))
+            }))
+        };
+        stream::once(open).try_flatten().boxed()
     }
 
     async fn snapshot_point(&self, deployment: &Deployment) -> Result<SnapshotPoint> {

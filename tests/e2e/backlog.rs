@@ -32,14 +32,16 @@ fn loaded(w: &World) -> Tap {
 /// How often the heads alone have been read, and how often the whole log.
 fn streams(w: &World) -> (usize, usize) {
     let log = w.postgres.log();
-    let started = "received replication command: START_REPLICATION SLOT \"graphtap_";
-    let of_heads = log.matches(&format!("{started}heads_")).count();
-    (of_heads, log.matches(started).count() - of_heads)
+    let count = |text| log.matches(text).count();
+    (
+        count("pg_copy_logical_replication_slot"),
+        count("command: START_REPLICATION"),
+    )
 }
 
 fn logging_streams() -> World {
     World::on(
-        Postgres::with(&["log_replication_commands=on"]),
+        Postgres::with(&["log_replication_commands=on", "log_statement=all"]),
         Layout::v1(),
     )
 }

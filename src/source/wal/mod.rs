@@ -4,6 +4,7 @@ pub mod bound;
 pub mod decode;
 pub mod head_log;
 mod in_progress;
+mod parser;
 pub mod publication;
 pub mod requirements;
 mod signature;
