@@ -32,7 +32,13 @@ pub async fn check(
             return Ok(invalid);
         }
         // Replaying waits, so that a result is copied as of one block.
-        if replica.writer.sink.is_copying(&stream.feeds.sink_feeds()) && !stream.serves() {
+        if replica
+            .writer
+            .sink
+            .overview()
+            .holds_replay(&stream.feeds.sink_feeds())
+            && !stream.serves()
+        {
             return Ok(Vec::new());
         }
         lost = resume(replica, index, state).await?;

@@ -130,6 +130,7 @@ async fn apply(
 ) -> Result<Option<ReloadReason>> {
     let stream = &mut replica.streams.running[index];
     let (loading, atomic) = (!stream.serves(), replica.writer.capabilities().atomic);
+    let is_exact = stream.state.is_exact();
     let (Some(follower), Some(server)) = (stream.state.follower_mut(), &stream.observed) else {
         return Ok(None);
     };
@@ -137,7 +138,10 @@ async fn apply(
     let (head, reorgs, reverted_to) = match own.head_move(&follower.position) {
         HeadMove::Nothing => return Ok(None),
         HeadMove::Lost(reason) => return Ok(Some(reason)),
-        HeadMove::Revert { to, .. } if !follower.can_revert_to(to.block, loading, atomic) => {
+        HeadMove::Revert { to, .. }
+            if !follower.can_revert_to(to.block, loading, atomic)
+                || !is_exact && stream.feeds.copy_hides_revert(to.block) =>
+        {
             return Ok(Some(ReloadReason::Unexplained(
                 "a reorg went deeper than `confirmations`, or below a load",
             )));

@@ -108,6 +108,18 @@ impl FeedSet {
         self.iter().any(|member| member.mapping.feed.is_input())
     }
 
+    /// Whether a copy that was read after a revert to this block would hide changes from a result that
+    /// goes forward. Its inputs would already be of the new chain, so replaying that would send nothing.
+    pub fn copy_hides_revert(&self, to: Block) -> bool {
+        let inputs = self.iter().filter(|it| it.mapping.feed.is_input());
+        let first = inputs.filter_map(|it| it.record.after).min().max(Some(to));
+        let results = self
+            .iter()
+            .filter(|it| matches!(it.mapping.role, Role::Result(..)));
+        let mut sent = results.filter_map(|it| it.record.sent.as_ref());
+        sent.any(|sent| first < Some(sent.block))
+    }
+
     pub fn tables(&self) -> Vec<usize> {
         self.by_table.keys().copied().collect()
     }

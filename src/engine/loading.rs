@@ -40,8 +40,6 @@ pub async fn prepare_serving(
     for (index, (stream, state)) in replica.streams.running.iter().zip(states).enumerate() {
         if stream.serves()
             && !stream.prepared
-            && !(stream.feeds.iter())
-                .any(|it| replica.writer.sink.has_lost(&it.mapping, &it.record))
             && let (Some(position), Ok(Some(state))) = (stream.state.position(), state)
             && continuity::check_server(
                 stream.state.phase(),
@@ -270,7 +268,11 @@ pub async fn finish_loads(replica: &mut Replica) -> Result<bool> {
         };
         if stream.serves()
             || !together.admits(stream)
-            || !replica.writer.sink.is_ready(&stream.feeds.sink_feeds())
+            || !replica
+                .writer
+                .sink
+                .overview()
+                .is_ready(&stream.feeds.sink_feeds())
             || !replica.streams.is_ready(index)
         {
             continue;

@@ -20,7 +20,7 @@ use super::loss_cause::{Cause, list};
 use crate::checkpoint::{Checkpoint, FeedRecord, RetiredFeed, Sent};
 use crate::model::{Block, DeploymentKey, Position};
 use crate::plan::{Binding, BoundPlan, FeedMapping};
-use crate::sink::{Capabilities, Keep};
+use crate::sink::{Capabilities, Keep, STATE_TARGET};
 use crate::source::SourceState;
 
 /// A deployment that is missing here has been removed.
@@ -125,12 +125,27 @@ impl Gate<'_> {
             };
         }
         let (old, block) = (self.checkpoint.held(&mapping.feed.id), at.blocks.delivered);
-        let after = old.and_then(|old| old.feed.after).unwrap_or(block);
+        let after = match mapping.feed.is_input() {
+            true => self.start_of_inputs(load.binding),
+            false => old.and_then(|old| old.feed.after),
+        };
+        let after = after.unwrap_or(block);
         Beginning {
             after: mapping.start_at_latest.then_some(after.min(block)),
             sent: None,
             settled: self.settled(load, mapping),
         }
+    }
+
+    /// A subgraph's inputs share their `start_at: latest`, since an edit may exchange their ids.
+    fn start_of_inputs(&self, binding: &Binding) -> Option<Block> {
+        let serving = self.checkpoint.streams.iter().filter(|it| it.serves());
+        let served = serving.flat_map(|it| it.feeds.iter().map(|feed| (&it.key, feed)));
+        let retired = self.checkpoint.retired.iter().map(|it| (&it.key, &it.feed));
+        let inputs = served.chain(retired).filter(|(key, feed)| {
+            key.subgraph == binding.key.subgraph && feed.target == STATE_TARGET
+        });
+        inputs.filter_map(|(_, feed)| feed.after).min()
     }
 
     fn goes_forward(&self, mapping: &FeedMapping) -> bool {
@@ -251,6 +266,15 @@ impl Gate<'_> {
     fn held_events(&self, binding: &Binding, mapping: &FeedMapping) -> Option<Block> {
         if self.goes_forward(mapping) {
             return Some(self.progress(binding, mapping)?.sent.block);
+        }
+        // The events are the result's, which may have come further than its input.
+        if mapping.feed.is_input()
+            && binding
+                .mappings
+                .iter()
+                .any(|it| it.role.reads(&mapping.role))
+        {
+            return None;
         }
         let changes = self.capabilities.keeps_events && !mapping.feed.history && !mapping.immutable;
         let (old, new) = (

@@ -60,7 +60,15 @@ impl Engine {
             .writer
             .sink
             .set_plan(&engine.replica.streams.plan)?;
-        engine.replica.reconcile_with(claimed, &[]).await?;
+        let lost = engine
+            .replica
+            .writer
+            .sink
+            .overview()
+            .lost_feeds()
+            .into_iter();
+        let lost = Vec::from_iter(lost.map(|(index, feed)| (index, Invalid::Feed(feed))));
+        engine.replica.reconcile_with(claimed, &lost).await?;
         if engine.replica.settings.recovering {
             let begun = engine
                 .replica

@@ -122,6 +122,14 @@ impl<'a> Candidate<'a> {
         self.lost.is_none() && !self.wrong_feeds.contains(&feed.id) && mapping.is_loaded_as(feed)
     }
 
+    /// A result stays only with the inputs that it has in its own stream. Otherwise a block that is
+    /// delivered again after a crash would give it other events than it did before.
+    fn keeps_inputs(&self, result: &FeedMapping, binding: &Binding) -> bool {
+        let mut inputs = (binding.mappings.iter()).filter(|it| result.role.reads(&it.role));
+        result.role.query().is_none()
+            || inputs.all(|input| self.record.feeds.iter().any(|it| self.fits(it, input)))
+    }
+
     fn follows(&self, binding: &Binding) -> bool {
         (&self.record.key, &self.record.deployment) == (&binding.key, &binding.deployment.key)
     }
@@ -142,7 +150,8 @@ impl Reconciled {
         let (mut feeds, mut mappings) = (Vec::new(), Vec::new());
         for feed in &record.feeds {
             let mut planned = binding.iter().flat_map(|binding| &binding.mappings);
-            match planned.find(|mapping| stream.fits(feed, mapping)) {
+            let planned = planned.find(|mapping| stream.fits(feed, mapping));
+            match planned.filter(|it| binding.is_some_and(|own| stream.keeps_inputs(it, own))) {
                 Some(mapping) => {
                     feeds.push(FeedRecord {
                         fields: mapping.fields.clone(),

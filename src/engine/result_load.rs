@@ -12,7 +12,11 @@ pub async fn copy_result(replica: &mut Replica) -> Result<bool> {
         return Ok(false);
     }
     for stream in replica.streams.running.iter_mut().filter(|it| !it.serves()) {
-        let awaited = replica.writer.sink.awaited(&stream.feeds.sink_feeds());
+        let awaited = replica
+            .writer
+            .sink
+            .overview()
+            .awaited(&stream.feeds.sink_feeds());
         if std::mem::replace(&mut stream.awaits_input, awaited.is_some()) && awaited.is_none() {
             stream.waiting = None;
         }
@@ -22,7 +26,7 @@ pub async fn copy_result(replica: &mut Replica) -> Result<bool> {
             ));
         }
     }
-    let Some(step) = replica.writer.sink.next_step() else {
+    let Some(step) = replica.writer.sink.overview().next_step() else {
         let has_garbage = replica.writer.sink.has_garbage();
         if has_garbage {
             replica.writer.sink.collect_garbage()?;
@@ -31,16 +35,14 @@ pub async fn copy_result(replica: &mut Replica) -> Result<bool> {
         return Ok(has_garbage);
     };
     // As for a table's load, no crash may repeat a step after the writes of the next.
-    let flush = if step == ResultStep::Chunk {
-        Flush::Quick
-    } else {
-        Flush::Final
-    };
-    if step == ResultStep::End || replica.writer.uncommitted > Uncommitted::Lsn {
+    // A chunk must be of rows that a crash will not take back, or it could leave one behind.
+    let is_final = step != ResultStep::Chunk || replica.writer.sink.has_changes_at_risk();
+    let flush = if is_final { Flush::Final } else { Flush::Quick };
+    if is_final || replica.writer.uncommitted > Uncommitted::Lsn {
         replica.commit(flush).await?;
     }
     // That commit may have ended a load.
-    if replica.writer.sink.next_step() == Some(step) {
+    if replica.writer.sink.overview().next_step() == Some(step) {
         replica.writer.sink.take_step().await?;
         replica.writer.changed(Uncommitted::Load);
     }

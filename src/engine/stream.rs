@@ -338,16 +338,8 @@ impl SubgraphStream {
         }
         let (feeds, mut invalid) = (self.feeds.sink_feeds(), Vec::new());
         let incarnations = writer.prepare(&feeds).await?;
-        for (Member { mapping, record }, now) in self.feeds.iter().zip(incarnations) {
-            if writer.sink.has_lost(mapping, record) {
-                if !mapping.feed.is_input() {
-                    let target = &record.target;
-                    tracing::info!(
-                        "{target}: building its state again, since --state-dir does not have it"
-                    );
-                }
-                invalid.push(Invalid::Feed(record.id.clone()));
-            } else if now != record.incarnation {
+        for (Member { record, .. }, now) in self.feeds.iter().zip(incarnations) {
+            if now != record.incarnation {
                 let target = &record.target;
                 tracing::warn!("{target} was dropped or replaced, or its rows were changed");
                 invalid.push(Invalid::Feed(record.id.clone()));

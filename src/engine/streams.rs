@@ -268,9 +268,9 @@ impl StreamSet {
                     StreamState::Waiting { .. } | StreamState::Rejected => stream.waiting.is_some(),
                     StreamState::Copying(_) => false,
                     StreamState::Replaying { .. } => {
-                        stream.waiting.is_some()
-                            && level.is_some()
-                            && (stream.awaits_input || level < self.block_to_reach(stream))
+                        let is_short = level.is_some() && level < self.block_to_reach(stream);
+                        let is_held = stream.state.is_paused() || level.is_some();
+                        stream.waiting.is_some() && (is_short || stream.awaits_input && is_held)
                     }
                     StreamState::Streaming(_) => level.is_some(),
                 }

@@ -118,6 +118,8 @@ fn result_mapping(
             Role::Input(_, index) => order.iter().position(|it| *it == query.feeds[index].input),
             _ => None,
         });
+        // A reload goes on from the last block that was sent, which must be one of that source's.
+        own.sort_by_key(|placed| !placed.mapping.start_at_latest);
     }
     let first = own
         .first()

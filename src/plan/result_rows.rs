@@ -2,7 +2,6 @@
 
 use std::path::Path;
 
-use tempfile::TempDir;
 use tokio::task::block_in_place;
 
 use super::bind::Binding;
@@ -12,7 +11,7 @@ use super::query_rows::{input_row, result_row};
 use super::role::Role;
 use crate::model::{Block, Change, Error, EventId, FeedId, Op, Result, printable};
 use crate::source::{Source, SourceState};
-use crate::state::{Commit, Database, Store};
+use crate::state::{Commit, Database, Scratch, Store};
 use crate::transform::dataflow::{Digest, Executor};
 
 /// A feed, with the stream that it belongs to.
@@ -25,7 +24,7 @@ pub struct ResultRows {
     result: usize,
     after: Option<Digest>,
     /// Last, so that the store is closed before this removes it.
-    _folder: TempDir,
+    _folder: Scratch,
 }
 
 impl ResultRows {
@@ -36,13 +35,11 @@ impl ResultRows {
             return Ok(None);
         };
         let parent = state_dir.map_or_else(std::env::temp_dir, Path::to_path_buf);
-        let folder = std::fs::create_dir_all(&parent)
-            .and_then(|()| TempDir::with_prefix_in("scratch-", &parent))
-            .map_err(|error| {
-                let parent = printable(&parent.to_string_lossy());
-                Error::definite(format!("no folder can be made in {parent}: {error}"))
-                    .remedy("give --state-dir another folder")
-            })?;
+        let folder = Scratch::new(&parent).map_err(|error| {
+            let parent = printable(&parent.to_string_lossy());
+            Error::definite(format!("no folder can be made in {parent}: {error}"))
+                .remedy("give --state-dir another folder")
+        })?;
         let database = Database::open(&folder.path().join("state"))?;
         Ok(Some(Self {
             executor: Executor::new(query.dataflow.clone()),

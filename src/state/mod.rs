@@ -3,10 +3,12 @@
 
 mod database;
 mod log;
+mod scratch;
 mod store;
 mod table;
 
 pub use database::Database;
 pub use log::Commit;
+pub use scratch::Scratch;
 pub use store::{Store, Value};
 pub use table::Table;

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::output::Output;
-use crate::checkpoint::{Checkpoint, Phase, StreamRecord};
+use crate::checkpoint::{Checkpoint, FeedRecord, Phase, StreamRecord};
 use crate::model::{Error, FeedId, Result};
 use crate::state::{Store, Table};
 
@@ -68,6 +68,15 @@ impl Catalog {
     pub fn write(&self, store: &mut Store) -> Result<()> {
         let json = serde_json::to_vec(self).map_err(unreadable)?;
         store.put(&Table::CATALOG.key(&[]), Some(&json))
+    }
+
+    /// Whether it has this load of the feed.
+    pub fn has(&self, feed: &FeedRecord) -> bool {
+        let tables = self.inputs.iter();
+        let inputs = tables.flat_map(|it| it.live.iter().chain(&it.staged));
+        let outputs = self.outputs.iter().map(|it| (&it.feed, it.epoch));
+        let mut loads = inputs.map(|it| (&it.feed, it.epoch)).chain(outputs);
+        loads.any(|load| load == (&feed.id, feed.epoch))
     }
 
     pub fn new_table(&mut self) -> Table {

@@ -15,6 +15,7 @@
 //!   reach the operators. They do so when the sink's own readers would see the load.
 //! - A result's feed belongs to the stream of its first input. It is loaded from the result's table,
 //!   once all its inputs have been copied.
+//! - A result is loaded again with any input of its own stream, so that the two share their blocks.
 //! - A state that is not the checkpoint's is emptied. Its feeds are then missing, and are loaded again.
 //!
 //! Each destination has a state of its own. With a shared one, a blocked sink would hold up the others,
@@ -24,6 +25,7 @@
 mod catalog;
 mod inputs;
 mod output;
+mod overview;
 mod query;
 mod sink;
 

@@ -7,7 +7,7 @@ use bytes::BufMut;
 use super::catalog::{Catalog, InputTables, stream_of};
 use super::inputs::{InputFeed, collect_garbage};
 use super::output::{Moment, Output, OutputPhase, ResultStep};
-use crate::checkpoint::{Checkpoint, StreamRecord};
+use crate::checkpoint::{Checkpoint, FeedRecord, StreamRecord};
 use crate::engine::batches::Batches;
 use crate::model::{Cause, Change, EventId, Fields, Op, Result, Row, RowBuilder, digest};
 use crate::plan::{QueryPlan, result_row};
@@ -18,6 +18,8 @@ use crate::transform::dataflow::{Digest, Executor, ResultChange};
 pub struct Query {
     pub plan: Arc<QueryPlan>,
     pub catalog: Catalog,
+    /// Whether its rows have changed since the sink's last durable commit.
+    pub has_moved: bool,
     store: Store,
     executor: Executor,
     /// Of the changes whose events have not all been made.
@@ -37,11 +39,14 @@ pub struct Query {
 fn commit_for(plan: &QueryPlan, checkpoint: &Checkpoint) -> Commit {
     let part = |stream: &StreamRecord| {
         let feeds = stream.feeds.iter().filter(|feed| plan.has(feed));
-        let feeds = String::from_iter(feeds.map(|feed| format!("{} {} ", feed.id, feed.epoch)));
+        let spell = |it: &FeedRecord| format!("{} {} {:?} ", it.id, it.epoch, it.last_event);
+        let feeds = String::from_iter(feeds.map(spell));
         let (at, phase) = (stream.position.delivered(), stream.phase);
+        // The checkpoint does not say how far the load of a result has come.
+        let step = (!stream.serves()).then_some(checkpoint.sequence);
         (!feeds.is_empty()).then(|| {
             format!(
-                "{feeds}{} {phase:?} {} {}",
+                "{feeds}{} {phase:?} {step:?} {} {}",
                 stream.deployment.id, at.reorgs, at.block
             )
         })
@@ -83,6 +88,7 @@ impl Query {
         Ok(Self {
             plan,
             catalog,
+            has_moved: false,
             store,
             executor,
             moment: None,
@@ -110,6 +116,7 @@ impl Query {
 
     /// Must come before any change reaches the operators.
     pub fn begin(&mut self, moment: Moment) -> Result<()> {
+        self.has_moved = true;
         if self.moment.replace(moment).is_none() {
             for result in 0..self.plan.dataflow.results() {
                 let mut outputs = self.catalog.outputs.iter();
@@ -331,7 +338,7 @@ impl Query {
     /// The sink has made the last commit durable.
     pub fn release(&mut self) {
         self.store.release();
-        self.has_notes = false;
+        (self.has_notes, self.has_moved) = (false, false);
     }
 }
 

@@ -9,10 +9,10 @@ use tokio::task::block_in_place;
 
 use super::catalog::stream_of;
 use super::output::{Moment, Output, OutputPhase, ResultStep};
+use super::overview::Overview;
 use super::query::Query;
-use crate::checkpoint::{Checkpoint, FeedRecord, Incarnation};
+use crate::checkpoint::{Checkpoint, Incarnation};
 use crate::engine::batches::Batches;
-use crate::engine::forward::goes_forward;
 use crate::model::{Change, Error, FeedId, Result};
 use crate::plan::{BoundPlan, FeedMapping, Role};
 use crate::sink::{Capabilities, Feed, Flush, Load, LoadStep, LoadedFeed, Sink, Stage};
@@ -124,94 +124,32 @@ impl QuerySink {
         )
     }
 
-    /// Whether the feed is a query's, and the state lacks it.
-    pub fn has_lost(&self, mapping: &FeedMapping, record: &FeedRecord) -> bool {
-        let Some(query) = mapping
-            .role
-            .query()
-            .and_then(|plan| self.queries.get(&plan.id))
-        else {
-            return false;
-        };
-        let is_own = |feed: &FeedId, epoch| (feed, epoch) == (&record.id, record.epoch);
-        let inputs = query
-            .catalog
-            .inputs
-            .iter()
-            .flat_map(|it| it.live.iter().chain(&it.staged));
-        !inputs.into_iter().any(|it| is_own(&it.feed, it.epoch))
-            && !query
-                .catalog
-                .outputs
-                .iter()
-                .any(|it| is_own(&it.feed, it.epoch))
+    pub fn overview(&self) -> Overview<'_> {
+        Overview {
+            queries: &self.queries,
+            mappings: &self.mappings,
+            checkpoint: &self.checkpoint,
+            capabilities: self.batches.capabilities,
+        }
     }
 
-    /// The loads of these feeds that are results.
-    fn loads<'a>(
-        &'a self,
-        feeds: &'a [Arc<Feed>],
-    ) -> impl Iterator<Item = (&'a Query, &'a Output)> {
-        let all = self
-            .queries
-            .values()
-            .flat_map(|query| query.catalog.outputs.iter().map(move |it| (query, it)));
-        all.filter(|(_, output)| {
-            output.phase != OutputPhase::Live && feeds.iter().any(|feed| output.is_of(feed))
-        })
-    }
-
-    /// Whether a result among these feeds is being copied, or can begin to be.
-    pub fn is_copying(&self, feeds: &[Arc<Feed>]) -> bool {
-        self.loads(feeds)
-            .any(|(query, output)| query.next_step(output).is_some())
-    }
-
-    /// Another subgraph that must be loaded before a result among these feeds can be.
-    pub fn awaited(&self, feeds: &[Arc<Feed>]) -> Option<String> {
-        let mut due = self
-            .loads(feeds)
-            .filter(|(_, output)| output.phase == OutputPhase::Due);
-        due.find_map(|(query, output)| query.lacking(output, |it| it.is_copied).map(str::to_owned))
-    }
-
-    /// Whether the loads of the results among these feeds may be finished.
-    pub fn is_ready(&self, feeds: &[Arc<Feed>]) -> bool {
-        self.loads(feeds).all(|(query, output)| {
-            output.phase == OutputPhase::Replaying
-                && query.lacking(output, |it| it.is_exact).is_none()
-        })
-    }
-
-    fn next(&self) -> Option<(String, usize, ResultStep)> {
-        self.queries.iter().find_map(|(id, query)| {
-            let mut outputs = query.catalog.outputs.iter().enumerate();
-            outputs.find_map(|(index, output)| Some((id.clone(), index, query.next_step(output)?)))
-        })
-    }
-
-    pub fn next_step(&self) -> Option<ResultStep> {
-        self.next().map(|(_, _, step)| step)
-    }
-
-    /// Does what [`next_step`](Self::next_step) says. The changes of inputs must be committed.
+    /// Does what [`Overview::next_step`] says. The changes of inputs must be committed.
     pub async fn take_step(&mut self) -> Result<()> {
-        let Some((id, index, step)) = self.next() else {
+        let Some((id, index, step)) = self.overview().next() else {
             return Ok(());
         };
+        let goes_forward = self
+            .overview()
+            .goes_forward(&self.queries[&id].catalog.outputs[index]);
         let query = self.queries.get_mut(&id).ok_or_else(out_of_step)?;
         let output = &mut query.catalog.outputs[index];
         let (feeds, load) = (Vec::from_iter(output.prepared.clone()), output.load());
         match step {
             ResultStep::Begin => {
                 self.sink.begin_load(&feeds, &load, false).await?;
-                let mapping = self.mappings.get(&(output.feed.clone(), output.deployment));
-                let sends_rows =
-                    !mapping.is_some_and(|it| goes_forward(self.batches.capabilities, it));
-                output.phase = if sends_rows {
-                    OutputPhase::Copying(None)
-                } else {
-                    OutputPhase::Copied
+                output.phase = match goes_forward {
+                    true => OutputPhase::Copied,
+                    false => OutputPhase::Copying(None),
                 };
             }
             ResultStep::Chunk => {
@@ -224,6 +162,12 @@ impl QuerySink {
             }
         }
         Ok(())
+    }
+
+    /// Whether a crash could take back changes of inputs, while the sink kept what was made of them.
+    pub fn has_changes_at_risk(&self) -> bool {
+        !self.batches.capabilities.atomic
+            && (!self.queue.is_empty() || self.queries.values().any(|it| it.has_moved))
     }
 
     pub fn has_garbage(&self) -> bool {
@@ -329,7 +273,11 @@ impl Sink for QuerySink {
     }
 
     async fn prepare(&mut self, feeds: &[Arc<Feed>]) -> Result<Vec<Incarnation>> {
-        let own = without_inputs(feeds);
+        let own = [
+            without_inputs(feeds),
+            self.overview().unprepared_results(feeds),
+        ]
+        .concat();
         let mut incarnations = self
             .batches
             .prepare(&mut *self.sink, &own)
@@ -360,7 +308,10 @@ impl Sink for QuerySink {
     async fn begin_load(&mut self, feeds: &[Arc<Feed>], load: &Load, resume: bool) -> Result<bool> {
         let (own, mut others) = self.split(feeds);
         if resume {
-            let begun = self.loads(feeds).filter(|(_, output)| output.has_begun());
+            let overview = self.overview();
+            let begun = overview
+                .loads(feeds)
+                .filter(|(_, output)| output.has_begun());
             let begun = Vec::from_iter(begun.map(|(_, output)| &output.feed));
             others.extend(
                 feeds
@@ -504,28 +455,19 @@ impl Sink for QuerySink {
                     return Ok(false);
                 }
             }
-            for query in own.queries.values_mut() {
-                query.note_sent()?;
-                query.commit(checkpoint)?;
-            }
             Ok(true)
         })
         .await?;
         self.checkpoint.clone_from(checkpoint);
-        let feeds = self
-            .checkpoint
-            .streams
-            .iter_mut()
-            .flat_map(|stream| &mut stream.feeds);
-        for feed in feeds {
-            let mut outputs = self
-                .queries
-                .values()
-                .flat_map(|query| &query.catalog.outputs);
+        let streams = self.checkpoint.streams.iter_mut();
+        for feed in streams.flat_map(|stream| &mut stream.feeds) {
+            let mut outputs = self.queries.values().flat_map(|it| &it.catalog.outputs);
             feed.last_event = outputs
                 .find(|it| it.epoch == feed.epoch && it.feed == feed.id)
                 .map(|it| it.last);
         }
+        let mut queries = self.queries.values_mut();
+        block_in_place(|| queries.try_for_each(|query| query.commit(&self.checkpoint)))?;
         let is_durable = self.sink.commit(&self.checkpoint, flush).await?;
         if is_durable {
             self.queries.values_mut().for_each(Query::release);

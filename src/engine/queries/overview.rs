@@ -1,0 +1,118 @@
+//! What a destination's queries lack, and how far the loads of their results have come.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use super::catalog::stream_of;
+use super::output::{Output, OutputPhase, ResultStep};
+use super::query::Query;
+use crate::checkpoint::{Checkpoint, Phase};
+use crate::engine::forward::goes_forward;
+use crate::model::FeedId;
+use crate::plan::FeedMapping;
+use crate::sink::{Capabilities, Feed, STATE_TARGET};
+
+pub struct Overview<'a> {
+    pub(super) queries: &'a BTreeMap<String, Query>,
+    pub(super) mappings: &'a HashMap<(FeedId, i32), Arc<FeedMapping>>,
+    /// As last committed.
+    pub(super) checkpoint: &'a Checkpoint,
+    pub(super) capabilities: Capabilities,
+}
+
+impl Overview<'_> {
+    /// The feeds of queries that the checkpoint has and the state lacks, each with its stream's index.
+    pub fn lost_feeds(&self) -> Vec<(usize, FeedId)> {
+        let (streams, mut lost) = (self.checkpoint.streams.iter().enumerate(), Vec::new());
+        for (index, stream) in streams.filter(|(_, stream)| stream.phase != Phase::Wait) {
+            for feed in &stream.feeds {
+                let mut queries = self.queries.values();
+                if !queries.any(|query| query.plan.has(feed) && !query.catalog.has(feed)) {
+                    continue;
+                }
+                if feed.target != STATE_TARGET {
+                    let target = &feed.target;
+                    tracing::info!(
+                        "{target}: building its state again, since --state-dir does not have it"
+                    );
+                }
+                lost.push((index, feed.id.clone()));
+            }
+        }
+        lost
+    }
+
+    /// The loads of these feeds that are results.
+    pub(super) fn loads<'a>(
+        &'a self,
+        feeds: &'a [Arc<Feed>],
+    ) -> impl Iterator<Item = (&'a Query, &'a Output)> {
+        let all = self
+            .queries
+            .values()
+            .flat_map(|query| query.catalog.outputs.iter().map(move |it| (query, it)));
+        all.filter(|(_, output)| {
+            output.phase != OutputPhase::Live && feeds.iter().any(|feed| output.is_of(feed))
+        })
+    }
+
+    /// Whether the replay of these feeds must wait: a result among them is being copied, or can begin
+    /// to be. One that goes forward waits for its other inputs too, since it would miss those blocks.
+    pub fn holds_replay(&self, feeds: &[Arc<Feed>]) -> bool {
+        self.loads(feeds).any(|(query, output)| {
+            query.next_step(output).is_some()
+                || output.phase == OutputPhase::Due && self.goes_forward(output)
+        })
+    }
+
+    fn mapping_of(&self, output: &Output) -> Option<&Arc<FeedMapping>> {
+        self.mappings.get(&(output.feed.clone(), output.deployment))
+    }
+
+    pub(super) fn goes_forward(&self, output: &Output) -> bool {
+        (self.mapping_of(output)).is_some_and(|it| goes_forward(self.capabilities, it))
+    }
+
+    /// The serving results of other streams that these feeds change, if the sink does not know them yet.
+    pub(super) fn unprepared_results(&self, feeds: &[Arc<Feed>]) -> Vec<Arc<Feed>> {
+        let mapping = |feed: &Arc<Feed>| self.mappings.get(&(feed.id.clone(), feed.deployment.id));
+        let inputs = Vec::from_iter(feeds.iter().filter_map(mapping));
+        let outputs = self.queries.values().flat_map(|it| &it.catalog.outputs);
+        let waiting = outputs.filter(|output| {
+            output.prepared.is_none()
+                && output.phase == OutputPhase::Live
+                && !feeds.iter().any(|feed| feed.id == output.feed)
+                && stream_of(self.checkpoint, &output.feed, output.epoch).is_some()
+        });
+        let results = waiting.filter_map(|output| self.mapping_of(output));
+        let results = results.filter(|it| inputs.iter().any(|input| it.role.reads(&input.role)));
+        results.map(|result| result.feed.clone()).collect()
+    }
+
+    /// Another subgraph that must be loaded before a result among these feeds can be.
+    pub fn awaited(&self, feeds: &[Arc<Feed>]) -> Option<String> {
+        let mut due = self
+            .loads(feeds)
+            .filter(|(_, output)| output.phase == OutputPhase::Due);
+        due.find_map(|(query, output)| query.lacking(output, |it| it.is_copied).map(str::to_owned))
+    }
+
+    /// Whether the loads of the results among these feeds may be finished.
+    pub fn is_ready(&self, feeds: &[Arc<Feed>]) -> bool {
+        self.loads(feeds).all(|(query, output)| {
+            output.phase == OutputPhase::Replaying
+                && query.lacking(output, |it| it.is_exact).is_none()
+        })
+    }
+
+    pub(super) fn next(&self) -> Option<(String, usize, ResultStep)> {
+        self.queries.iter().find_map(|(id, query)| {
+            let mut outputs = query.catalog.outputs.iter().enumerate();
+            outputs.find_map(|(index, output)| Some((id.clone(), index, query.next_step(output)?)))
+        })
+    }
+
+    pub fn next_step(&self) -> Option<ResultStep> {
+        self.next().map(|(_, _, step)| step)
+    }
+}
