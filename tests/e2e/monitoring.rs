@@ -41,7 +41,7 @@ impl Endpoints {
         self.get("/readyz") == "200 ok\n"
     }
 
-    fn metric(&self, name: &str) -> Option<f64> {
+    pub fn metric(&self, name: &str) -> Option<f64> {
         let metrics = self.get("/metrics");
         let line = metrics
             .lines()

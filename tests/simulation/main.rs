@@ -7,6 +7,7 @@ mod database;
 mod driver;
 mod interpreter;
 mod oracle;
+mod queries;
 mod repeats;
 mod sink;
 mod source;
@@ -56,10 +57,8 @@ static TRACING: std::sync::LazyLock<bool> =
 #[test]
 fn sinks_equal_the_source_at_every_commit() {
     if *TRACING {
-        tracing_subscriber::fmt()
-            .without_time()
-            .with_test_writer()
-            .init();
+        let logs = tracing_subscriber::fmt().without_time().with_test_writer();
+        let _ = logs.try_init();
     }
     let mut seen = database::Tally::default();
     let seeds = seeds(1000);
@@ -104,6 +103,35 @@ fn sinks_equal_the_source_at_every_commit() {
             "survey above a floor",
         ] {
             assert!(seen.get(path) > Some(&20), "too few runs had a {path}");
+        }
+    }
+}
+
+#[test]
+fn results_equal_their_queries_at_every_commit() {
+    if *TRACING {
+        let logs = tracing_subscriber::fmt().without_time().with_test_writer();
+        let _ = logs.try_init();
+    }
+    let (mut seen, seeds) = (database::Tally::default(), seeds(40));
+    for seed in seeds.clone() {
+        let _seed = Seed(seed);
+        queries::run(seed, &mut seen);
+    }
+    println!("{} seeds: {seen:?}", seeds.clone().count());
+    if seeds.count() >= 40 {
+        for path in [
+            "checked result",
+            "checked join across subgraphs",
+            "checked event",
+            "repeated event",
+            "crash between commits",
+            "lost state",
+            "stale state",
+            "switch",
+            "forward reload",
+        ] {
+            assert!(seen.get(path) > Some(&0), "no run had a {path}");
         }
     }
 }

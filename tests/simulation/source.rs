@@ -70,7 +70,7 @@ impl Source for Model {
                 .entry((index(&deployment.key), *table))
                 .or_insert(*end)
         });
-        let tables_from = since.max().unwrap();
+        let tables_from = since.max().unwrap_or_default();
         let is_new = slot.is_none();
         let (generation, slot_from) = slot.get_or_insert((generation, *end)).clone();
         if is_new {

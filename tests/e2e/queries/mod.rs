@@ -1,8 +1,13 @@
 //! Joins and aggregates.
 
 mod examples;
+mod faults;
+mod lifecycle;
 mod oracle;
 mod random_sql;
+#[cfg(feature = "kafka")]
+mod real;
+mod sinks;
 
 use crate::support::*;
 

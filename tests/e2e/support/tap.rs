@@ -93,12 +93,17 @@ impl Tap {
     /// Runs shell commands up to the first that fails, with `graphtap` and `psql` on the path.
     #[track_caller]
     pub fn shell(&self, commands: &str) -> Output {
+        self.spawn_shell(commands).wait()
+    }
+
+    /// Starts the same.
+    pub fn spawn_shell(&self, commands: &str) -> Running {
         let binary = PathBuf::from(binary());
         let folder = binary.parent().unwrap().display();
         let path = format!("{folder}:{}", std::env::var("PATH").unwrap());
         let mut command = Command::new("bash");
         command.args(["-e", "-o", "pipefail", "-c", commands]);
-        self.start(command.env_clear().env("PATH", path)).wait()
+        self.start(command.env_clear().env("PATH", path))
     }
 
     fn start(&self, command: &mut Command) -> Running {

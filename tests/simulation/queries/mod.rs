@@ -1,0 +1,8 @@
+//! Joins and aggregates over two subgraphs, with their state in real folders.
+
+mod driver;
+mod oracle;
+mod sink;
+mod sql;
+
+pub use driver::run;
