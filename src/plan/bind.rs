@@ -102,6 +102,9 @@ pub fn bind(plan: &Plan, sinks: &[SinkPlan], deployments: &Deployments) -> Resul
             }
         }
         (feed.shared, feed.keys_overlap) = sharing;
+        if !feed.is_input() {
+            mapping.gid_prefix = feed.id.clone();
+        }
         let sink = sinks.iter().find(|sink| sink.name == mapping.feed.sink);
         mapping.fingerprint = fingerprint(&mapping, sink.map_or(&[], |sink| &sink.handlers));
         let binding = Binding {

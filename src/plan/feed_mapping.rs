@@ -9,7 +9,7 @@ use sha2::{Digest, Sha256};
 use super::role::Role;
 use crate::checkpoint::FeedRecord;
 use crate::interpret::{EntityChange, Version};
-use crate::model::{Error, Op, Result, Row, RowBuilder, Table, Value, printable};
+use crate::model::{Error, FeedId, Op, Result, Row, RowBuilder, Table, Value, printable};
 use crate::sink::Feed;
 use crate::transform::{KeyPattern, RowTransform};
 
@@ -20,6 +20,8 @@ pub const KEY_DIGITS: usize = 32;
 pub struct FeedMapping {
     pub feed: Arc<Feed>,
     pub role: Role,
+    /// Begins each `_gs_gid`. It is the feed's id, but an entity has the same in all inputs of queries.
+    pub gid_prefix: FeedId,
     /// An index into the deployment's tables.
     pub table: usize,
     pub immutable: bool,
@@ -218,7 +220,7 @@ impl FeedMapping {
         // The lengths match, which is all that could fail.
         let _ = hex::encode_to_slice(&hasher.finalize()[..KEY_DIGITS / 2], &mut digits);
         out.push_with(|out| {
-            out.extend_from_slice(self.feed.id.0.as_bytes());
+            out.extend_from_slice(self.gid_prefix.0.as_bytes());
             out.put_u8(b'-');
             out.extend_from_slice(&digits);
         });

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::feed_mapping::FeedMapping;
 use super::inputs::SourceTable;
 use super::role::Role;
-use crate::model::{Column, Deployment, FeedId, Shape, StreamKey};
+use crate::model::{Column, Deployment, FeedId, Shape, StreamKey, digest};
 use crate::pipeline::SourcePlan;
 use crate::sink::{Feed, SinkPlan};
 use crate::transform::{KeyPattern, RowTransform};
@@ -51,6 +51,7 @@ pub fn table_mapping(
     let mapping = FeedMapping {
         feed: Arc::new(feed),
         role: Role::Table,
+        gid_prefix: FeedId(digest([subgraph, &table.name], FeedId::LENGTH)),
         table: index,
         immutable: table.immutable,
         in_order: (field_indexes.iter().copied()).eq((0..table.columns.len()).map(Some)),

@@ -96,6 +96,10 @@ impl Store {
         let Some((commit, number, first)) = found else {
             return Ok(false);
         };
+        // Those were removed with that commit. If one is back, a part of fjall's journal has been lost.
+        if self.keyspace.range(log_key(0)..log_key(first)).next().is_some() {
+            return Ok(false);
+        }
         self.log = first..later.first().unwrap_or(&number) + 1;
         (self.needed, self.committed) = (first, (commit, number));
         for key in later.into_iter().map(log_key) {

@@ -79,6 +79,7 @@ impl<'a> Compiler<'a> {
             return stream.map(Compiled::Stateful).map_err(in_key);
         }
         if key.is_shared(&relation) {
+            key.check_chains(plan, &relation).map_err(in_key)?;
             let (operators, at) = (Operators::new(plan, &parsed.sql, &id), Location::new(1, 1));
             let newest = rank::newest(&operators, &relation, &key.columns, columns, at)?;
             let stream = StatefulStream::new(plan, newest, &key, id, stream);

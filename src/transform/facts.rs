@@ -40,10 +40,7 @@ pub struct Facts {
     pub never_null: bool,
     /// NULL would be a fault in the data or the SQL, so the value may be part of a sink's key.
     pub required: bool,
-    /// The key parts that the COALESCE of it and the other side's column of a FULL JOIN determines.
-    pub coalesces: Inputs,
-    /// Whether such a column and the other side's were `required` before the join.
-    pub is_required_if_matched: bool,
+    pub coalesces: Option<JoinedKey>,
     pub is_row_number: bool,
     /// For an array: no item occurs twice.
     pub distinct_items: bool,
@@ -57,6 +54,19 @@ pub struct Facts {
     pub prefix: Vec<u8>,
     /// Last byte first.
     pub suffix: Vec<u8>,
+}
+
+/// Of a column that FULL JOINs have made equal to the keys of other sides. Each row has one of those
+/// sides, so the COALESCE of all of them is a key.
+#[derive(Debug, Clone, Copy)]
+pub struct JoinedKey {
+    /// The key part that this determines.
+    pub part: Inputs,
+    /// A bit for each side that the value takes in, and for each that there is.
+    pub sides: u64,
+    pub all_sides: u64,
+    /// Whether the key of every side is `required`.
+    pub required: bool,
 }
 
 pub fn alphabet(text: &str) -> Option<u128> {

@@ -1,7 +1,8 @@
 //! The [`Facts`] of each operation's result, from those of its arguments.
 
+use super::datum::Datum;
 use super::expr::Expr;
-use super::facts::{AFFIX_BYTES, CHAIN, FIELD, Facts, GID, ID, VID, alphabet};
+use super::facts::{AFFIX_BYTES, CHAIN, FIELD, Facts, GID, ID, JoinedKey, VID, alphabet};
 use super::types::{CastBound, CastTarget, Kind};
 
 /// The common functions that give NULL only for a NULL argument.
@@ -21,13 +22,14 @@ pub fn of_call(name: &str, args: &[Expr]) -> Facts {
         _ => TOTAL.split(", ").any(|total| total == name) && args.iter().all(is_required),
     };
     if let "COALESCE" | "IFNULL" = name {
-        facts.coalesces = 0;
-        for arg in args {
-            // Each row of a FULL JOIN has one of its sides.
-            let parts = facts.coalesces & arg.facts.coalesces;
-            facts.determines |= parts;
-            facts.required |= parts != 0 && arg.facts.is_required_if_matched;
-            facts.coalesces |= arg.facts.coalesces;
+        let keys = args.iter().map_while(|arg| arg.facts.coalesces);
+        facts.coalesces = keys.reduce(|all, next| JoinedKey {
+            sides: all.sides | if next.part == all.part { next.sides } else { 0 },
+            ..all
+        });
+        if let Some(key) = facts.coalesces.filter(|key| key.sides == key.all_sides) {
+            facts.determines |= key.part;
+            facts.required |= key.required;
         }
     }
     facts
@@ -53,6 +55,10 @@ fn of_values(name: &str, args: &[Expr]) -> Facts {
                 ..unknown
             }
         }
+        ("DATE_FORMAT" | "FROM_UNIXTIME", [_, pattern]) => Facts {
+            fixed_length: matches!(pattern.value(), Some(Datum::Text(it)) if has_fixed_length(&it)),
+            ..unknown
+        },
         ("ARRAY_DISTINCT", _) => Facts {
             distinct_items: true,
             ..unknown
@@ -129,6 +135,12 @@ fn of_values(name: &str, args: &[Expr]) -> Facts {
         }
         _ => unknown,
     }
+}
+
+/// Of what a pattern of time writes.
+fn has_fixed_length(pattern: &str) -> bool {
+    let mut fields = pattern.split(|c: char| !c.is_alphabetic());
+    fields.all(|field| ["", "yyyy", "MM", "dd", "HH", "mm", "ss"].contains(&field))
 }
 
 pub fn of_cast(arg: &Expr, target: CastTarget, or_null: bool) -> Facts {

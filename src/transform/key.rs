@@ -50,6 +50,23 @@ impl PrimaryKey {
             && arms.all(|arm| self.determines(arm) & VID == 0 && self.reads(arm) & VOLATILE == 0)
     }
 
+    /// For a key that is shared. Blocks of different chains cannot say which row is the newest.
+    pub fn check_chains(&self, plan: &Plan, relation: &Relation) -> Result<()> {
+        for (index, arm) in relation.arms.iter().enumerate() {
+            self.check_across_subgraphs(plan, arm)?;
+            for other in &relation.arms[..index] {
+                if subgraphs(plan, arm) != subgraphs(plan, other)
+                    && self.reads(arm) & self.reads(other) & CHAIN == 0
+                    && !self.pattern(arm).differs_from(&self.pattern(other))
+                {
+                    let cause = "the subgraphs of two arms of the UNION ALL could share it";
+                    return Err(Error::invalid(cause).remedy("add `_gs_chain` to the key"));
+                }
+            }
+        }
+        Ok(())
+    }
+
     /// For a key that is not shared.
     pub fn checked(self, plan: &Plan, relation: &Relation) -> Result<Self> {
         let (mut key, arms) = (self, &relation.arms);
@@ -150,12 +167,7 @@ impl PrimaryKey {
     }
 
     fn check_across_arms(&self, plan: &Plan, a: &Arm, b: &Arm) -> Result<()> {
-        let subgraphs = |arm: &Arm| -> &[SubgraphRef] {
-            match arm.origin {
-                Origin::Source(index) => &plan.sources[index].subgraphs,
-                Origin::Operator(_) => &[],
-            }
-        };
+        let subgraphs = |arm| subgraphs(plan, arm);
         let by_chain = self.reads(a) & self.reads(b) & CHAIN != 0
             && !subgraphs(a)
                 .iter()
@@ -168,6 +180,13 @@ impl PrimaryKey {
                 "add `_gs_gid` to the key, or a column that is a different constant in each arm",
             ),
         )
+    }
+}
+
+fn subgraphs<'a>(plan: &'a Plan, arm: &Arm) -> &'a [SubgraphRef] {
+    match arm.origin {
+        Origin::Source(index) => &plan.sources[index].subgraphs,
+        Origin::Operator(_) => &[],
     }
 }
 

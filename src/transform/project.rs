@@ -18,17 +18,19 @@ pub struct Items {
     pub nodes: Vec<SyntaxNode>,
     /// Whether a star takes the fields of the first table.
     pub has_star: bool,
+    /// Whether it names `_gs_gid`, which is left out here and comes last.
+    pub has_gid: bool,
 }
 
 pub fn items(sql: &Sql, select: &Select, rows: &Rows) -> Result<Items> {
     let (scope, mut names, mut nodes) = (&rows.scope, Vec::new(), Vec::new());
-    let mut has_star = false;
+    let (mut has_star, mut has_gid) = (false, false);
     for item in &select.items {
         match item {
             OutputItem::Star { qualifier } => {
                 let at = qualifier.as_ref().map_or(select.at, |name| name.at);
                 for index in scope.columns(sql, qualifier.as_ref().map(|name| &*name.text), at)? {
-                    has_star |= index == 0;
+                    has_star |= index == 0 || select.unnests().next().is_none();
                     names.push(scope.names[index].clone());
                     nodes.push(resolved(index, select.at));
                 }
@@ -45,6 +47,11 @@ pub fn items(sql: &Sql, select: &Select, rows: &Rows) -> Result<Items> {
                 } else if !is_gid(sql, &node, rows.clone())? {
                     let error = sql.error(node.at, "graphtap writes the column `_gs_gid` itself");
                     return Err(error.remedy("give this one another name"));
+                } else if select.distinct {
+                    let error = sql.error(node.at, "DISTINCT does not take `_gs_gid`");
+                    return Err(error.remedy("leave it out; the sink gets one of its own"));
+                } else {
+                    has_gid = true;
                 }
             }
         }
@@ -56,6 +63,7 @@ pub fn items(sql: &Sql, select: &Select, rows: &Rows) -> Result<Items> {
         names,
         nodes,
         has_star,
+        has_gid,
     })
 }
 

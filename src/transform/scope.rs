@@ -35,9 +35,8 @@ impl Scope {
 
     /// With the columns of what is joined to it, at `at`.
     pub fn join(&self, sql: &Sql, other: &Self, at: Location) -> Result<Self> {
-        if let Some((name, _)) = other.qualifiers.first()
-            && self.qualifiers.iter().any(|(known, _)| known == name)
-        {
+        let is_taken = |name: &&String| self.qualifiers.iter().any(|(known, _)| known == *name);
+        if let Some(name) = other.qualifiers.iter().map(|(name, _)| name).find(is_taken) {
             let error = sql.error(at, format!("the alias `{name}` is used twice"));
             return Err(error.remedy("give this one another, with AS"));
         }

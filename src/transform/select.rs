@@ -1,7 +1,9 @@
 //! Plans one select, clause by clause in the order that SQL gives them.
 
+use std::cell::Cell;
 use std::rc::Rc;
 
+use super::limits::TOKENS;
 use super::project::{self, Items};
 use super::relation::Relation;
 use super::rows::{Rows, resolved};
@@ -20,6 +22,7 @@ pub struct Planner<'a> {
     inputs: &'a mut dyn Inputs,
     operators: &'a Operators<'a>,
     sql: &'a Sql,
+    copied: Cell<usize>,
 }
 
 impl<'a> Planner<'a> {
@@ -28,6 +31,7 @@ impl<'a> Planner<'a> {
             inputs,
             operators,
             sql: operators.sql,
+            copied: Cell::new(0),
         }
     }
 
@@ -67,6 +71,12 @@ impl<'a> Planner<'a> {
         }
 
         if select.is_grouped() {
+            for value in values.iter_mut().chain(&mut having).chain(&mut qualify) {
+                value.rewrite(&mut |node| {
+                    let mut call = matches!(node.term, Term::Aggregate(_)).then(|| node.clone());
+                    call.iter_mut().try_for_each(|call| self.subqueries(&mut rows, call)).map(|()| call)
+                })?;
+            }
             let readers = values.iter_mut().chain(&mut having).chain(&mut qualify);
             rows = aggregate::group(operators, rows, &groups, readers.collect(), select.at)?;
         }
@@ -112,16 +122,20 @@ impl<'a> Planner<'a> {
         prefers: bool,
     ) -> Result<SyntaxNode> {
         if let Term::Number(digits) = &node.term {
+            if items.has_gid {
+                let error = self.sql.error(node.at, "`_gs_gid` always comes last, so columns have other numbers");
+                return Err(error.remedy("write the column's name"));
+            }
             let index = digits
                 .parse::<usize>()
                 .ok()
                 .and_then(|it| it.checked_sub(1));
-            let item = index.and_then(|index| items.nodes.get(index)).cloned();
+            let item = index.and_then(|index| items.nodes.get(index));
             let message = format!("the select has no column number {digits}");
-            return item.ok_or_else(|| self.sql.error(node.at, message));
+            return self.copy(item.ok_or_else(|| self.sql.error(node.at, message))?);
         }
         match selected(node, items).filter(|_| prefers) {
-            Some(item) => Ok(item),
+            Some(item) => self.copy(item),
             None => self.condition(node, items, rows),
         }
     }
@@ -131,11 +145,21 @@ impl<'a> Planner<'a> {
         let mut node = node.clone();
         node.rewrite(&mut |node| match node.term {
             Term::Column { .. } => (rows.scope.resolved(self.sql, node))
-                .or_else(|error| selected(node, items).ok_or(error))
+                .or_else(|error| self.copy(selected(node, items).ok_or(error)?))
                 .map(Some),
             _ => Ok(None),
         })
         .map(|()| node)
+    }
+
+    /// A selected column's expression, where another clause names it.
+    fn copy(&self, item: &SyntaxNode) -> Result<SyntaxNode> {
+        self.copied.set(self.copied.get() + item.all().count());
+        if self.copied.get() > TOKENS {
+            let message = format!("with its aliases spelled out, a select has more than {TOKENS} parts");
+            return Err(self.sql.error(item.at, message));
+        }
+        Ok(item.clone())
     }
 
     fn table(&mut self, table: &Table) -> Result<Rows> {
@@ -146,7 +170,7 @@ impl<'a> Planner<'a> {
     fn from(&mut self, select: &Select) -> Result<Rows> {
         let (sql, mut rows) = (self.sql, self.table(&select.from)?);
         let filter = Vec::from_iter(select.filter.iter().flat_map(SyntaxNode::conjuncts));
-        let mut early = Vec::from_iter(filter.iter().copied().filter(|it| !it.has_subquery()));
+        let mut early = Vec::from_iter(filter.iter().copied().filter(|it| it.cannot_fail()));
         for (index, step) in select.joins.iter().enumerate() {
             let (table, kind, on) = match step {
                 Join::Table { table, kind, on } => (table, *kind, on),
@@ -177,7 +201,7 @@ impl<'a> Planner<'a> {
                         .collect::<Result<_>>()?
                 }
                 JoinOn::Filter => {
-                    let equalities = early.iter().filter(|it| it.is_call("="));
+                    let equalities = filter.iter().filter(|it| it.is_call("=") && !it.has_subquery());
                     Vec::from_iter(equalities.filter_map(|it| scope.resolved(sql, it).ok()))
                 }
             };
@@ -198,7 +222,7 @@ impl<'a> Planner<'a> {
             return rows.filter(self.sql, condition);
         }
         let mut conditions = condition.conjuncts();
-        conditions.sort_by_key(|condition| condition.has_subquery());
+        conditions.sort_by_key(|condition| !condition.cannot_fail());
         for condition in conditions {
             let mut condition = condition.clone();
             match &condition.term {
@@ -296,7 +320,7 @@ impl<'a> Planner<'a> {
 }
 
 /// The selected column that a bare name stands for.
-fn selected(node: &SyntaxNode, items: &Items) -> Option<SyntaxNode> {
+fn selected<'a>(node: &SyntaxNode, items: &'a Items) -> Option<&'a SyntaxNode> {
     let Term::Column {
         qualifier: None,
         name,
@@ -305,5 +329,5 @@ fn selected(node: &SyntaxNode, items: &Items) -> Option<SyntaxNode> {
         return None;
     };
     let index = items.names.iter().position(|own| own == name)?;
-    Some(items.nodes[index].clone())
+    items.nodes.get(index)
 }

@@ -28,7 +28,7 @@ impl Sql {
             at,
             "this join has no equality between its two sides, so every change would meet every row",
         )
-        .remedy("add one with AND, as in ON a.pool = b.id")
+        .remedy("add one with AND, as in ON a.pool = b.id; to join a side that has one row, select the same constant in both and compare that")
     }
 
     /// Makes `error` a fault of the file, with its place, its line and a caret.

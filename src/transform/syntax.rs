@@ -288,6 +288,21 @@ impl SyntaxNode {
         }
     }
 
+    pub fn is_literal(&self) -> bool {
+        matches!(self.term, Term::Null | Term::Boolean(_) | Term::Number(_) | Term::Text(_) | Term::Bytes(_))
+    }
+
+    /// Whether it may be worked out for rows that an earlier condition would have kept from it.
+    pub fn cannot_fail(&self) -> bool {
+        const SAFE: &str = "AND, OR, NOT, =, <>, <, <=, >, >=, IN, BETWEEN, IS NULL, IS TRUE, IS FALSE, \
+            IS DISTINCT FROM, COALESCE";
+        self.all().all(|node| match &node.term {
+            Term::Call(name) => SAFE.split(", ").any(|safe| safe == name),
+            Term::Column { .. } | Term::Resolved(_) => true,
+            _ => node.is_literal(),
+        })
+    }
+
     pub fn has_subquery(&self) -> bool {
         let mut nodes = self.all();
         nodes.any(|node| matches!(node.term, Term::Exists(_) | Term::In(_)))

@@ -14,7 +14,7 @@ use bytes::{Buf, BufMut};
 use super::encoding::{self, Digest, canonical, digest_of};
 use super::errors;
 use super::graph::AggregateStep;
-use super::operator::{Emit, HELD_BYTES, Operator};
+use super::operator::{Emit, Held, Operator};
 use crate::model::{Fields, List, Numeric, Result, Row, RowBuilder, Type};
 use crate::state::{Store, Table};
 use crate::transform::datum::{Datum, check_size};
@@ -27,7 +27,7 @@ pub struct Aggregate {
     /// By group, call and value: the value's count, and the value.
     index: Table,
     changed: BTreeMap<Digest, Group>,
-    held_bytes: usize,
+    held: Held,
     rows: RowBuilder,
 }
 
@@ -64,7 +64,7 @@ impl Aggregate {
             records: tables,
             index: tables.plus(1),
             changed: BTreeMap::new(),
-            held_bytes: 0,
+            held: Held::default(),
             rows: RowBuilder::default(),
         }
     }
@@ -109,8 +109,7 @@ impl Aggregate {
             }
             group.before = Some(record.into());
         }
-        self.held_bytes +=
-            256 + 128 * calls.len() + group.values.len() + 2 * stored.map_or(0, |it| it.len());
+        self.held.add(256 + 128 * calls.len() + group.values.len() + 2 * stored.map_or(0, |it| it.len()));
         entry.insert(group);
         Ok(())
     }
@@ -299,7 +298,7 @@ impl Operator for Aggregate {
                 })?;
             }
         }
-        match self.held_bytes > HELD_BYTES {
+        match self.held.is_too_much() {
             true => self.flush(store, emit),
             false => Ok(()),
         }
@@ -314,7 +313,7 @@ impl Operator for Aggregate {
                 self.open(store, key, Fields::over(&[]))?;
             }
         }
-        self.held_bytes = 0;
+        self.held = Held::default();
         for (key, group) in std::mem::take(&mut self.changed) {
             let (exists, mut record) = (is_global || group.rows != 0, Vec::new());
             record.put_i64(group.rows);

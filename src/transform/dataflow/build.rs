@@ -222,6 +222,7 @@ fn dataflow(results: &[&Wanted<'_>], columns_of: ColumnsOf<'_>) -> Result<Datafl
                                 .iter()
                                 .map(|it| format!("{} {}", it.name, it.ty)),
                         );
+                        ids.push(String::new());
                         reaching.insert(inputs.len());
                         inputs.push(input);
                         let (step, edges) = (Step::Input, Vec::new());
@@ -255,11 +256,13 @@ fn dataflow(results: &[&Wanted<'_>], columns_of: ColumnsOf<'_>) -> Result<Datafl
             ids.extend(stream.shape.key.iter().map(usize::to_string));
         }
     }
+    let takes_every_field = results.iter().any(|it| it.stream.relation.takes_every_field);
     let results = parts.values().zip(built);
     let results = results.filter(|(part, _)| matches!(part.work, Work::Result(_)));
     Ok(Dataflow {
         id: digest(ids, 16),
         inputs,
+        takes_every_field,
         nodes,
         results: (results.map(|(_, (node, inputs))| (node, Vec::from_iter(inputs)))).collect(),
     })

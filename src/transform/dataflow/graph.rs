@@ -10,6 +10,8 @@ pub struct Dataflow {
     /// Changes with anything that decides what its state holds.
     pub id: String,
     pub inputs: Vec<Input>,
+    /// Whether a result has a `*`, so that its columns change with an entity's fields.
+    pub takes_every_field: bool,
     /// Edges lead only to later ones.
     pub(super) nodes: Vec<Node>,
     /// For each stream, its node and the inputs that reach it, the first of its FROM first.

@@ -3,8 +3,26 @@
 use crate::model::{Error, Result, Row};
 use crate::state::Store;
 
-/// An operator that holds more than this for its next flush flushes at once.
+/// About what an operator holds in memory between flushes.
 pub const HELD_BYTES: usize = 2 << 20;
+
+/// What an operator holds for its next flush.
+#[derive(Default)]
+pub struct Held {
+    bytes: usize,
+    largest: usize,
+}
+
+impl Held {
+    pub fn add(&mut self, bytes: usize) {
+        (self.bytes, self.largest) = (self.bytes + bytes, self.largest.max(bytes));
+    }
+
+    /// A flush costs as much as its records are large, so a few large ones must not cause one each.
+    pub fn is_too_much(&self) -> bool {
+        self.bytes > HELD_BYTES + (8 * self.largest).min(32 * HELD_BYTES)
+    }
+}
 
 /// Takes a weighted row to the operators that come next.
 pub type Emit<'a> = &'a mut dyn FnMut(&mut Store, &Row, i64) -> Result<()>;

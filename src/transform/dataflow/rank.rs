@@ -12,9 +12,10 @@ use bytes::{Buf, BufMut, Bytes};
 use super::encoding::{self, Digest, digest_of};
 use super::errors;
 use super::graph::RankStep;
-use super::operator::{Emit, HELD_BYTES, Operator};
+use super::operator::{Emit, Held, Operator};
 use crate::model::{Fields, Result, Row, RowBuilder};
 use crate::state::{Store, Table};
+use crate::transform::datum::check_size;
 
 pub struct Rank {
     step: RankStep,
@@ -23,7 +24,7 @@ pub struct Rank {
     /// By partition and place: the row's count, and the row.
     index: Table,
     changed: BTreeMap<Digest, Partition>,
-    held_bytes: usize,
+    held: Held,
     rows: RowBuilder,
 }
 
@@ -127,7 +128,7 @@ impl Rank {
             records: tables,
             index: tables.plus(1),
             changed: BTreeMap::new(),
-            held_bytes: 0,
+            held: Held::default(),
             rows: RowBuilder::default(),
         }
     }
@@ -159,14 +160,12 @@ impl Operator for Rank {
             Ok(place) => (place, fields.rest()),
             Err(error) => return errors::add(store, &error, weight),
         };
-        let is_alone = self.changed.is_empty();
         let partition = match self.changed.entry(key) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => {
                 let record = store.get(&self.records.key(&[&key]))?;
                 let record = Bytes::copy_from_slice(record.as_deref().unwrap_or_default());
-                // One large partition must not be flushed for every row.
-                self.held_bytes += if is_alone { 0 } else { 1024 + 3 * record.len() };
+                self.held.add(1024 + 3 * record.len());
                 entry.insert(Partition::read(record))
             }
         };
@@ -174,7 +173,7 @@ impl Operator for Rank {
             let key = self.index.key(&[&key, &place]);
             partition.indexed += add_to_index(store, &key, row, weight)?;
         } else {
-            self.held_bytes += 256 + place.len() + row.len();
+            self.held.add(256 + place.len() + row.len());
             let place = Bytes::from(place);
             let entry = partition.first.entry(place.clone());
             let (count, _) = entry.or_insert_with(|| (0, Bytes::copy_from_slice(row)));
@@ -183,18 +182,22 @@ impl Operator for Rank {
                 partition.first.remove(&place);
             }
         }
-        match self.held_bytes > HELD_BYTES {
+        match self.held.is_too_much() {
             true => self.flush(store, emit),
             false => Ok(()),
         }
     }
 
     fn flush(&mut self, store: &mut Store, emit: Emit<'_>) -> Result<()> {
-        self.held_bytes = 0;
+        self.held = Held::default();
         for (key, mut partition) in std::mem::take(&mut self.changed) {
             partition.balance(store, &self.index.key(&[&key]), self.step.limit)?;
             let is_empty = partition.first.is_empty() && partition.indexed == 0;
             let record = (!is_empty).then(|| partition.encoded());
+            check_size(record.as_ref().map_or(0, Vec::len)).map_err(|error| {
+                (error.at("the rows that ROW_NUMBER or LIMIT keeps of one partition"))
+                    .remedy("rank just the keys, and join the other columns to them")
+            })?;
             store.put(&self.records.key(&[&key]), record.as_deref())?;
             let (after, before) = (&partition.first, &partition.before);
             for (rows, others, weight) in [(after, before, 1), (before, after, -1)] {

@@ -13,7 +13,7 @@ use crate::model::Result;
 use crate::transform::syntax::{Aggregate, AggregateFunction, Direction, SyntaxNode, Term};
 use crate::transform::types::{CastTarget, Kind};
 
-const SUPPORTED: [&str; 8] = [
+const SUPPORTED: [&str; 11] = [
     "COUNT",
     "SUM",
     "AVG",
@@ -22,6 +22,9 @@ const SUPPORTED: [&str; 8] = [
     "ARRAY_AGG",
     "LISTAGG",
     "STRING_AGG",
+    "BOOL_AND",
+    "BOOL_OR",
+    "ANY_VALUE",
 ];
 
 const UNSUPPORTED: [&str; 9] = [
@@ -131,20 +134,27 @@ impl AggregateReader<'_> {
         let FunctionArguments::List(list) = &function.args else {
             return Err(unusual());
         };
+        let distinct = list.duplicate_treatment == Some(DuplicateTreatment::Distinct);
         let always = SyntaxNode::leaf(Term::Boolean(true), at);
         let args = list.args.iter().map(|arg| match arg {
             FunctionArg::Unnamed(FunctionArgExpr::Expr(arg)) => (self.expression)(arg),
-            FunctionArg::Unnamed(FunctionArgExpr::Wildcard) if name == "COUNT" => {
+            FunctionArg::Unnamed(FunctionArgExpr::Wildcard) if name == "COUNT" && !distinct => {
                 Ok(always.clone())
             }
             _ => Err(unusual()),
         });
-        let args = args.collect::<Result<Vec<_>>>()?;
+        let mut args = args.collect::<Result<Vec<_>>>()?;
+        if name.starts_with("BOOL_") && args.len() == 1 {
+            args = vec![SyntaxNode::call("AND", args)];
+        }
         let (value, function_of) = match (name, &args[..]) {
             ("COUNT", [value]) => (value, AggregateFunction::Count),
+            ("COUNT", [_, _, ..]) => {
+                return Err(unusual().remedy("count the rows of a SELECT DISTINCT of those columns"));
+            }
             ("SUM" | "AVG", [value]) => (value, AggregateFunction::Sum),
-            ("MIN", [value]) => (value, AggregateFunction::Min),
-            ("MAX", [value]) => (value, AggregateFunction::Max),
+            ("MIN" | "BOOL_AND" | "ANY_VALUE", [value]) => (value, AggregateFunction::Min),
+            ("MAX" | "BOOL_OR", [value]) => (value, AggregateFunction::Max),
             ("ARRAY_AGG", [value]) => (value, AggregateFunction::Array),
             ("LISTAGG", [value]) => (value, AggregateFunction::Text(",".into())),
             ("LISTAGG" | "STRING_AGG", [value, separator]) => match &separator.term {
@@ -173,6 +183,13 @@ impl AggregateReader<'_> {
         }
         let filter = function.filter.as_deref().map(self.expression);
         let mut filter = filter.transpose()?.unwrap_or(always);
+        let parts = [value, &filter].into_iter().chain(order.iter().map(|(key, _)| key));
+        let mut nodes = parts.flat_map(SyntaxNode::all);
+        if let Some(inner) = nodes.find(|node| matches!(node.term, Term::Aggregate(_) | Term::RowNumber(_))) {
+            let error = self.tokens.sql.error(inner.at, "an aggregate cannot hold another, or ROW_NUMBER");
+            return Err(error.remedy("work the inner one out in a subquery"));
+        }
+        drop(nodes);
         if nulls == Some(NullTreatment::IgnoreNulls) {
             let is_null = SyntaxNode::call("IS NULL", vec![value.clone()]);
             filter = SyntaxNode::call("AND", vec![filter, negate(true, is_null)]);
@@ -181,7 +198,7 @@ impl AggregateReader<'_> {
         let node = |function| SyntaxNode {
             term: Term::Aggregate(Aggregate {
                 function,
-                distinct: list.duplicate_treatment == Some(DuplicateTreatment::Distinct),
+                distinct,
                 order: order.clone(),
             }),
             args: [&[value.clone(), filter.clone()], &keys[..]].concat(),

@@ -34,13 +34,13 @@ impl FromReader<'_> {
             }
             for join in &item.joins {
                 let join = self.join(&join.relation, &join.join_operator)?;
-                // A comma binds less tightly than JOIN, and only for these does that matter.
+                // The equalities of WHERE can be those of a join only if it pads no row later.
                 if let Join::Table { table, kind, .. } = &join
-                    && index > 0
                     && kind.keeps(1)
+                    && joins.iter().any(|it| matches!(it, Join::Table { on: JoinOn::Filter, .. }))
                 {
-                    let error = sql.error(table.at, "a RIGHT or FULL JOIN cannot follow a comma");
-                    return Err(error.remedy("write JOIN … ON in place of the comma"));
+                    let error = sql.error(table.at, "a RIGHT or FULL JOIN cannot follow a comma or a CROSS JOIN");
+                    return Err(error.remedy("write JOIN … ON in place of that"));
                 }
                 joins.push(join);
             }

@@ -16,7 +16,7 @@ use super::expression::ExpressionReader;
 use super::from::FromReader;
 use super::tokens::{IN_THE_SINK, Tokens, dotted};
 use crate::model::Result;
-use crate::transform::limits::{ARMS, NESTING, TOP_ROWS};
+use crate::transform::limits::{ARMS, COLUMNS, NESTING, TOP_ROWS};
 use crate::transform::syntax::{
     Input, Join, JoinOn, Limit, Name, OutputItem, Query, Select, SyntaxNode, Term,
 };
@@ -125,7 +125,7 @@ impl<'a> QueryReader<'a> {
             }
         };
         let fetch = query.fetch.as_ref();
-        if fetch.is_some_and(|fetch| fetch.with_ties || fetch.percent || fetch.quantity.is_none()) {
+        if fetch.is_some_and(|fetch| count.is_some() || fetch.with_ties || fetch.percent || fetch.quantity.is_none()) {
             return Err(self
                 .tokens
                 .refuse(find(Keyword::FETCH), "this kind of FETCH"));
@@ -261,6 +261,9 @@ impl<'a> QueryReader<'a> {
                 return Err(error.remedy("list the columns or expressions"));
             }
         };
+        if groups.len() > COLUMNS {
+            return Err(self.tokens.sql.error(at, format!("GROUP BY has over {COLUMNS} entries")));
+        }
         let (from, joins) = self.with_expressions(|expressions| {
             let reader = FromReader {
                 expressions,

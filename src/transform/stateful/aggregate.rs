@@ -29,7 +29,7 @@ pub fn group(
     let (width, mut values) = (scope.names.len(), groups.to_vec());
     for reader in readers {
         reader.rewrite(&mut |node| {
-            let known = values.iter().position(|value| value == node);
+            let known = values.iter().position(|value| value == node && !node.is_literal());
             if known.is_none() && matches!(node.term, Term::Aggregate(_)) {
                 if values.len() >= COLUMNS {
                     return Err(
@@ -175,7 +175,7 @@ fn operator(
         let facts = Facts {
             reads: STATE | if *part == 0 { keys[0] } else { *part },
             determines: part & KEY_PARTS,
-            coalesces: 0,
+            coalesces: None,
             ..facts
         };
         (ty, facts)

@@ -9,7 +9,7 @@ use super::keys::{Keys, Parts, smallest};
 use super::operators::{Operators, arm};
 use crate::model::Result;
 use crate::transform::bind::Binder;
-use crate::transform::facts::{FIELD, Facts, Inputs, KEY_PARTS, STATE};
+use crate::transform::facts::{FIELD, Facts, Inputs, JoinedKey, KEY_PARTS, STATE};
 use crate::transform::relation::{OperatorInput, Relation, Rule};
 use crate::transform::rows::{Rows, resolved};
 use crate::transform::scope::Scope;
@@ -116,7 +116,7 @@ fn operator(
             _ => None,
         };
         match (own(condition), equated) {
-            (Some((side, filter)), _) if !kind.keeps(side) => sides[side].filter(sql, &filter)?,
+            (Some((side, filter)), _) if !kind.keeps(side) && filter.cannot_fail() => sides[side].filter(sql, &filter)?,
             (None, Some((a, b))) => {
                 for (side, value) in [a, b] {
                     arguments[side].push(sides[side].column(sql, &value)?);
@@ -128,7 +128,8 @@ fn operator(
     if arguments[0].is_empty() && (kind != JoinKind::Exists || !others.is_empty()) {
         return Err(sql.no_equality(at));
     }
-    let condition = (!others.is_empty()).then(|| SyntaxNode::call("AND", others));
+    let has_condition = !others.is_empty();
+    let condition = has_condition.then(|| SyntaxNode::call("AND", others));
     let condition = condition.map(|it| Binder::new(sql, scope, &both).condition(&it));
     let rule = Rule::Join {
         kind,
@@ -137,7 +138,7 @@ fn operator(
 
     let mut parts = Parts::default();
     let keys = (sides.each_ref()).map(|side| Keys::of(operators.plan, &side.relation, &mut parts));
-    let (fields, keys) = joined(keys, &arguments, passed, kind, &mut parts);
+    let (fields, keys) = joined(keys, &arguments, passed, (kind, has_condition), &mut parts);
     let inputs =
         (sides.into_iter().zip(arguments).zip(passed)).map(|((side, arguments), passed)| {
             OperatorInput {
@@ -169,7 +170,7 @@ fn joined(
     mut sides: [Keys; 2],
     arguments: &[Vec<usize>; 2],
     passed: [usize; 2],
-    kind: JoinKind,
+    (kind, has_condition): (JoinKind, bool),
     parts: &mut Parts,
 ) -> (Vec<(SqlType, Facts)>, Vec<Inputs>) {
     let unique = [0, 1].map(|side| sides[side].is_key(&arguments[side]));
@@ -179,6 +180,19 @@ fn joined(
         // Each row of this side appears at most once, and no other rows do.
         if unique[other] && !kind.keeps(other) || kind == JoinKind::Exists && side == 0 {
             keys.extend(&sides[side].keys);
+        }
+    }
+    let is_by_key = unique.map(|unique| unique && !has_condition);
+    for (side, other) in [(0, 1), (1, 0)] {
+        // A column that fixes what a row is joined by also fixes the one row that it is joined to.
+        if is_by_key[other] && !kind.keeps(other) {
+            let found = sides[other].keys.iter().fold(0, |all, key| all | key);
+            let own = &mut sides[side];
+            for column in 0..own.columns.len() {
+                if arguments[side].iter().all(|it| *it == column || own.follows_from(*it, &[column])) {
+                    own.columns[column].1.determines |= found;
+                }
+            }
         }
     }
     let mut coalesced = 0;
@@ -191,16 +205,24 @@ fn joined(
                 (a.determines, b.determines) = (determines, determines);
                 (a.required, b.required) = (true, true);
             }
-            JoinKind::Full if unique == [true, true] => {
+            // Two rows that are not matched must not have the same key, as two NULLs would.
+            JoinKind::Full if is_by_key == [true, true] && (a.required || b.required) => {
                 let part = parts.next();
                 coalesced |= part;
-                // In a chain of such joins, this side's value is a COALESCE of earlier columns.
-                let (earlier, required) = (a.coalesces, a.required && b.required);
-                (a.is_required_if_matched, b.is_required_if_matched) = (required, required);
-                (a.coalesces, b.coalesces) = (part & KEY_PARTS, part & KEY_PARTS);
-                for (_, facts) in &mut lefts.columns {
-                    if facts.coalesces & earlier != 0 {
-                        facts.coalesces = part & KEY_PARTS;
+                let required = a.required && b.required;
+                // In a chain of such joins, this side's value is the COALESCE of earlier ones.
+                let earlier = a.coalesces.filter(|key| key.sides == key.all_sides && key.sides >> 63 == 0);
+                let before = earlier.map_or(1, |key| key.all_sides);
+                let key = |sides| JoinedKey {
+                    part: part & KEY_PARTS,
+                    sides,
+                    all_sides: before << 1 | 1,
+                    required,
+                };
+                (a.coalesces, b.coalesces) = (Some(key(before)), Some(key(before + 1)));
+                for own in lefts.columns.iter_mut().filter_map(|(_, it)| it.coalesces.as_mut()) {
+                    if earlier.is_some_and(|earlier| earlier.part == own.part) {
+                        *own = key(own.sides);
                     }
                 }
             }

@@ -10,9 +10,9 @@
 
 use crate::pipeline::Plan;
 use crate::transform::bounds::bounds;
-use crate::transform::expr::{Expr, Operation};
+use crate::transform::expr::Expr;
 use crate::transform::facts::{
-    CHAIN, FIELD, Facts, GID, ID, Inputs, KEY_PARTS, STATE, VID, position_in,
+    CHAIN, FIELD, Facts, GID, ID, Inputs, JoinedKey, KEY_PARTS, STATE, VID, position_in,
 };
 use crate::transform::relation::{Arm, Origin, Relation};
 use crate::transform::types::SqlType;
@@ -52,8 +52,17 @@ impl Keys {
             return arms.remove(0);
         }
         let which_arm = parts.next();
-        let firsts = arms.iter().map(|arm| arm.keys.first().unwrap_or(&UNKNOWN));
-        let key = firsts.fold(which_arm, |all, key| all | key);
+        // Of each arm's keys that its columns give, the first; then the second; and so on.
+        let all = Vec::from_iter(0..relation.width());
+        let given = |arm: &Self| {
+            let determined = arm.determined(&all);
+            Vec::from_iter(arm.keys.iter().copied().filter(|key| key & !determined == 0))
+        };
+        let given = Vec::from_iter(arms.iter().map(given));
+        let keys = Vec::from_iter((0..MOST_KEYS).map(|nth| {
+            let own = given.iter().map(|keys| keys.get(nth).or(keys.last()).unwrap_or(&UNKNOWN));
+            own.fold(which_arm, |all, key| all | key)
+        }));
         let column = |index: usize| {
             let own = arms.iter().map(|arm| &arm.columns[index].1);
             let tells_arm = if tells_arms_apart(&relation.arms, index) {
@@ -64,13 +73,13 @@ impl Keys {
             let facts = Facts {
                 determines: own.clone().fold(tells_arm, |all, it| all | it.determines) & KEY_PARTS,
                 required: own.clone().all(|facts| facts.required),
-                ..Facts::reading(STATE | key)
+                ..Facts::reading(STATE | keys[0])
             };
             (relation.ty(index), facts)
         };
         Self {
-            keys: smallest(vec![key]),
             columns: (0..relation.width()).map(column).collect(),
+            keys: smallest(keys),
         }
     }
 
@@ -154,13 +163,18 @@ fn of_arm(plan: &Plan, arm: &Arm, parts: &mut Parts) -> Keys {
         if determines & VID != 0 {
             determines |= ID;
         }
-        if determines & GID != 0 || expr.field().is_some() && expr.facts.reads == CHAIN {
+        if determines & GID != 0 || expr.facts.reads & CHAIN != 0 {
             determines |= CHAIN;
         }
         let facts = Facts {
             reads: STATE | rename(depends(expr)),
             determines: rename(determines) & KEY_PARTS,
-            coalesces: rename(expr.facts.coalesces) & KEY_PARTS,
+            coalesces: expr.facts.coalesces.map(|key| JoinedKey {
+                part: rename(key.part) & KEY_PARTS,
+                ..key
+            }),
+            // Networks have few names, so it is as good as delimited.
+            fixed_length: expr.facts.fixed_length || expr.facts.reads == CHAIN,
             ..expr.facts.clone()
         };
         (expr.ty, facts)
@@ -182,10 +196,9 @@ fn fixed_by(filter: &Expr) -> Inputs {
 
 /// Whether the column's value says which arm of a UNION ALL a row is from.
 fn tells_arms_apart(arms: &[Arm], column: usize) -> bool {
-    let is_gid = |expr: &Expr| matches!(expr.op, Operation::Field(..)) && expr.facts.reads == GID;
     let differ = |a: &Expr, b: &Expr| match (a.value(), b.value()) {
         (Some(a), Some(b)) => a.compare(&b).is_ne(),
-        _ => a.facts.excludes(&b.facts) || is_gid(a) && is_gid(b),
+        _ => a.facts.excludes(&b.facts),
     };
     arms.iter().enumerate().all(|(index, a)| {
         (arms[..index].iter()).all(|b| differ(&a.columns[column], &b.columns[column]))

@@ -58,6 +58,7 @@ impl<'a> Operators<'a> {
             let message = format!("a select reads more than {} columns", 4 * COLUMNS);
             return Err(self.sql.error(at, message));
         }
+        let takes_every_field = inputs.iter().any(|it| it.relation.takes_every_field);
         let operator = Operator {
             id: digest([self.identity, &self.count().to_string()], 32),
             inputs,
@@ -67,7 +68,7 @@ impl<'a> Operators<'a> {
         Ok(Relation {
             names: Vec::new(),
             arms: vec![arm(Origin::Operator(Rc::new(operator)), fields, at)],
-            takes_every_field: false,
+            takes_every_field,
             fingerprint: String::new(),
         })
     }

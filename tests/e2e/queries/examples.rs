@@ -279,3 +279,23 @@ fn a_pipeline_without_state_needs_no_folder() {
     tap.once().succeeds();
     assert!(!tap.state_dir().exists());
 }
+
+#[test]
+fn a_condition_is_guarded_by_those_before_it_and_an_entity_has_one_gid() {
+    let w = World::new();
+    w.subgraph.block(&[account("a", "GOLD", 0), account("b", "GOLD", 4)]);
+    let sql = "WITH w AS (SELECT _gs_gid AS g, * FROM account) SELECT x.id, y.balance FROM w x
+               JOIN w y ON x.g = y.g WHERE x.balance > 0 AND 8 / y.balance = 2";
+    let events = w.tap(&printing(sql, "id")).once().succeeds().json_lines();
+    assert_eq!(brief(&events, ["id", "balance"]), "r1:b=4");
+}
+
+#[test]
+fn a_version_that_drops_a_field_of_a_result_needs_consent() {
+    let w = World::on(Postgres::start(), Layout::v2());
+    w.subgraph.block(&[account("a", "GOLD", 1)]);
+    let tap = w.tap(&printing("SELECT * FROM account", "tier"));
+    tap.once().succeeds();
+    Imitation::deploy(&w.source, "demo").random_blocks(3);
+    tap.once().fails(1, &["has no field `account.nickname`"]);
+}

@@ -16,13 +16,13 @@ const STEPS: &[&str] = &[
     "SELECT {a.k|b.k|COALESCE(a.k, b.k)} AS k, {a|b}.j, {a.v|b.v|a.v + b.v} AS v, {a|b}.t \
      FROM # a {|INNER|LEFT|LEFT OUTER|RIGHT|FULL} JOIN # b ON {a.k = b.k|b.j = a.k|a.k + 1 = b.k|a.t = b.t|a.v = b.v|a.k = b.k AND a.j = b.j}\
      {||| AND a.v < b.v| AND a.j <> b.j| AND a.j = 1| AND b.v > 0| AND (a.j = 0 OR b.j = 0)}\
-     {||| WHERE a.j > 0| WHERE b.t IS NULL| WHERE a.v <= b.v}",
+     {||| WHERE a.j > 0| WHERE b.t IS NULL| WHERE a.v <= b.v| WHERE CASE WHEN a.j > 0 THEN 2 / a.j = 1 END}",
     "SELECT a.k, b.j, c.v, a.t FROM # a {|LEFT|FULL} JOIN # b ON a.k = b.k {|LEFT|RIGHT} JOIN one c ON c.k = b.j{| WHERE a.j = 1| WHERE b.v > 0}",
     "SELECT k, a.j, b.v, a.t FROM # a {|LEFT|RIGHT|FULL} JOIN # b USING (k)",
     "SELECT a.k, b.j, a.v, b.t FROM # a, # b WHERE a.j = b.k{| AND a.v <> b.v}",
     "WITH w AS # SELECT a.k, b.k AS j, b.v, a.t FROM w a {|LEFT|FULL} JOIN w b ON a.j = b.k",
     "SELECT k, {MIN(j)|MAX(j)|CAST(COUNT(*) % 3 AS INT)|CAST(COUNT(DISTINCT t) AS INT)} AS j, \
-     {SUM(v)|SUM(DISTINCT v)|MIN(v)|MAX(v)|MAX(v) - MIN(v)|SUM(v) FILTER (WHERE j > 0)|ROUND(AVG(j), 6)|COUNT(v) + 0.5} AS v, \
+     {SUM(v)|SUM(DISTINCT v)|MIN(v)|MAX(v)|MAX(v) - MIN(v)|SUM(v) FILTER (WHERE j > 0)|ROUND(AVG(j), 6)|COUNT(v) + 0.5|SUM(v) FILTER (WHERE j IN (SELECT k FROM two))} AS v, \
      {MIN(t)|MAX(t)|MAX(t) FILTER (WHERE v > 0)|LEFT(STRING_AGG(t, '-' ORDER BY v DESC NULLS LAST, t), 40)|LEFT(STRING_AGG(DISTINCT t, '' ORDER BY t DESC), 40)} AS t \
      FROM # a GROUP BY k{||| HAVING COUNT(*) > 1| HAVING SUM(v) > 0| HAVING MIN(j) < 1 OR k = 2}",
     "SELECT k % 2 AS k, j, SUM(v) AS v, t FROM # a GROUP BY k % 2, a.j, 4",

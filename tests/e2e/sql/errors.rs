@@ -14,6 +14,10 @@ SELECT * FROM t, ^other => no equality
 SELECT * FROM t NATURAL JOIN ^other => this kind of JOIN
 SELECT * FROM t JOIN other FOR ^SYSTEM_TIME AS OF t.timestamp ON t.id = other.id => the latest state
 SELECT name, COUNT(*) FROM t GROUP BY ^ROLLUP (name) => ROLLUP is not supported
+SELECT ^COUNT(DISTINCT *) FROM t => this way of calling COUNT
+SELECT AVG(^AVG(amount)) FROM t => cannot hold another
+SELECT * FROM t ORDER BY id LIMIT 5 ^FETCH FIRST 2 ROWS ONLY => this kind of FETCH
+SELECT * FROM t a CROSS JOIN t b RIGHT JOIN ^t c ON c.id = a.id WHERE a.id = b.id => cannot follow
 SELECT ^STDDEV_POP(amount) FROM t => the aggregate STDDEV_POP
 SELECT SUM(amount) ^OVER (PARTITION BY id ORDER BY vid) FROM t => SUM with OVER
 SELECT RANK() ^OVER (ORDER BY vid) FROM t => use ROW_NUMBER
@@ -81,6 +85,8 @@ SELECT * FROM t a WHERE EXISTS (^SELECT 1 FROM other b WHERE b.small > a.small) 
 SELECT * FROM t WHERE ^id IN (SELECT id, name FROM other) => one column
 SELECT ^id, COUNT(*) FROM t GROUP BY name => add it to GROUP BY
 SELECT id FROM t WHERE ^SUM(amount) > 0 => in HAVING
+SELECT _gs_gid, id, small FROM t ORDER BY ^2 LIMIT 1 => the column's name
+SELECT DISTINCT ^_gs_gid, id FROM t => leave it out
 SELECT SUM(^name) FROM t => needs a number
 SELECT id, ^ROW_NUMBER() OVER (ORDER BY vid) FROM t => WHERE n <= 10
 SELECT id, MAX(^NOW()) FROM t GROUP BY id => the clock

@@ -256,6 +256,20 @@ SELECT a.name, b.small, COUNT(*) AS n FROM t a JOIN other b ON b.id = a.name GRO
 SELECT COALESCE(a.id, b.id, c.id, '') AS id FROM t a FULL JOIN other b ON a.id = b.id FULL JOIN t c ON c.id = COALESCE(a.id, b.id) | id | id
 SELECT COALESCE(a.id, b.id) AS id FROM t a FULL JOIN other b ON a.id = b.id | id | id
 SELECT COALESCE(a.id, b.name) AS id FROM t a FULL JOIN other b ON a.id = b.name | id | could share it
+SELECT COALESCE(a.id, b.id) AS id FROM t a FULL JOIN other b ON a.id = b.id AND a.small < b.small | id | could share it
+SELECT name FROM (SELECT DISTINCT name FROM t) a FULL JOIN (SELECT DISTINCT name FROM other) b USING (name) | name | could share it
+SELECT COALESCE(a.id, c.id) AS id FROM t a FULL JOIN other b ON a.id = b.id FULL JOIN t c ON c.id = COALESCE(a.id, b.id) | id | could share it
+SELECT id FROM t a FULL JOIN other b USING (id) FULL JOIN t c USING (id) | id | id
+SELECT b.id, c.name FROM t a JOIN other b ON b.id = a.name JOIN t c ON c.id = b.name GROUP BY b.id, c.name | id | id
+SELECT a.small, b.name FROM t a LEFT JOIN other b ON b.id = CAST(a.small AS STRING) GROUP BY a.small, b.name | small, name | _gs_gid
+SELECT a.name, b.small FROM t a LEFT JOIN other b ON b.id = a.name GROUP BY a.name, b.small | name | _gs_gid
+SELECT a.id || '-' || a._gs_chain AS k FROM `both` a JOIN t b ON b.id = a.name | k | k
+SELECT id || '-' || DATE_FORMAT(TO_TIMESTAMP_LTZ(small, 0), 'yyyy-MM-dd') AS k FROM t GROUP BY id, DATE_FORMAT(TO_TIMESTAMP_LTZ(small, 0), 'yyyy-MM-dd') | k | k
+SELECT 1 AS side, owner FROM t GROUP BY 1, 2 UNION ALL SELECT 2, owner FROM t GROUP BY 1, 2 | side, owner | side, owner
+SELECT 1 AS side, id, owner FROM t QUALIFY ROW_NUMBER() OVER (PARTITION BY owner ORDER BY vid) = 1 UNION ALL SELECT 2, id, owner FROM t QUALIFY ROW_NUMBER() OVER (PARTITION BY owner ORDER BY small) = 1 | side, owner | side, owner
+SELECT owner FROM `both` | owner | could share it
+SELECT owner FROM t UNION ALL SELECT owner FROM other | owner | could share it
+SELECT owner, _gs_chain FROM `both` | owner, _gs_chain | owner, _gs_chain
 SELECT id FROM t WHERE name IN (SELECT name FROM other) | id | id
 SELECT * FROM (SELECT owner, ROW_NUMBER() OVER (PARTITION BY owner ORDER BY vid) AS n FROM t) WHERE n = 1 | owner | owner
 SELECT * FROM (SELECT owner, ROW_NUMBER() OVER (PARTITION BY owner ORDER BY vid) AS n FROM t) WHERE n < 3 | owner | make it `owner, n`
