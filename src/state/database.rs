@@ -3,17 +3,27 @@
 use std::fs::DirBuilder;
 use std::io::ErrorKind;
 use std::os::unix::fs::DirBuilderExt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-use fjall::config::{PartitioningPolicy, PinningPolicy};
-use fjall::{Keyspace, KeyspaceCreateOptions, LsmError};
+use fjall::config::{HashRatioPolicy, PartitioningPolicy, PinningPolicy};
+use fjall::{Keyspace, KeyspaceCreateOptions, LsmError, PersistMode};
 
+use super::cache::Value;
 use crate::model::{Error, Result, printable};
 
-const CACHE_BYTES: u64 = 48 << 20;
-const MEMTABLE_BYTES: u64 = 16 << 20;
+const CACHE_BYTES: u64 = 32 << 20;
+const MEMTABLE_BYTES: u64 = 8 << 20;
 /// The least that fjall takes. A start reads it all.
 const JOURNAL_BYTES: u64 = 64 << 20;
+/// Memtables that are full. fjall stops writes at four, and the last write may still add one.
+const MOST_UNFLUSHED: usize = 2;
+/// Tables that wait to be compacted, each of which a read may have to ask.
+const MOST_UNCOMPACTED: usize = 12;
+/// A write of more keys or bytes becomes a table at once, which is several times cheaper than going
+/// through the journal and the memtable.
+const JOURNAL_WRITE: (usize, usize) = (16_384, 4 << 20);
 
 #[derive(Clone)]
 pub struct Database {
@@ -29,12 +39,15 @@ impl Database {
                 .recursive(true)
                 .mode(0o700)
                 .create(folder)?;
-            fjall::Database::builder(folder)
+            let builder = fjall::Database::builder(folder)
                 .cache_size(CACHE_BYTES)
                 .max_journaling_size(JOURNAL_BYTES)
                 .max_cached_files(Some(128))
-                .worker_threads(2)
-                .open()
+                // With more, the first spins whenever a compaction is waiting.
+                .worker_threads(1);
+            // fjall asserts some of what it expects to find in a folder.
+            catch_unwind(AssertUnwindSafe(|| builder.open()))
+                .unwrap_or(Err(fjall::Error::Unrecoverable))
         };
         let opened = open().or_else(|error| {
             let described = failure(folder, &error);
@@ -53,6 +66,7 @@ impl Database {
         let options = || {
             KeyspaceCreateOptions::default()
                 .max_memtable_size(MEMTABLE_BYTES)
+                .data_block_hash_ratio_policy(HashRatioPolicy::all(1.33))
                 .filter_block_partitioning_policy(PartitioningPolicy::new([false, true]))
                 .index_block_partitioning_policy(PartitioningPolicy::new([false, true]))
                 .filter_block_pinning_policy(PinningPolicy::new([true, false]))
@@ -78,7 +92,58 @@ impl Database {
 
     /// Every failure passes: the caller opens the folder again, which is empty if it was damaged.
     pub(super) fn check<T>(&self, result: fjall::Result<T>) -> Result<T> {
-        result.map_err(|error| failure(&self.folder, &error))
+        result.map_err(|error| {
+            let is_unexplained = matches!(error, fjall::Error::Poisoned);
+            let damage = is_unexplained.then(|| self.find_damage()).flatten();
+            failure(&self.folder, &damage.unwrap_or(error))
+        })
+    }
+
+    /// fjall does not say why its work in the background failed. If it was for a damaged table, it
+    /// would fail again after every start.
+    fn find_damage(&self) -> Option<fjall::Error> {
+        let names = self.fjall.list_keyspace_names();
+        let open = |name: &str| self.fjall.keyspace(name, KeyspaceCreateOptions::default);
+        let keyspaces = names.iter().filter_map(|name| open(name).ok());
+        let mut entries = keyspaces.flat_map(|keyspace| keyspace.iter());
+        entries.find_map(|it| it.key().err()).filter(is_damage)
+    }
+
+    /// Sets or removes these keys, which are in order, all at once and so as to outlive the process.
+    pub(super) fn write(
+        &self,
+        keyspace: &Keyspace,
+        changes: Vec<(Value, Option<Value>)>,
+    ) -> Result<()> {
+        // fjall's own wait would last for ever if a full disk has ended its threads.
+        while keyspace.sealed_memtable_count() >= MOST_UNFLUSHED
+            || keyspace.l0_table_count() >= MOST_UNCOMPACTED && self.fjall.active_compactions() > 0
+        {
+            self.check(self.fjall.persist(PersistMode::Buffer))?;
+            std::thread::sleep(Duration::from_millis(5));
+        }
+        let values = changes.iter().filter_map(|(_, value)| value.as_ref());
+        if changes.len() > JOURNAL_WRITE.0
+            || values.map(|it| it.len()).sum::<usize>() > JOURNAL_WRITE.1
+        {
+            self.check(self.fjall.persist(PersistMode::Buffer))?;
+            let mut table = self.check(keyspace.start_ingestion())?;
+            for (key, value) in changes {
+                self.check(match value {
+                    Some(value) => table.write(key, value),
+                    None => table.write_tombstone(key),
+                })?;
+            }
+            return self.check(table.finish());
+        }
+        let mut batch = self.fjall.batch().durability(Some(PersistMode::Buffer));
+        for (key, value) in changes {
+            match value {
+                Some(value) => batch.insert(keyspace, key, value),
+                None => batch.remove(keyspace, key),
+            }
+        }
+        self.check(batch.commit())
     }
 }
 

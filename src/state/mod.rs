@@ -1,6 +1,7 @@
 //! The embedded store in which joins and aggregates keep their state. It is only a cache: whatever is
 //! wrong with it, it can be emptied and built again from the source.
 
+mod cache;
 mod database;
 mod log;
 mod scratch;
@@ -10,5 +11,5 @@ mod table;
 pub use database::Database;
 pub use log::Commit;
 pub use scratch::Scratch;
-pub use store::{Store, Value};
+pub use store::Store;
 pub use table::Table;

@@ -9,39 +9,31 @@
 //! The store never waits for its disk, so a power failure can leave it behind the sink, as can a
 //! standby that ran elsewhere. Then no commit has the sink's tag, and the store starts empty.
 
-use std::collections::BTreeMap;
-use std::ops::Bound::{Excluded, Included, Unbounded};
+use std::ops::Bound::{Excluded, Included};
 
-use fjall::{Keyspace, OwnedWriteBatch, PersistMode};
+use fjall::{Keyspace, PersistMode};
 
+use super::cache::{Cache, Cached, HASHED, Value};
 use super::database::Database;
 use super::log::{Commit, Entry};
 use super::table::Table;
 use crate::model::{Result, RowBuilder};
 
-pub type Value = fjall::Slice;
-
-/// Of the keys and values that are held in memory, with what that costs for each.
-const CACHE_BYTES: usize = 16 << 20;
-const OVERHEAD: usize = 160;
+/// What the stores of one database hold in memory together, and the least for one of them.
+const CACHE_BYTES: (usize, usize) = (40 << 20, 2 << 20);
 const PAGE_BYTES: usize = 1 << 20;
+const UNDO_BYTES: usize = 256 << 10;
 
 pub struct Store {
     database: Database,
     keyspace: Keyspace,
-    /// The keys that were read or written since the last write to disk.
-    cache: BTreeMap<Vec<u8>, Cached>,
-    cache_bytes: usize,
+    cache: Cache,
+    cache_limit: usize,
     /// The numbers of the log's entries, and of the first that is still needed.
     log: std::ops::Range<u64>,
     needed: u64,
     /// The last one, and the number of its entry.
     committed: (Commit, u64),
-}
-
-struct Cached {
-    stored: Option<Value>,
-    value: Option<Value>,
 }
 
 fn log_key(number: u64) -> Vec<u8> {
@@ -54,8 +46,8 @@ impl Store {
         let mut store = Self {
             database: database.clone(),
             keyspace: database.keyspace(name)?,
-            cache: BTreeMap::new(),
-            cache_bytes: 0,
+            cache: Cache::default(),
+            cache_limit: CACHE_BYTES.1,
             log: 0..0,
             needed: 0,
             committed: (Commit::default(), 0),
@@ -97,105 +89,95 @@ impl Store {
             return Ok(false);
         };
         // Those were removed with that commit. If one is back, a part of fjall's journal has been lost.
-        if self.keyspace.range(log_key(0)..log_key(first)).next().is_some() {
+        if self
+            .keyspace
+            .range(log_key(0)..log_key(first))
+            .next()
+            .is_some()
+        {
             return Ok(false);
         }
         self.log = first..later.first().unwrap_or(&number) + 1;
         (self.needed, self.committed) = (first, (commit, number));
         for key in later.into_iter().map(log_key) {
-            let (entry, mut batch) = (
-                self.database.check(self.keyspace.get(&key))?,
-                self.database.fjall.batch(),
-            );
+            let entry = self.database.check(self.keyspace.get(&key))?;
+            let mut changes = vec![(key.into(), None)];
             match entry.as_deref().map(Entry::read) {
                 Some(Entry::Undo(mut old)) => {
                     while let (Some(Some(key)), Some(value)) = (old.next(), old.next()) {
-                        self.set(&mut batch, key, value.map(Value::from));
+                        changes.push((key.into(), value.map(Value::from)));
                     }
                 }
                 Some(Entry::Commit { .. }) => {}
                 Some(Entry::Note(_)) | None => continue,
             }
-            self.set(&mut batch, &key, None);
-            self.database.check(batch.commit())?;
+            self.database.write(&self.keyspace, changes)?;
         }
         Ok(true)
-    }
-
-    fn set(&self, batch: &mut OwnedWriteBatch, key: &[u8], value: Option<Value>) {
-        match value {
-            Some(value) => batch.insert(&self.keyspace, key, value),
-            None => batch.remove(&self.keyspace, key),
-        }
     }
 
     pub fn get(&mut self, key: &[u8]) -> Result<Option<Value>> {
         if let Some(cached) = self.cache.get(key) {
             return Ok(cached.value.clone());
         }
-        if self.cache_bytes > CACHE_BYTES {
-            self.write(None)?;
+        if self.cache.bytes > self.cache_limit {
+            let stores = self.database.fjall.keyspace_count().max(1);
+            self.cache_limit = (CACHE_BYTES.0 / stores).max(CACHE_BYTES.1);
+            if self.cache.bytes > self.cache_limit {
+                self.write(None)?;
+            }
         }
         // A copy, since what fjall gives keeps its whole block in memory.
         let stored = self.database.check(self.keyspace.get(key))?;
         let stored = stored.as_deref().map(Value::from);
-        self.cache_bytes += OVERHEAD + key.len() + stored.as_ref().map_or(0, |it| it.len());
-        let value = stored.clone();
-        self.cache.insert(
-            key.into(),
-            Cached {
-                stored,
-                value: value.clone(),
-            },
-        );
-        Ok(value)
+        self.cache.add(key, stored.clone());
+        Ok(stored)
     }
 
     pub fn put(&mut self, key: &[u8], value: Option<&[u8]>) -> Result<()> {
-        let Some(cached) = self.cache.get_mut(key) else {
-            return self.get(key).and_then(|_| self.put(key, value));
-        };
-        let counted = cached
-            .value
-            .as_ref()
-            .filter(|_| cached.value != cached.stored);
-        self.cache_bytes += value.map_or(0, <[u8]>::len);
-        self.cache_bytes = self
-            .cache_bytes
-            .saturating_sub(counted.map_or(0, |it| it.len()));
-        cached.value = value.map(Value::from);
+        if !self.cache.set(key, value) {
+            self.get(key)?;
+            self.cache.set(key, value);
+        }
         Ok(())
     }
 
     /// The first keys that have a prefix and come after a key, with their values: `most` of them, or
-    /// about a megabyte. There are none only at the end.
+    /// about a megabyte. There are none only at the end. The prefix is a table's, or has a digest too.
     pub fn scan(
-        &self,
+        &mut self,
         prefix: &[u8],
         after: Option<&[u8]>,
         most: usize,
     ) -> Result<Vec<(Vec<u8>, Value)>> {
+        let hashed = prefix.get(..HASHED);
+        if hashed.is_none() && self.cache.is_changed_after(after.unwrap_or(prefix)) {
+            self.write(None)?;
+        }
         let start = after.map_or(Included(prefix), Excluded);
         let end = fjall::util::prefix_to_range(prefix).1;
-        let end = end.as_ref().map(|end| &end[..]);
-        let cached = self.cache.range::<[u8], _>((start, Unbounded));
+        let cached = hashed.into_iter().flat_map(|hashed| {
+            let all = self.cache.following(start);
+            all.map(move |(rest, cached)| ([hashed, rest].concat(), &cached.value))
+        });
         let mut cached = cached
             .take_while(|(key, _)| key.starts_with(prefix))
             .peekable();
-        let mut stored = self.keyspace.range::<&[u8], _>((start, end));
+        let mut stored =
+            (self.keyspace).range::<&[u8], _>((start, end.as_ref().map(|end| &end[..])));
         let mut next_stored = || {
             self.database
                 .check(stored.next().map(|it| it.into_inner()).transpose())
         };
         let (mut page, mut bytes, mut upcoming) = (Vec::new(), 0, next_stored()?);
         while page.len() < most && bytes < PAGE_BYTES {
-            let is_first = |(key, _): &(&Vec<u8>, _)| {
+            let is_first = |(key, _): &(Vec<u8>, _)| {
                 upcoming
                     .as_ref()
                     .is_none_or(|(other, _)| key[..] <= other[..])
             };
             let (key, value) = match (cached.next_if(is_first), &upcoming) {
-                (Some((key, cached)), _) => (key.clone(), cached.value.clone()),
+                (Some((key, value)), _) => (key, value.clone()),
                 (None, Some((key, value))) => (key.to_vec(), Some(value.clone())),
                 (None, None) => break,
             };
@@ -216,35 +198,30 @@ impl Store {
 
     /// Writes what has changed, with what undoes it, and then one more entry of the log.
     fn write(&mut self, last: Option<Entry<'_>>) -> Result<()> {
-        let (mut batch, mut old) = (self.database.fjall.batch(), RowBuilder::default());
-        for number in self.log.start..self.needed {
-            self.set(&mut batch, &log_key(number), None);
-        }
-        (self.log.start, self.cache_bytes) = (self.needed, 0);
-        for (key, Cached { stored, value }) in std::mem::take(&mut self.cache) {
-            if stored != value {
-                old.push(Some(&key));
-                old.push(stored.as_deref());
-                self.set(&mut batch, &key, value);
+        let (changed, mut old) = (self.cache.take_changed(), RowBuilder::default());
+        let released = (self.log.start..self.needed).map(|number| (log_key(number).into(), None));
+        let mut changes = Vec::from_iter(released);
+        self.log.start = self.needed;
+        let mut append = |entry: Entry<'_>| {
+            changes.push((log_key(self.log.end).into(), Some(entry.encoded().into())));
+            self.log.end += 1;
+        };
+        for (index, (key, Cached { stored, .. })) in changed.iter().enumerate() {
+            old.push(Some(key));
+            old.push(stored.as_deref());
+            if old.fields().rest().len() > UNDO_BYTES || index + 1 == changed.len() {
+                append(Entry::Undo(old.fields()));
+                old.clear();
             }
         }
-        let undo = Some(old.fields()).filter(|old| !old.rest().is_empty());
-        for entry in undo.map(Entry::Undo).into_iter().chain(last) {
-            self.set(
-                &mut batch,
-                &log_key(self.log.end),
-                Some(entry.encoded().into()),
-            );
-            self.log.end += 1;
-        }
-        self.database
-            .check(batch.durability(Some(PersistMode::Buffer)).commit())
+        last.into_iter().for_each(append);
+        changes.extend(changed.into_iter().map(|(key, cached)| (key, cached.value)));
+        self.database.write(&self.keyspace, changes)
     }
 
     /// Once this returns, the commit outlives the process.
     pub fn commit(&mut self, commit: Commit) -> Result<()> {
-        let is_changed = self.log.end > self.committed.1 + 1
-            || self.cache.values().any(|it| it.stored != it.value);
+        let is_changed = self.log.end > self.committed.1 + 1 || self.cache.is_changed();
         if is_changed || commit.tag != self.committed.0.tag {
             let first = self.needed;
             self.write(Some(Entry::Commit {

@@ -74,7 +74,9 @@ impl<'a> Planner<'a> {
             for value in values.iter_mut().chain(&mut having).chain(&mut qualify) {
                 value.rewrite(&mut |node| {
                     let mut call = matches!(node.term, Term::Aggregate(_)).then(|| node.clone());
-                    call.iter_mut().try_for_each(|call| self.subqueries(&mut rows, call)).map(|()| call)
+                    call.iter_mut()
+                        .try_for_each(|call| self.subqueries(&mut rows, call))
+                        .map(|()| call)
                 })?;
             }
             let readers = values.iter_mut().chain(&mut having).chain(&mut qualify);
@@ -123,7 +125,10 @@ impl<'a> Planner<'a> {
     ) -> Result<SyntaxNode> {
         if let Term::Number(digits) = &node.term {
             if items.has_gid {
-                let error = self.sql.error(node.at, "`_gs_gid` always comes last, so columns have other numbers");
+                let error = self.sql.error(
+                    node.at,
+                    "`_gs_gid` always comes last, so columns have other numbers",
+                );
                 return Err(error.remedy("write the column's name"));
             }
             let index = digits
@@ -156,7 +161,8 @@ impl<'a> Planner<'a> {
     fn copy(&self, item: &SyntaxNode) -> Result<SyntaxNode> {
         self.copied.set(self.copied.get() + item.all().count());
         if self.copied.get() > TOKENS {
-            let message = format!("with its aliases spelled out, a select has more than {TOKENS} parts");
+            let message =
+                format!("with its aliases spelled out, a select has more than {TOKENS} parts");
             return Err(self.sql.error(item.at, message));
         }
         Ok(item.clone())
@@ -201,7 +207,9 @@ impl<'a> Planner<'a> {
                         .collect::<Result<_>>()?
                 }
                 JoinOn::Filter => {
-                    let equalities = filter.iter().filter(|it| it.is_call("=") && !it.has_subquery());
+                    let equalities = filter
+                        .iter()
+                        .filter(|it| it.is_call("=") && !it.has_subquery());
                     Vec::from_iter(equalities.filter_map(|it| scope.resolved(sql, it).ok()))
                 }
             };

@@ -289,7 +289,10 @@ impl SyntaxNode {
     }
 
     pub fn is_literal(&self) -> bool {
-        matches!(self.term, Term::Null | Term::Boolean(_) | Term::Number(_) | Term::Text(_) | Term::Bytes(_))
+        matches!(
+            self.term,
+            Term::Null | Term::Boolean(_) | Term::Number(_) | Term::Text(_) | Term::Bytes(_)
+        )
     }
 
     /// Whether it may be worked out for rows that an earlier condition would have kept from it.

@@ -92,7 +92,7 @@ impl Cursor {
         Self { table, page, after }
     }
 
-    fn peek(&mut self, store: &Store) -> Result<Option<[u8; 16]>> {
+    fn peek(&mut self, store: &mut Store) -> Result<Option<[u8; 16]>> {
         if let Some(after) = self.after.take_if(|_| self.page.is_empty()) {
             let page = store.scan(&self.table.key(&[]), Some(&after), PAGE_ROWS)?;
             self.after = page.last().map(|(key, _)| key.clone());

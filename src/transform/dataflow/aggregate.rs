@@ -109,7 +109,9 @@ impl Aggregate {
             }
             group.before = Some(record.into());
         }
-        self.held.add(256 + 128 * calls.len() + group.values.len() + 2 * stored.map_or(0, |it| it.len()));
+        self.held.add(
+            256 + 128 * calls.len() + group.values.len() + 2 * stored.map_or(0, |it| it.len()),
+        );
         entry.insert(group);
         Ok(())
     }

@@ -167,7 +167,7 @@ impl<'a> Part<'a> {
                 Step::Rank(RankStep {
                     partition,
                     order: keys.into_iter().zip(order.iter().copied()).collect(),
-                    limit: self.limit,
+                    limit: self.limit.max(1),
                 })
             }
         }
@@ -256,7 +256,9 @@ fn dataflow(results: &[&Wanted<'_>], columns_of: ColumnsOf<'_>) -> Result<Datafl
             ids.extend(stream.shape.key.iter().map(usize::to_string));
         }
     }
-    let takes_every_field = results.iter().any(|it| it.stream.relation.takes_every_field);
+    let takes_every_field = results
+        .iter()
+        .any(|it| it.stream.relation.takes_every_field);
     let results = parts.values().zip(built);
     let results = results.filter(|(part, _)| matches!(part.work, Work::Result(_)));
     Ok(Dataflow {

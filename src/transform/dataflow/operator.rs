@@ -3,7 +3,7 @@
 use crate::model::{Error, Result, Row};
 use crate::state::Store;
 
-/// About what an operator holds in memory between flushes.
+/// About what a result holds in memory. An operator may hold a few times as much between flushes.
 pub const HELD_BYTES: usize = 2 << 20;
 
 /// What an operator holds for its next flush.
@@ -20,7 +20,7 @@ impl Held {
 
     /// A flush costs as much as its records are large, so a few large ones must not cause one each.
     pub fn is_too_much(&self) -> bool {
-        self.bytes > HELD_BYTES + (8 * self.largest).min(32 * HELD_BYTES)
+        self.bytes > 4 * HELD_BYTES + (8 * self.largest).min(32 * HELD_BYTES)
     }
 }
 

@@ -19,7 +19,7 @@ use crate::transform::datum::check_size;
 
 pub struct Rank {
     step: RankStep,
-    /// By partition: how many rows the index has, then the place, count and row of each first row.
+    /// By partition: its boundary, then the place, count and row of each first row.
     records: Table,
     /// By partition and place: the row's count, and the row.
     index: Table,
@@ -31,67 +31,65 @@ pub struct Rank {
 /// Counts and rows by their places, which are the order's values and then the row's digest.
 type Ordered = BTreeMap<Bytes, (i64, Bytes)>;
 
+/// The first rows of one partition.
 struct Partition {
     before: Ordered,
     /// Every row that the index lacks.
     first: Ordered,
-    /// The index has only places after this, and so many.
-    boundary: Bytes,
-    indexed: i64,
+    /// If the index may have rows: it has only places after this.
+    boundary: Option<Bytes>,
+}
+
+/// Of a partition's record, which begins with it. A place is never empty.
+fn boundary_in(mut record: &[u8]) -> Option<&[u8]> {
+    let length = record.try_get_u32().ok().filter(|length| *length > 0)?;
+    record.get(..length as usize)
 }
 
 impl Partition {
     fn read(mut record: Bytes) -> Self {
-        let (indexed, mut first) = (record.try_get_i64().unwrap_or(0), Ordered::new());
         let part = |record: &mut Bytes| {
-            let length = record.get_u32();
+            let length = record.try_get_u32().unwrap_or(0);
             record.split_to(length as usize)
         };
+        let (boundary, mut first) = (part(&mut record), Ordered::new());
         while !record.is_empty() {
             first.insert(part(&mut record), (record.get_i64(), part(&mut record)));
         }
         Self {
-            boundary: first.keys().next_back().cloned().unwrap_or_default(),
+            boundary: Some(boundary).filter(|place| !place.is_empty()),
             before: first.clone(),
             first,
-            indexed,
         }
     }
 
-    fn encoded(&self) -> Vec<u8> {
+    /// `None` if it has no rows.
+    fn encoded(&self) -> Option<Vec<u8>> {
+        let put = |record: &mut Vec<u8>, part: &[u8]| {
+            record.put_u32(part.len() as u32);
+            record.put_slice(part);
+        };
         let mut record = Vec::new();
-        record.put_i64(self.indexed);
+        put(&mut record, self.boundary.as_deref().unwrap_or_default());
         for (place, (count, row)) in &self.first {
-            record.put_u32(place.len() as u32);
-            record.put_slice(place);
+            put(&mut record, place);
             record.put_i64(*count);
-            record.put_u32(row.len() as u32);
-            record.put_slice(row);
+            put(&mut record, row);
         }
-        record
+        (!self.first.is_empty()).then_some(record)
     }
 
     /// Leaves in `first` the fewest rows that reach the limit. `prefix` is its part of the index.
     fn balance(&mut self, store: &mut Store, prefix: &[u8], limit: i64) -> Result<()> {
         let mut total: i64 = self.first.values().map(|(count, _)| count).sum();
-        while total < limit && self.indexed > 0 {
-            let (after, wanted) = (
-                [prefix, &self.boundary].concat(),
-                (limit - total).min(self.indexed),
-            );
-            let page = store.scan(prefix, Some(&after), wanted as usize)?;
-            self.indexed = if page.is_empty() {
-                0
-            } else {
-                self.indexed - page.len() as i64
-            };
-            for (key, value) in page {
+        while let Some(boundary) = self.boundary.take_if(|_| total < limit) {
+            let after = [prefix, &boundary].concat();
+            for (key, value) in store.scan(prefix, Some(&after), (limit - total) as usize)? {
                 store.put(&key, None)?;
                 let mut row = Bytes::copy_from_slice(&value);
-                let count = row.get_i64();
-                self.boundary = Bytes::copy_from_slice(&key[prefix.len()..]);
-                self.first.insert(self.boundary.clone(), (count, row));
-                total += count;
+                let (count, place) = (row.get_i64(), Bytes::copy_from_slice(&key[prefix.len()..]));
+                self.first.insert(place.clone(), (count, row));
+                (self.boundary, total) = (Some(place), total + count);
             }
         }
         while let Some(last) = self
@@ -101,19 +99,17 @@ impl Partition {
         {
             let (place, (count, row)) = last.remove_entry();
             total -= count;
-            self.indexed += add_to_index(store, &[prefix, &place].concat(), &row, count)?;
+            add_to_index(store, &[prefix, &place].concat(), &row, count)?;
+            self.boundary = self.first.keys().next_back().cloned();
         }
         Ok(())
     }
 }
 
-/// Returns how many entries the index has gained.
-fn add_to_index(store: &mut Store, key: &[u8], row: &[u8], weight: i64) -> Result<i64> {
-    let before = store.get(key)?.map_or(0, |entry| (&entry[..]).get_i64());
-    let count = before + weight;
+fn add_to_index(store: &mut Store, key: &[u8], row: &[u8], weight: i64) -> Result<()> {
+    let count = store.get(key)?.map_or(0, |entry| (&entry[..]).get_i64()) + weight;
     let entry = (count != 0).then(|| [&count.to_be_bytes(), row].concat());
-    store.put(key, entry.as_deref())?;
-    Ok(i64::from(count != 0) - i64::from(before != 0))
+    store.put(key, entry.as_deref())
 }
 
 /// Each row as often as it counts.
@@ -160,27 +156,30 @@ impl Operator for Rank {
             Ok(place) => (place, fields.rest()),
             Err(error) => return errors::add(store, &error, weight),
         };
+        let is_beyond = |boundary: Option<&[u8]>| boundary.is_some_and(|it| &place[..] > it);
         let partition = match self.changed.entry(key) {
-            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Occupied(entry) => {
+                Some(entry.into_mut()).filter(|it| !is_beyond(it.boundary.as_deref()))
+            }
             Entry::Vacant(entry) => {
                 let record = store.get(&self.records.key(&[&key]))?;
-                let record = Bytes::copy_from_slice(record.as_deref().unwrap_or_default());
-                self.held.add(1024 + 3 * record.len());
-                entry.insert(Partition::read(record))
+                let record = record.as_deref().unwrap_or_default();
+                (!is_beyond(boundary_in(record))).then(|| {
+                    self.held.add(1024 + 3 * record.len());
+                    entry.insert(Partition::read(Bytes::copy_from_slice(record)))
+                })
             }
         };
-        if partition.indexed > 0 && place[..] > partition.boundary[..] {
-            let key = self.index.key(&[&key, &place]);
-            partition.indexed += add_to_index(store, &key, row, weight)?;
-        } else {
-            self.held.add(256 + place.len() + row.len());
-            let place = Bytes::from(place);
-            let entry = partition.first.entry(place.clone());
-            let (count, _) = entry.or_insert_with(|| (0, Bytes::copy_from_slice(row)));
-            *count += weight;
-            if *count == 0 {
-                partition.first.remove(&place);
-            }
+        let Some(Partition { first, .. }) = partition else {
+            return add_to_index(store, &self.index.key(&[&key, &place]), row, weight);
+        };
+        self.held.add(256 + place.len() + row.len());
+        let place = Bytes::from(place);
+        let (count, _) =
+            (first.entry(place.clone())).or_insert_with(|| (0, Bytes::copy_from_slice(row)));
+        *count += weight;
+        if *count == 0 {
+            first.remove(&place);
         }
         match self.held.is_too_much() {
             true => self.flush(store, emit),
@@ -192,8 +191,7 @@ impl Operator for Rank {
         self.held = Held::default();
         for (key, mut partition) in std::mem::take(&mut self.changed) {
             partition.balance(store, &self.index.key(&[&key]), self.step.limit)?;
-            let is_empty = partition.first.is_empty() && partition.indexed == 0;
-            let record = (!is_empty).then(|| partition.encoded());
+            let record = partition.encoded();
             check_size(record.as_ref().map_or(0, Vec::len)).map_err(|error| {
                 (error.at("the rows that ROW_NUMBER or LIMIT keeps of one partition"))
                     .remedy("rank just the keys, and join the other columns to them")

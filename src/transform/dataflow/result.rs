@@ -34,7 +34,7 @@ pub struct ResultTable {
     /// The same, for when they are many. Its first key has the count of rows beyond each key's first.
     spilled: Table,
     /// Counts the spills, so that a scan need not pass the deleted keys of earlier ones.
-    generation: u64,
+    generation: u128,
     /// `Some` while any are spilled, with the last key that was taken.
     cursor: Option<Option<Vec<u8>>>,
     /// The rows beyond each key's first that the store does not count yet.

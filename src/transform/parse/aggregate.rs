@@ -150,7 +150,9 @@ impl AggregateReader<'_> {
         let (value, function_of) = match (name, &args[..]) {
             ("COUNT", [value]) => (value, AggregateFunction::Count),
             ("COUNT", [_, _, ..]) => {
-                return Err(unusual().remedy("count the rows of a SELECT DISTINCT of those columns"));
+                return Err(
+                    unusual().remedy("count the rows of a SELECT DISTINCT of those columns")
+                );
             }
             ("SUM" | "AVG", [value]) => (value, AggregateFunction::Sum),
             ("MIN" | "BOOL_AND" | "ANY_VALUE", [value]) => (value, AggregateFunction::Min),
@@ -183,10 +185,17 @@ impl AggregateReader<'_> {
         }
         let filter = function.filter.as_deref().map(self.expression);
         let mut filter = filter.transpose()?.unwrap_or(always);
-        let parts = [value, &filter].into_iter().chain(order.iter().map(|(key, _)| key));
+        let parts = [value, &filter]
+            .into_iter()
+            .chain(order.iter().map(|(key, _)| key));
         let mut nodes = parts.flat_map(SyntaxNode::all);
-        if let Some(inner) = nodes.find(|node| matches!(node.term, Term::Aggregate(_) | Term::RowNumber(_))) {
-            let error = self.tokens.sql.error(inner.at, "an aggregate cannot hold another, or ROW_NUMBER");
+        if let Some(inner) =
+            nodes.find(|node| matches!(node.term, Term::Aggregate(_) | Term::RowNumber(_)))
+        {
+            let error = self
+                .tokens
+                .sql
+                .error(inner.at, "an aggregate cannot hold another, or ROW_NUMBER");
             return Err(error.remedy("work the inner one out in a subquery"));
         }
         drop(nodes);

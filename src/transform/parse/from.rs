@@ -37,9 +37,20 @@ impl FromReader<'_> {
                 // The equalities of WHERE can be those of a join only if it pads no row later.
                 if let Join::Table { table, kind, .. } = &join
                     && kind.keeps(1)
-                    && joins.iter().any(|it| matches!(it, Join::Table { on: JoinOn::Filter, .. }))
+                    && joins.iter().any(|it| {
+                        matches!(
+                            it,
+                            Join::Table {
+                                on: JoinOn::Filter,
+                                ..
+                            }
+                        )
+                    })
                 {
-                    let error = sql.error(table.at, "a RIGHT or FULL JOIN cannot follow a comma or a CROSS JOIN");
+                    let error = sql.error(
+                        table.at,
+                        "a RIGHT or FULL JOIN cannot follow a comma or a CROSS JOIN",
+                    );
                     return Err(error.remedy("write JOIN … ON in place of that"));
                 }
                 joins.push(join);

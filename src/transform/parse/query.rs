@@ -125,7 +125,9 @@ impl<'a> QueryReader<'a> {
             }
         };
         let fetch = query.fetch.as_ref();
-        if fetch.is_some_and(|fetch| count.is_some() || fetch.with_ties || fetch.percent || fetch.quantity.is_none()) {
+        if fetch.is_some_and(|fetch| {
+            count.is_some() || fetch.with_ties || fetch.percent || fetch.quantity.is_none()
+        }) {
             return Err(self
                 .tokens
                 .refuse(find(Keyword::FETCH), "this kind of FETCH"));
@@ -262,7 +264,10 @@ impl<'a> QueryReader<'a> {
             }
         };
         if groups.len() > COLUMNS {
-            return Err(self.tokens.sql.error(at, format!("GROUP BY has over {COLUMNS} entries")));
+            return Err(self
+                .tokens
+                .sql
+                .error(at, format!("GROUP BY has over {COLUMNS} entries")));
         }
         let (from, joins) = self.with_expressions(|expressions| {
             let reader = FromReader {

@@ -29,7 +29,9 @@ pub fn group(
     let (width, mut values) = (scope.names.len(), groups.to_vec());
     for reader in readers {
         reader.rewrite(&mut |node| {
-            let known = values.iter().position(|value| value == node && !node.is_literal());
+            let known = values
+                .iter()
+                .position(|value| value == node && !node.is_literal());
             if known.is_none() && matches!(node.term, Term::Aggregate(_)) {
                 if values.len() >= COLUMNS {
                     return Err(

@@ -116,7 +116,9 @@ fn operator(
             _ => None,
         };
         match (own(condition), equated) {
-            (Some((side, filter)), _) if !kind.keeps(side) && filter.cannot_fail() => sides[side].filter(sql, &filter)?,
+            (Some((side, filter)), _) if !kind.keeps(side) && filter.cannot_fail() => {
+                sides[side].filter(sql, &filter)?
+            }
             (None, Some((a, b))) => {
                 for (side, value) in [a, b] {
                     arguments[side].push(sides[side].column(sql, &value)?);
@@ -189,7 +191,10 @@ fn joined(
             let found = sides[other].keys.iter().fold(0, |all, key| all | key);
             let own = &mut sides[side];
             for column in 0..own.columns.len() {
-                if arguments[side].iter().all(|it| *it == column || own.follows_from(*it, &[column])) {
+                if arguments[side]
+                    .iter()
+                    .all(|it| *it == column || own.follows_from(*it, &[column]))
+                {
                     own.columns[column].1.determines |= found;
                 }
             }
@@ -211,7 +216,9 @@ fn joined(
                 coalesced |= part;
                 let required = a.required && b.required;
                 // In a chain of such joins, this side's value is the COALESCE of earlier ones.
-                let earlier = a.coalesces.filter(|key| key.sides == key.all_sides && key.sides >> 63 == 0);
+                let earlier = a
+                    .coalesces
+                    .filter(|key| key.sides == key.all_sides && key.sides >> 63 == 0);
                 let before = earlier.map_or(1, |key| key.all_sides);
                 let key = |sides| JoinedKey {
                     part: part & KEY_PARTS,
@@ -220,7 +227,11 @@ fn joined(
                     required,
                 };
                 (a.coalesces, b.coalesces) = (Some(key(before)), Some(key(before + 1)));
-                for own in lefts.columns.iter_mut().filter_map(|(_, it)| it.coalesces.as_mut()) {
+                for own in lefts
+                    .columns
+                    .iter_mut()
+                    .filter_map(|(_, it)| it.coalesces.as_mut())
+                {
                     if earlier.is_some_and(|earlier| earlier.part == own.part) {
                         *own = key(own.sides);
                     }

@@ -56,11 +56,18 @@ impl Keys {
         let all = Vec::from_iter(0..relation.width());
         let given = |arm: &Self| {
             let determined = arm.determined(&all);
-            Vec::from_iter(arm.keys.iter().copied().filter(|key| key & !determined == 0))
+            Vec::from_iter(
+                arm.keys
+                    .iter()
+                    .copied()
+                    .filter(|key| key & !determined == 0),
+            )
         };
         let given = Vec::from_iter(arms.iter().map(given));
         let keys = Vec::from_iter((0..MOST_KEYS).map(|nth| {
-            let own = given.iter().map(|keys| keys.get(nth).or(keys.last()).unwrap_or(&UNKNOWN));
+            let own = given
+                .iter()
+                .map(|keys| keys.get(nth).or(keys.last()).unwrap_or(&UNKNOWN));
             own.fold(which_arm, |all, key| all | key)
         }));
         let column = |index: usize| {

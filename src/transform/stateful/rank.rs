@@ -36,7 +36,9 @@ pub fn number(
         let (number, partition) = (rows.relation.width(), arguments.len() - order.len());
         for reader in &mut readers {
             reader.rewrite::<Error>(&mut |node| {
-                let part = call.args[..partition].iter().position(|arg| arg == node && !node.is_literal());
+                let part = call.args[..partition]
+                    .iter()
+                    .position(|arg| arg == node && !node.is_literal());
                 let column = (*node == call).then_some(number);
                 Ok(column
                     .or(part.map(|part| arguments[part]))

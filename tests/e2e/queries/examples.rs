@@ -283,7 +283,8 @@ fn a_pipeline_without_state_needs_no_folder() {
 #[test]
 fn a_condition_is_guarded_by_those_before_it_and_an_entity_has_one_gid() {
     let w = World::new();
-    w.subgraph.block(&[account("a", "GOLD", 0), account("b", "GOLD", 4)]);
+    w.subgraph
+        .block(&[account("a", "GOLD", 0), account("b", "GOLD", 4)]);
     let sql = "WITH w AS (SELECT _gs_gid AS g, * FROM account) SELECT x.id, y.balance FROM w x
                JOIN w y ON x.g = y.g WHERE x.balance > 0 AND 8 / y.balance = 2";
     let events = w.tap(&printing(sql, "id")).once().succeeds().json_lines();
