@@ -7,6 +7,8 @@ mod log;
 mod scratch;
 mod store;
 mod table;
+#[cfg(test)]
+mod tests;
 
 pub use database::Database;
 pub use log::Commit;

@@ -132,3 +132,52 @@ pub fn canonical(ty: Type, field: &[u8]) -> Result<Vec<u8>> {
     trimmed(Datum::decode(ty, Some(field))?).encode(ty.scalar, &mut out)?;
     Ok(out.into())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn number(plain: &str, direction: Direction) -> Vec<u8> {
+        let (mut field, mut out) = (Vec::new(), Vec::new());
+        Numeric::encode(plain, &mut field).unwrap();
+        write(
+            Type::of(Scalar::BigDecimal),
+            Some(&field),
+            direction,
+            &mut out,
+        )
+        .unwrap();
+        out
+    }
+
+    #[test]
+    fn numbers_sort_by_value() {
+        let rising =
+            "-100000000 -10000.5 -10000 -9999 -1 -0.00001 0 0.00001 0.5 1 1.0001 9999 10000";
+        let keys = |direction| Vec::from_iter(rising.split(' ').map(|it| number(it, direction)));
+        assert!(keys(Direction::default()).is_sorted_by(|a, b| a < b));
+        assert!(keys(Direction::DESCENDING).is_sorted_by(|a, b| a > b));
+    }
+
+    /// Sinks store digests of these.
+    #[test]
+    fn the_bytes_of_a_key_are_pinned() {
+        let bytes = |scalar, field: Option<&[u8]>| {
+            let mut out = Vec::new();
+            write(Type::of(scalar), field, Direction::default(), &mut out).unwrap();
+            hex::encode(out)
+        };
+        assert_eq!(bytes(Scalar::Text, None), "00");
+        assert_eq!(bytes(Scalar::Bytes, Some(b"a\0b")), "01610001620000");
+        assert_eq!(bytes(Scalar::Boolean, Some(&[1])), "0101");
+        assert_eq!(
+            bytes(Scalar::Int, Some(&7i32.to_be_bytes())),
+            "0102800000080000"
+        );
+        assert_eq!(
+            hex::encode(number("7.00", Direction::default())),
+            "0102800000080000"
+        );
+        assert_eq!(hex::encode(digest(b"")), "e3b0c44298fc1c149afbf4c8996fb924");
+    }
+}
