@@ -64,7 +64,7 @@ pub fn reconcile(
         if overwriting.get(key).is_some_and(|new| *new != deployment) {
             stream.wrong_feeds.extend(feeds.iter().map(|feed| &feed.id));
         }
-        result.keep_serving(stream, plan);
+        result.keep_serving(stream, plan, capabilities);
     }
     let wanted = plan.streams.iter();
     let mut wanted = Vec::from_iter(wanted.filter_map(|plan| result.load_for(plan, capabilities)));
@@ -124,10 +124,23 @@ impl<'a> Candidate<'a> {
 
     /// A result stays only with the inputs that it has in its own stream. Otherwise a block that is
     /// delivered again after a crash would give it other events than it did before.
-    fn keeps_inputs(&self, result: &FeedMapping, binding: &Binding) -> bool {
-        let mut inputs = (binding.mappings.iter()).filter(|it| result.role.reads(&it.role));
-        result.role.query().is_none()
-            || inputs.all(|input| self.record.feeds.iter().any(|it| self.fits(it, input)))
+    /// If it goes forward, those stay only with it, or it would miss the blocks that they take meanwhile.
+    fn keeps_query(
+        &self,
+        own: &FeedMapping,
+        binding: &Binding,
+        capabilities: Capabilities,
+    ) -> bool {
+        let Some(query) = own.role.query() else {
+            return true;
+        };
+        let mappings = binding.mappings.iter();
+        let mut others = mappings.filter(|it| it.role.query().is_some_and(|it| it.id == query.id));
+        let needs_all = (others.clone()).any(|it| forward::goes_forward(capabilities, it));
+        others.all(|other| {
+            !(needs_all || own.role.reads(&other.role))
+                || self.record.feeds.iter().any(|it| self.fits(it, other))
+        })
     }
 
     fn follows(&self, binding: &Binding) -> bool {
@@ -144,14 +157,21 @@ impl<'a> Candidate<'a> {
 
 impl Reconciled {
     /// Keeps the feeds that the file still describes as they were loaded.
-    fn keep_serving(&mut self, stream: &Candidate<'_>, plan: &BoundPlan) {
+    fn keep_serving(
+        &mut self,
+        stream: &Candidate<'_>,
+        plan: &BoundPlan,
+        capabilities: Capabilities,
+    ) {
         let record = stream.record;
         let binding = plan.binding(&record.key, &record.deployment);
         let (mut feeds, mut mappings) = (Vec::new(), Vec::new());
         for feed in &record.feeds {
             let mut planned = binding.iter().flat_map(|binding| &binding.mappings);
             let planned = planned.find(|mapping| stream.fits(feed, mapping));
-            match planned.filter(|it| binding.is_some_and(|own| stream.keeps_inputs(it, own))) {
+            match planned
+                .filter(|it| binding.is_some_and(|own| stream.keeps_query(it, own, capabilities)))
+            {
                 Some(mapping) => {
                     feeds.push(FeedRecord {
                         fields: mapping.fields.clone(),
