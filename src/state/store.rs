@@ -19,9 +19,8 @@ use super::log::{Commit, Entry};
 use super::table::Table;
 use crate::model::{Result, RowBuilder};
 
-/// What the stores of one database hold in memory together, and the least for one of them. The
-/// allocator keeps about as much again for each thread that has filled it.
-const CACHE_BYTES: (usize, usize) = (20 << 20, 2 << 20);
+/// What the stores of one database hold in memory together, and the least for one of them.
+const CACHE_BYTES: (usize, usize) = (40 << 20, 2 << 20);
 const PAGE_BYTES: usize = 1 << 20;
 const UNDO_BYTES: usize = 256 << 10;
 
