@@ -114,7 +114,9 @@ fn results_equal_their_queries_at_every_commit() {
         let _ = logs.try_init();
     }
     let (mut seen, seeds) = (database::Tally::default(), seeds(40));
-    for seed in seeds.clone() {
+    // These reload an alert apart from an input, and give up its load just after a revert.
+    let rare = [315, 963].into_iter().filter(|_| !*TRACING);
+    for seed in seeds.clone().chain(rare) {
         let _seed = Seed(seed);
         queries::run(seed, &mut seen);
     }

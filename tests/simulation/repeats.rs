@@ -52,11 +52,16 @@ impl Repeats {
     ) {
         // A commit may both send reverts and retire their feed.
         for old in &checkpoint.retired {
-            if let (Some(sent), Some(at)) = (self.feeds.get_mut(&old.feed.id), old.exact_at)
-                && sent.epoch == old.feed.epoch
-            {
-                let subgraph = &world.database.subgraphs[old.deployment.id as usize - 1];
-                sent.revert_until(at.reorgs, &subgraph.revert_targets);
+            let Some(sent) = self.feeds.get_mut(&old.feed.id) else {
+                continue;
+            };
+            let served = old.exact_at.filter(|_| sent.epoch == old.feed.epoch);
+            let loaded = old.feed.sent.as_ref();
+            let loaded = loaded.filter(|it| it.deployment.id == sent.deployment);
+            let reorgs = (served.map(|at| at.reorgs)).max(loaded.and_then(|it| it.reorgs));
+            if let Some(reorgs) = reorgs.filter(|reorgs| *reorgs > sent.reorgs) {
+                let subgraph = &world.database.subgraphs[sent.deployment as usize - 1];
+                sent.revert_until(reorgs, &subgraph.revert_targets);
             }
         }
         let begun = (checkpoint.streams.iter()).filter(|stream| stream.phase != Phase::Wait);

@@ -201,6 +201,31 @@ impl QuerySink {
         }
     }
 
+    /// Writes all that the changes of inputs so far do to the results.
+    async fn write_results(&mut self) -> Result<()> {
+        self.run(|own| {
+            if !own.apply_queue()? {
+                return Ok(false);
+            }
+            for query in own.queries.values_mut() {
+                if !query.make_events(&mut own.batches)? {
+                    return Ok(false);
+                }
+            }
+            Ok(true)
+        })
+        .await?;
+        self.run(|own| {
+            for query in own.queries.values_mut() {
+                if !query.send_backlogs(&mut own.batches)? {
+                    return Ok(false);
+                }
+            }
+            Ok(true)
+        })
+        .await
+    }
+
     /// Returns false if the batches must be written first.
     fn apply_queue(&mut self) -> Result<bool> {
         while let Some((moment, mapping, changes)) = self.queue.front() {
@@ -421,6 +446,10 @@ impl Sink for QuerySink {
     }
 
     async fn abandon_load(&mut self, feed: &FeedId) -> Result<()> {
+        // The checkpoint counts every block that the load has replayed as sent.
+        if self.has_queries() {
+            self.write_results().await?;
+        }
         for query in self.queries.values_mut() {
             query
                 .catalog
@@ -437,27 +466,7 @@ impl Sink for QuerySink {
         if !self.has_queries() {
             return self.sink.commit(checkpoint, flush).await;
         }
-        self.run(|own| {
-            if !own.apply_queue()? {
-                return Ok(false);
-            }
-            for query in own.queries.values_mut() {
-                if !query.make_events(&mut own.batches)? {
-                    return Ok(false);
-                }
-            }
-            Ok(true)
-        })
-        .await?;
-        self.run(|own| {
-            for query in own.queries.values_mut() {
-                if !query.send_backlogs(&mut own.batches)? {
-                    return Ok(false);
-                }
-            }
-            Ok(true)
-        })
-        .await?;
+        self.write_results().await?;
         self.checkpoint.clone_from(checkpoint);
         let streams = self.checkpoint.streams.iter_mut();
         for feed in streams.flat_map(|stream| &mut stream.feeds) {

@@ -196,4 +196,22 @@ impl Oracle {
         self.repeats.check_commit(&results, &alerts, world);
         self.has_gap |= self.repeats.has_switched;
     }
+
+    /// A load that is given up must have taken back the alerts of each block that it saw reverted.
+    pub fn check_abandoned(&self, checkpoint: &Checkpoint, rows: impl Fn(&FeedId) -> Vec<Line>) {
+        for old in checkpoint.retired.iter().filter(|_| !self.has_gap) {
+            let Some(sent) = old.feed.sent.as_ref().filter(|it| it.copied.is_empty()) else {
+                continue;
+            };
+            let is_loading = |stream: &StreamRecord| {
+                (stream.feeds.iter()).any(|it| it.id == old.feed.id && it.epoch > 0)
+            };
+            if !checkpoint.streams.iter().any(is_loading) {
+                for alert in rows(&old.feed.id) {
+                    let block: Block = alert[1].parse().unwrap();
+                    assert!(block <= sent.block, "{alert:?} was not taken back");
+                }
+            }
+        }
+    }
 }

@@ -181,7 +181,10 @@ impl Sink for ModelSink {
         let is_durable = flush != Flush::Quick || self.kind.keeps_events() || world.random.bool();
         match self.kind {
             Kind::Topic => store.oracle.check_blocks(checkpoint, &written, &mut world),
-            Kind::Forward => store.oracle.check_alerts(checkpoint, &written, &mut world),
+            Kind::Forward => {
+                store.oracle.check_alerts(checkpoint, &written, &mut world);
+                (store.oracle).check_abandoned(checkpoint, |it| self.open.lines(it));
+            }
             Kind::Table | Kind::Versioned => {}
         }
         if self.kind.capabilities().atomic {
