@@ -81,7 +81,10 @@ impl FeedSet {
     /// Their targets, for a log line.
     pub fn targets(&self) -> String {
         let targets = BTreeSet::from_iter(self.iter().map(|member| &*member.record.target));
-        printable(&list(&Vec::from_iter(targets)))
+        match targets.len() {
+            ..=2 => printable(&list(&Vec::from_iter(targets))),
+            many => format!("{many} targets"),
+        }
     }
 
     /// Their subgraph, its deployment and their sinks, to begin a log line.
