@@ -155,9 +155,8 @@ fn metrics_count_what_happened_and_include_all_that_alerts_and_the_dashboard_nam
     });
     run.kill();
 
-    let mut run = tap
-        .chunk_rows(1000)
-        .spawn(&["run", "pipeline.yaml", "--listen", &http.address]);
+    let tap = tap.chunk_rows(1000);
+    let mut run = tap.spawn(&["run", "pipeline.yaml", "--listen", &http.address]);
     run.catch_up(&w.sink, &w.subgraph);
     run.until("it streams", || http.metric("graphtap_block") == Some(1.0));
     let loaded = http.metric("graphtap_changes_total").unwrap();
@@ -170,6 +169,18 @@ fn metrics_count_what_happened_and_include_all_that_alerts_and_the_dashboard_nam
             && http.metric("graphtap_reverts_total") == Some(1.0)
             && http.metric("graphtap_lag_blocks") == Some(0.0)
             && http.metric("graphtap_retained_wal_bytes").is_some()
+    });
+    scraped += &http.get("/metrics");
+    run.kill();
+
+    let counts = "{counts: {sql: select count(*) as n from account, primary_key: n}}";
+    tap.edit(
+        &(mirror(&["account"], &[]).replace("{}", counts)
+            + "  to_counts: {type: blackhole, from: counts}\n"),
+    );
+    let mut run = tap.spawn(&["run", "pipeline.yaml", "--listen", &http.address]);
+    run.until("a query has its metrics", || {
+        http.metric("graphtap_state_bytes").is_some()
     });
     scraped += &http.get("/metrics");
 
