@@ -129,9 +129,9 @@ fn digests_spare_a_plain_copy_the_reading_of_its_rows() {
     w.sink
         .run("update pool set name = name || '!' where vid = (select min(vid) from pool)");
     assert_eq!(problems(&tap, &[]), json!({"pool": {"changed": [id]}}));
-    // One range of twenty, and what the scan reads ahead.
+    // One range of twenty, and the five that the scan reads ahead.
     let chunks = reads() - loaded;
-    assert!((1..=4).contains(&chunks), "{chunks} chunks were read");
+    assert!((1..=6).contains(&chunks), "{chunks} chunks were read");
 }
 
 #[test]
