@@ -17,7 +17,7 @@
 //! | `SET UNLOGGED`; a foreign table as a partition; `INHERIT` | Refused | here |
 //! | Row security, its policies, `OWNER TO`, `BYPASSRLS` | Refused if a row could be hidden | here |
 //! | A rule | Refused, but for `ON DELETE DO ALSO`, which counts as a trigger | here |
-//! | Partitions by a column outside the key | A row is deleted from the partition that it leaves | `partitions` |
+//! | Partitions by a column outside the key | A row is moved when that column changes | `partitions`, `reinsert` |
 //! | A trigger | Every write is read back, and one that did not arrive is refused | `writer`, `merge` |
 //! | A foreign key with `CASCADE`, `SET NULL` or `SET DEFAULT` | Refused | here |
 //! | Any other foreign key; a unique or exclusion index | A transaction's changes are one statement | `merge` |

@@ -4,13 +4,14 @@
 //! The subgraph's rows keep such constraints at every block, but not between two changes. Postgres
 //! checks a foreign key when a statement ends, so the changes of all such tables go into one
 //! statement. It checks a unique index row by row, so there the deletes come first, and a row whose
-//! value another one takes is removed and put back, with the user's own columns.
+//! value another one takes is deleted and inserted again: see `reinsert`.
 
 use std::collections::BTreeSet;
 
 use super::catalog::{Target, contended_indexes, is_constrained};
 use super::displaced::Displaced;
 use super::hazards::overruled;
+use super::reinsert::Reinsert;
 use super::request::{Request, requirement};
 use super::rows::{RowSql, among, assignments_to, differ, join, kept, staging_table};
 use super::session::Session;
@@ -28,7 +29,7 @@ pub struct Merge {
     pub before: Vec<String>,
     /// Statements in the order that they must run, each with a name for it and what it returns.
     steps: Vec<(String, String, String)>,
-    /// The steps must be one statement with those of the other such merges.
+    /// The steps must be one statement, which those of the other such merges share.
     joint: bool,
     /// A condition to require once the steps have run.
     check: Option<(String, Error)>,
@@ -48,16 +49,16 @@ impl Merge {
         };
         step(format!("delete from {table} t where {stale}"), "1");
 
-        let own_columns = target.table.columns.iter().map(|column| &column.name);
-        let own_columns = own_columns.filter(|name| {
-            target.feed.shape.position(name).is_none()
-                && !target.table.details.computed.contains(name)
-        });
-        let own_columns: Vec<_> = own_columns.map(|name| ident(name)).enumerate().collect();
-        let own = |item: fn(usize, &str) -> String| {
-            join(own_columns.iter().map(|(n, name)| item(*n, name)), "")
-        };
-        let mut removed = Vec::new();
+        let (reinsert, mut removed) = (Reinsert::new(target, sql), Vec::new());
+        let (returning, differs) = (reinsert.returning(), differ(&sql.columns));
+        let mut updated = format!("{same_key} and {differs} and {gives_way}");
+        if let Some(in_place) = reinsert.in_place() {
+            let delete = format!(
+                "delete from {table} t using {source} where {same_key} and ({in_place}) is not true"
+            );
+            removed.push(reinsert.moved(&step(delete, &returning), &in_place));
+            updated += &format!(" and {in_place}");
+        }
         for index in contended_indexes(target) {
             let changes = differ(&assignments_to(target, &index.reads));
             let equal = assignments_to(target, &index.columns);
@@ -71,15 +72,12 @@ impl Merge {
                     join(taken, " and ")
                 );
             }
-            let returning = format!("s.*{}", own(|n, name| format!(", t.{name} as own{n}")));
             removed.push(format!("select * from {}", step(delete, &returning)));
         }
 
         let set = sql.list(|c| format!("{} = {}", c.name, c.value));
-        let differs = differ(&sql.columns);
-        let matching = format!("{same_key} and {differs} and {gives_way}");
         step(
-            format!("update {table} t set {set} from {source} where {matching}"),
+            format!("update {table} t set {set} from {source} where {updated}"),
             "1",
         );
 
@@ -93,15 +91,7 @@ impl Merge {
         step(format!("{} {on_conflict}", sql.insert(&absent)), "1");
 
         if !removed.is_empty() {
-            let put_back = format!(
-                "insert into {table} ({}{}) overriding system value select {}{} from ({}) s",
-                sql.list(|c| c.name.clone()),
-                own(|_, name| format!(", {name}")),
-                sql.list(|c| c.value.clone()),
-                own(|n, _| format!(", s.own{n}")),
-                removed.join(" union all "),
-            );
-            step(put_back, "1");
+            step(reinsert.insert(&removed.join(" union all ")), "1");
         }
 
         let place = place(&target.feed);
@@ -110,7 +100,7 @@ impl Merge {
             format!("{gone} and {}", sql.arrived(source)),
             overruled(target).at(&place),
         );
-        let (mut before, mut after) = (Vec::from_iter(sql.vacate(source)), Vec::new());
+        let (mut before, mut after) = (Vec::new(), Vec::new());
         if let Some(displaced) = Displaced::of(target, sql)? {
             before = vec![displaced.hand_over(stale), displaced.before_upsert(source)];
             after = displaced.after_upsert(source);
@@ -119,7 +109,7 @@ impl Merge {
             place,
             before,
             steps,
-            joint: is_constrained(target),
+            joint: is_constrained(target) || !removed.is_empty(),
             check: (!target.table.details.triggers.is_empty()).then_some(check),
             after,
         })

@@ -25,6 +25,7 @@ mod merge;
 mod options;
 mod partitions;
 mod read_back;
+mod reinsert;
 mod request;
 mod rewrites;
 mod rows;

@@ -1,8 +1,7 @@
 //! Tables that are partitioned by a column outside the stream's key, such as a time.
 //!
 //! Postgres and TimescaleDB make every unique index hold that column, so no index can keep the key
-//! itself unique. graphtap does: before it upserts a row, it deletes the one that has the same key in
-//! another partition.
+//! itself unique. graphtap does: `reinsert` moves the row that has the same key in another partition.
 
 use super::catalog::{Index, Target};
 use crate::database::ident;

@@ -92,7 +92,7 @@ pub struct RowSql {
     /// Holds where `t` may be left as it is, although it differs from `s`.
     taken: String,
     /// The columns that its unique index has besides the key, since they partition it.
-    partitioning: Vec<Assignment>,
+    pub partitioning: Vec<Assignment>,
 }
 
 pub fn assignments(target: &Target) -> Vec<Assignment> {
@@ -203,29 +203,6 @@ impl RowSql {
         format!(
             "insert into {} as t ({names}) select {values} from {source}",
             self.table
-        )
-    }
-
-    /// Deletes the rows that an upsert would not find: those that `source` moves to another partition,
-    /// and those with a NULL in the index, which conflicts with nothing.
-    pub fn vacate(&self, source: &str) -> Option<String> {
-        let (table, same_key) = (&self.table, &self.same_key);
-        let moves = (!self.partitioning.is_empty()).then(|| differ(&self.partitioning))?;
-        let placed_by = self.partitioning.iter().map(|c| format!("t.{}", c.name));
-        let has_null = format!("num_nulls({}) > 0", join(placed_by, ", "));
-        Some(format!(
-            "delete from {table} t using {source} where {same_key} and ({moves} or {has_null})"
-        ))
-    }
-
-    /// The rows of `source` that an upsert will not find where they belong. Only those may be in
-    /// another partition. A scalar subquery is never made a join, so it reads one index for each.
-    pub fn unplaced(&self, source: &str) -> String {
-        let (table, same_key) = (&self.table, &self.same_key);
-        let placed = self.partitioning.iter();
-        let placed = String::from_iter(placed.map(|c| format!(" and t.{} = {}", c.name, c.stored)));
-        format!(
-            "(select * from {source} where (select true from {table} t where {same_key}{placed} limit 1) is null) s"
         )
     }
 

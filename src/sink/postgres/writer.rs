@@ -7,6 +7,7 @@ use super::catalog::{Target, is_constrained};
 use super::displaced::Displaced;
 use super::hazards::overruled;
 use super::merge::Merge;
+use super::reinsert::Reinsert;
 use super::request::{Request, requirement};
 use super::rows::{RowSql, numbered_columns, options, staging_table};
 use super::session::Session;
@@ -19,7 +20,7 @@ const FEW_ROWS: usize = 2_000;
 
 struct Statement {
     arrays: Arrays,
-    /// One, unless it has those for partitions or of [`Displaced`] around it. All take the same rows.
+    /// One, unless it has those of [`Displaced`] around it. All take the same rows.
     sql: Vec<Arc<str>>,
     reused: bool,
     /// Reads the rows back, where a trigger could have stopped or changed them.
@@ -63,15 +64,14 @@ impl Writer {
         let arrays = Arrays::new(shape, |n| column(n).is_some(), holds);
         let source = arrays.source();
         let displaced = Displaced::of(target, &sql)?.filter(|_| !staged && !holds);
-        let mut statements = vec![format!("{} {}", sql.insert(&source), sql.on_conflict())];
-        statements.splice(..0, sql.vacate(&sql.unplaced(&source)));
+        let mut statements = vec![Reinsert::new(target, &sql).upsert(&source)];
         if let Some(displaced) = &displaced {
             statements.insert(0, displaced.before_upsert(&source));
             statements.extend(displaced.after_upsert(&source));
         }
         let upsert = Statement {
             arrays,
-            reused: statements.len() == 1,
+            reused: statements.len() == 1 && sql.partitioning.is_empty(),
             sql: statements.into_iter().map(Arc::from).collect(),
             check: checked.then(|| requirement(&sql.arrived(&source)).into()),
         };

@@ -92,6 +92,44 @@ fn a_row_whose_partitioning_column_is_null_is_not_repeated() {
 }
 
 #[test]
+fn a_row_that_changes_partition_keeps_the_users_own_columns() {
+    let layout = Layout::entity("Note", "note", "fee: Int", "fee integer");
+    for constraint in ["", ", unique (vid, fee)"] {
+        let w = World::on(Postgres::start(), layout.clone());
+        let definition = format!(
+            "vid bigint, block_range text, id text, fee integer, _gs_gid text, mine text,
+             serial bigserial, doubled integer generated always as (fee * 2) stored,
+             unique (id, fee) {constraint}"
+        );
+        partition(&w.sink, "note", &definition, "fee");
+        let tap = w.tap(&mirror(&["note"], &[]));
+        let save = |id: &str, fee: Option<u32>| match fee {
+            Some(fee) => set("note", id).with("fee", fee),
+            None => set("note", id).null("fee"),
+        };
+        w.subgraph.block(&[save("a", Some(0)), save("b", Some(0))]);
+        tap.once().succeeds();
+        w.sink.run("update note set mine = 'of ' || id");
+        let own = "select concat_ws(' ', id, mine, serial) from note where id < 'c' order by 1";
+        let before = w.sink.column(own);
+
+        for (n, fee) in [Some(1), Some(2), None, None, Some(3)].iter().enumerate() {
+            for reloads in [false, true] {
+                if reloads {
+                    lose_slot(&w.source);
+                }
+                let fee = fee.map(|fee| fee + 10 * u32::from(reloads));
+                let new = save(&format!("new {n} {reloads}"), fee);
+                w.subgraph.block(&[save("a", fee), save("b", Some(0)), new]);
+                tap.once().succeeds();
+                w.assert_mirrored(&["note"], &[]);
+                assert_eq!(w.sink.column(own), before, "{fee:?}{constraint}");
+            }
+        }
+    }
+}
+
+#[test]
 fn a_partitioning_that_cannot_work_is_named() {
     let w = with_accounts();
     let tap = w.tap(&mirror(&["account"], &[]));
