@@ -67,6 +67,8 @@ struct Retired {
     lane: Lane,
     deployment: Deployment,
     exact_at: Option<Stamp>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    written_by: Option<u32>,
     feed: Feed,
 }
 
@@ -92,6 +94,8 @@ struct Position {
     due: i32,
     undone: u32,
     partial: u64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    written_by: Option<u32>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -163,6 +167,7 @@ impl From<Checkpoint> for Stored {
             lane: old.key.into(),
             deployment: old.deployment.into(),
             exact_at: old.exact_at.map(Into::into),
+            written_by: old.written_by.map(|xid| xid.0),
             feed: old.feed.into(),
         };
         Self {
@@ -188,6 +193,7 @@ impl From<Stored> for Checkpoint {
             key: old.lane.into(),
             deployment: old.deployment.into(),
             exact_at: old.exact_at.map(Into::into),
+            written_by: old.written_by.map(model::Xid),
             feed: old.feed.into(),
         };
         Self {
@@ -242,6 +248,7 @@ impl From<model::Position> for Position {
             due: own.blocks.target,
             undone: own.events.revert_count,
             partial: own.events.partial,
+            written_by: own.written_by.map(|xid| xid.0),
         }
     }
 }
@@ -268,6 +275,7 @@ impl From<Position> for model::Position {
                 revert_count: stored.undone,
                 partial: stored.partial,
             },
+            written_by: stored.written_by.map(model::Xid),
         }
     }
 }

@@ -1,7 +1,7 @@
 use super::sent::Sent;
 use crate::model::{
     Block, ChainVersion, DeploymentKey, Error, FeedId, Position, Result, ScanCursor, StreamKey,
-    printable,
+    Xid, printable,
 };
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -103,6 +103,8 @@ pub struct RetiredFeed {
     pub deployment: DeploymentKey,
     /// The state that its rows equal, if they ever did and the source has not since been wiped.
     pub exact_at: Option<ChainVersion>,
+    /// As in the [`Position`] of that state.
+    pub written_by: Option<Xid>,
     pub feed: FeedRecord,
 }
 
@@ -150,6 +152,7 @@ impl StreamRecord {
             key: self.key.clone(),
             deployment: self.deployment.clone(),
             exact_at: self.serves().then(|| self.position.delivered()),
+            written_by: self.position.written_by,
             feed: feed.clone(),
         }
     }

@@ -31,6 +31,9 @@ pub async fn catch_up(replica: &mut Replica, index: usize) -> Result<bool> {
     let from = follower.position.wal.lsn;
     let blocks = read_blocks(stream, &*replica.source, replica.writer.capabilities()).await?;
     if let Some(blocks) = &blocks {
+        if let Some(position) = stream.state.position_mut() {
+            position.note_write(blocks.state.head_xid);
+        }
         let provenance = Provenance {
             reverted_to: None,
             chain_version: blocks.state.chain_version().unwrap_or_default(),
@@ -195,6 +198,7 @@ fn move_head(
     };
     follower.applied_unix_millis = Some(transaction.unix_millis);
     follower.position.wal.lsn = transaction.end;
+    follower.position.note_write(transaction.xid);
     match reorgs {
         Some(reorgs) => follower.revert(head, reorgs, withheld),
         None => follower.advance(head, withheld),

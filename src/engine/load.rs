@@ -37,6 +37,7 @@ use futures_util::StreamExt;
 use futures_util::stream::BoxStream;
 
 use super::continuity::{self, Resume};
+use super::gap;
 use super::loss::Gate;
 use crate::checkpoint::Phase;
 use crate::model::{
@@ -48,7 +49,7 @@ use crate::source::{Chunk, SnapshotPoint, SourceState, WalCoverage};
 
 /// The position S. It is the source's head, unless the sink keeps events and would miss some: then
 /// it is the sink's own block, with the log from there if that is whole, or else with the tables.
-/// Also returns whether it is the `inherited` one.
+/// [`gap`] may lower that, which changes no loss. Also returns whether it is the `inherited` one.
 pub fn start_position(
     gate: &Gate<'_>,
     binding: &Binding,
@@ -74,7 +75,7 @@ pub fn start_position(
     let target = head
         .block
         .saturating_sub_unsigned(binding.key.confirmations);
-    let held = gate.resume_block(binding, state.earliest);
+    let held = gap::held_block(gate, binding, state.earliest);
     let position = Position {
         server: ServerIdentity {
             postmaster_start: state.postmaster_start,
@@ -92,6 +93,7 @@ pub fn start_position(
             target,
         },
         events: EventNumbering::default(),
+        written_by: Some(state.head_xid),
     };
     (position, false)
 }

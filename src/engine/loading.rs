@@ -6,14 +6,15 @@ use std::sync::Arc;
 
 use super::continuity;
 use super::forward;
+use super::gap;
 use super::load::start_position;
-use super::loss::{Gate, ProposedLoad, former_feeds};
+use super::loss::{Gate, ProposedLoad, SourceStates, former_feeds};
 use super::replica::Replica;
 use super::state::StreamState;
 use super::together::Together;
 use super::writer::Uncommitted;
 use crate::checkpoint::Incarnation;
-use crate::model::{Block, Result};
+use crate::model::{Block, Error, Position, Result};
 use crate::plan::Binding;
 use crate::sink::{Feed, Flush, Load, LoadStep, LoadedFeed, Sink};
 use crate::source::{SnapshotPoint, SourceState, WalCoverage};
@@ -158,11 +159,9 @@ async fn start_load(
             .retain(|old| old.feed.id != record.id || old.feed.incarnation.rows == *rows);
     }
 
-    let inherited = stream.state.position().cloned();
-    let (position, began) = replica
+    let (position, continues) = choose_position(replica, index, &point, &coverage).await?;
+    let began = replica
         .pass_gate(|gate| {
-            let (position, continues) =
-                start_position(gate, &binding, inherited.as_ref(), &point, &coverage);
             let load = ProposedLoad::new(&binding, &position, point.state.pruned_to());
             // A pending version replaces nothing yet, and is asked again when it does.
             let losses = if pending {
@@ -174,8 +173,7 @@ async fn start_load(
                 .mappings
                 .iter()
                 .map(|mapping| gate.beginning(&load, mapping));
-            let began = Vec::from_iter(began);
-            (losses, (position, began))
+            (losses, Vec::from_iter(began))
         })
         .await?;
 
@@ -190,6 +188,36 @@ async fn start_load(
     stream
         .begin_copy(position, &*replica.source, &mut *replica.writer.sink)
         .await
+}
+
+/// As [`start_position`], but as low as it must be for a sink that keeps events to miss the fewest.
+async fn choose_position(
+    replica: &mut Replica,
+    index: usize,
+    point: &SnapshotPoint,
+    coverage: &WalCoverage,
+) -> Result<(Position, bool)> {
+    let (streams, state) = (&mut replica.streams, &point.state);
+    let (stream, checkpoint) = (&streams.running[index], streams.checkpoint());
+    let gate = Gate {
+        checkpoint: &checkpoint,
+        plan: &streams.plan,
+        capabilities: replica.writer.capabilities(),
+        former: &SourceStates::new(),
+    };
+    let (binding, tables) = (stream.binding(), stream.feeds.latest_state_tables());
+    let (mut position, continues) =
+        start_position(&gate, &binding, stream.state.position(), point, coverage);
+    if !continues {
+        let fork = gap::block_before_fork(&gate, (&binding, &tables), state, &*replica.source);
+        let fork = fork.await.map_err(Error::in_source)?;
+        let attempt = streams.began_after_pruning.get(&binding.key).copied();
+        let earliest = gap::block_after_pruning(&gate, &binding, state, attempt);
+        (streams.began_after_pruning).extend(earliest.map(|block| (binding.key, block)));
+        let blocks = &mut position.blocks;
+        blocks.delivered = (fork.into_iter().chain(earliest)).fold(blocks.delivered, Block::min);
+    }
+    Ok((position, continues))
 }
 
 /// Returns whether any stream had a chunk left.

@@ -101,16 +101,6 @@ impl Gate<'_> {
         self.gather(binding, |mapping| self.evicted(mapping, None))
     }
 
-    /// The block that a load must begin at, for a sink that keeps events to miss none. A feed that
-    /// pruning has passed misses some wherever it begins, and must not cost the others theirs.
-    pub fn resume_block(&self, binding: &Binding, earliest: Block) -> Option<Block> {
-        let held = binding
-            .mappings
-            .iter()
-            .filter_map(|m| self.held_events(binding, m));
-        held.filter(|held| *held >= earliest).min()
-    }
-
     pub fn beginning(&self, load: &ProposedLoad<'_>, mapping: &FeedMapping) -> Beginning {
         let (new, at) = (load.deployment(), load.position);
         if self.goes_forward(mapping) {
@@ -263,7 +253,7 @@ impl Gate<'_> {
     /// The block up to which the sink has the feed's events.
     /// Where all rows are sent again, a history's say all that its events would, and immutable
     /// entities only ever appear.
-    fn held_events(&self, binding: &Binding, mapping: &FeedMapping) -> Option<Block> {
+    pub fn held_events(&self, binding: &Binding, mapping: &FeedMapping) -> Option<Block> {
         if self.goes_forward(mapping) {
             return Some(self.progress(binding, mapping)?.sent.block);
         }

@@ -40,6 +40,7 @@ impl Engine {
             retired: Vec::new(),
             epoch: claimed.epoch,
             source: settings.source.clone(),
+            began_after_pruning: Default::default(),
         };
         let replica = Replica {
             source,

@@ -29,6 +29,7 @@
 //! | `replica` | What those share: commits, reconciling and the gate |
 //! | `streams` | What streams must know of each other: which replaces which, and when |
 //! | `stream`, `state` | One stream, and the transitions of its load |
+//! | `gap` | Finds where a load begins for a sink that keeps events |
 //! | `load` | Copies the tables |
 //! | `follower` | Moves a position block by block, from the log or the tables |
 //! | `catch_up` | Reads blocks from the tables |
@@ -49,6 +50,7 @@ mod feeds;
 mod follower;
 mod forecast;
 mod forward;
+mod gap;
 mod load;
 mod loading;
 mod loss;

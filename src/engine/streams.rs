@@ -25,6 +25,8 @@ pub struct StreamSet {
     /// The epoch of the latest load.
     pub epoch: u32,
     pub source: SourceId,
+    /// Where each unfinished load began that had to leave out pruned blocks. See `gap`.
+    pub began_after_pruning: BTreeMap<StreamKey, Block>,
 }
 
 impl StreamSet {
@@ -194,6 +196,7 @@ impl StreamSet {
             self.running.remove(old)
         });
         let new = &mut self.running[index];
+        self.began_after_pruning.remove(&new.key);
         let is_loaded = |id: &FeedId| new.feeds.iter().any(|member| member.record.id == *id);
         self.retired.retain(|old| !is_loaded(&old.feed.id));
         if let Some(old) = old

@@ -69,6 +69,9 @@ pub struct Position {
     pub wal: WalCursor,
     pub blocks: BlockProgress,
     pub events: EventNumbering,
+    /// No delivered block was written after this transaction, and no revert of one came before it.
+    /// `None` in a checkpoint of release 0.1.
+    pub written_by: Option<Xid>,
 }
 
 /// The last server that is known to have had the position.
@@ -133,6 +136,13 @@ impl Position {
     /// Whether blocks up to the target must be read from the tables, the log having passed them.
     pub fn lacks_blocks(&self) -> bool {
         self.blocks.delivered < self.blocks.target
+    }
+
+    /// The log may be behind the tables that blocks were read from, so the later transaction counts.
+    pub fn note_write(&mut self, xid: Xid) {
+        if self.written_by.is_none_or(|known| known.precedes(xid)) {
+            self.written_by = Some(xid);
+        }
     }
 
     /// The hash of the delivered block, which is known only when that is the head.

@@ -49,6 +49,16 @@ pub trait Source: Send + Sync {
         deployment: &Deployment,
         endings: &[Ending],
     ) -> Result<Option<(SourceState, Vec<Found>)>>;
+
+    /// The lowest block up to `through` in which a transaction after `since` closed a version of
+    /// these mutable tables. A table that has been rebuilt since then is left out.
+    async fn first_rewritten(
+        &self,
+        deployment: &Deployment,
+        tables: &[usize],
+        through: Block,
+        since: Xid,
+    ) -> Result<Option<Block>>;
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -73,6 +83,8 @@ pub struct SourceState {
     pub lsn: Lsn,
     /// Every transaction before this one had ended.
     pub xid: Xid,
+    /// The last transaction to write the head.
+    pub head_xid: Xid,
     pub unix_millis: i64,
     /// When the server started.
     pub postmaster_start: i64,

@@ -17,11 +17,11 @@ use super::contract::{
 };
 use super::shard::{Shard, SourceOptions};
 use super::tables::digest::{self, Selection};
-use super::tables::{block_range, head, lookup, scan, snapshot, tail};
+use super::tables::{block_range, head, lookup, rewritten, scan, snapshot, tail};
 use super::wal::head_log::HeadReader;
 use super::wal::publication::Tapped;
 use crate::database::{classify, column};
-use crate::model::{Deployment, Error, Lsn, Result};
+use crate::model::{Block, Deployment, Error, Lsn, Result, Xid};
 
 /// How long a read is tried again while a sink's transaction waits for it.
 const BRIEF_RETRIES: Duration = Duration::from_secs(5);
@@ -197,13 +197,20 @@ impl Source for PostgresSource {
         let read = |client: Arc<Client>| async move {
             lookup::still_live(&client, deployment, endings).await
         };
-        let attempt = || async {
-            let found = unless_blocking(&shard.db, read).await?;
-            found.ok_or_else(|| {
-                Error::transient("a read of the tables was ended because graph-node waited for it")
-            })
+        retry_briefly(|| give_way(&shard.db, read)).await
+    }
+
+    async fn first_rewritten(
+        &self,
+        deployment: &Deployment,
+        tables: &[usize],
+        through: Block,
+        since: Xid,
+    ) -> Result<Option<Block>> {
+        let read = |client: Arc<Client>| async move {
+            rewritten::first_rewritten(&client, deployment, tables, through, since).await
         };
-        retry_briefly(attempt).await
+        give_way(&self.shard(&deployment.key.shard)?.db, read).await
     }
 }
 
@@ -267,6 +274,15 @@ async fn unless_blocking<T, F: Future<Output = Result<T>>>(
     };
     db.give_back(client);
     Ok(Some(read))
+}
+
+/// The same for a read that cannot be made smaller.
+async fn give_way<T, F: Future<Output = Result<T>>>(
+    db: &Connections,
+    read: impl FnOnce(Arc<Client>) -> F,
+) -> Result<T> {
+    let ended = "a read of the tables was ended because graph-node waited for it";
+    (unless_blocking(db, read).await?).ok_or_else(|| Error::transient(ended))
 }
 
 /// Ends the reading process `pid` as soon as anyone waits for it. A prune's swap would wait with no

@@ -286,6 +286,10 @@ impl World {
     pub fn state(&mut self, key: &DeploymentKey) -> SourceState {
         let subgraph = &self.database.subgraphs[index(key)];
         self.clock += 5000;
+        let moves_head = |(_, which, writes): &&(Lsn, usize, Vec<Write>)| {
+            *which == index(key) && writes.iter().any(|write| matches!(write, Write::Head(..)))
+        };
+        let last_move = self.database.log.iter().rfind(moves_head);
         SourceState {
             head: subgraph.head.clone(),
             reorgs: subgraph.reorgs,
@@ -297,6 +301,7 @@ impl World {
             history_blocks: if self.prunes { 6 } else { i32::MAX },
             lsn: self.database.end,
             xid: xid(self.database.end),
+            head_xid: xid(last_move.map_or(Lsn(0), |(commit, ..)| *commit)),
             unix_millis: self.clock,
             postmaster_start: self.server,
             timeline: self.timeline,

@@ -81,6 +81,7 @@ fn sinks_equal_the_source_at_every_commit() {
             "accepted dropped field",
             "accepted unseen rewind",
             "accepted unseen fork",
+            "unseen fork",
             "checked events",
             "checked forward commit",
             "forward reload",

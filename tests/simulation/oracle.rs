@@ -123,14 +123,15 @@ impl Oracle {
     pub fn load_begins(&mut self, feed: &Feed, load: &Load, stored: &Checkpoint, world: &World) {
         let id = feed.deployment.id;
         let old = held(stored).find(|old| same_block(old, &feed.id, id).is_some());
+        let subgraph = &world.database.subgraphs[id as usize - 1];
         let from = self.events_from.entry(feed.id.clone()).or_default();
         match old.and_then(|old| old.exact_at) {
             Some(at) if self.accepted.contains(&(EVENTS, id, Some(at.block))) => {
                 *from = load.block.max(*from)
             }
-            // A reorg that no slot saw may have replaced blocks that the sink had passed.
-            Some(at) if at.reorgs != world.database.subgraphs[id as usize - 1].reorgs => {
-                *from = at.block.min(load.block).max(*from);
+            // A reorg that no slot saw may have replaced blocks that have since been pruned.
+            Some(at) if at.reorgs != subgraph.reorgs => {
+                *from = at.block.min(subgraph.earliest).max(*from);
             }
             Some(_) => {}
             None => *from = load.block,

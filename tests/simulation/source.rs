@@ -7,7 +7,7 @@ use fastrand::Rng;
 use futures_util::future::BoxFuture;
 use futures_util::stream::{self, BoxStream};
 use futures_util::{FutureExt, StreamExt};
-use graphtap::model::{Deployment, Error, Lsn, Result};
+use graphtap::model::{Block, Deployment, Error, Lsn, Result, Xid};
 use graphtap::source::{
     BlockRangeRead, BlockRangeRequest, Chunk, Ending, Found, HeadLog, HeadMoves, Scan,
     SnapshotPoint, Source, SourceState, WalCoverage, WalSpan,
@@ -194,5 +194,28 @@ impl Source for Model {
             world.count("false survivor");
         }
         Ok(Some((state, found)))
+    }
+
+    async fn first_rewritten(
+        &self,
+        deployment: &Deployment,
+        tables: &[usize],
+        through: Block,
+        since: Xid,
+    ) -> Result<Option<Block>> {
+        let (mut world, which) = (self.call()?, index(&deployment.key));
+        let Database {
+            subgraphs, written, ..
+        } = &world.database;
+        let rows = subgraphs[which].rows.iter().filter(|row| {
+            let written = written.get(&(which, row.vid));
+            tables.contains(&row.table) && written.is_some_and(|xid| since.precedes(*xid))
+        });
+        let closes = rows.filter_map(|row| row.upper);
+        let first = closes.filter(|block| *block <= through).min();
+        if first.is_some() {
+            world.count("unseen fork");
+        }
+        Ok(first)
     }
 }

@@ -4,7 +4,7 @@ use futures_util::future::{join, try_join_all};
 use tokio_postgres::error::SqlState;
 use tokio_postgres::{Client, Statement};
 
-use super::relation::Relation;
+use super::relation::{Relation, UPPER};
 use super::survey;
 use super::transaction::{SPLITTABLE, begin, copy_and_end, end, prepare};
 use crate::database::classify;
@@ -12,9 +12,6 @@ use crate::interpret::VersionEvent;
 use crate::model::{Block, Result};
 use crate::source::{BlockRangeRead, BlockRangeRequest, BlockRangeTable, VidRanges};
 use crate::spill::Sorter;
-
-/// Spelled as in graph-node's indexes, so that Postgres can use them.
-const UPPER: &str = "coalesce(upper(block_range), 2147483647)";
 
 /// The copies that make up a read, and the table of each.
 struct Copies {

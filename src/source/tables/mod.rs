@@ -7,6 +7,7 @@ pub mod lookup;
 mod range;
 pub mod readers;
 mod relation;
+pub mod rewritten;
 pub mod scan;
 pub mod snapshot;
 mod survey;

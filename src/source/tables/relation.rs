@@ -9,6 +9,9 @@ use crate::interpret::Version;
 use crate::model::{Block, Deployment, Error, Fields, Result, Row, Scalar, Table};
 use crate::source::ScanTable;
 
+/// Spelled as in graph-node's indexes, so that Postgres can use them.
+pub(super) const UPPER: &str = "coalesce(upper(block_range), 2147483647)";
+
 pub(super) struct Relation<'a> {
     pub table: &'a Table,
     pub name: String,

@@ -210,7 +210,7 @@ fn a_checkpoint_in_clickhouse_knows_its_source() {
 #[cfg(feature = "kafka")]
 mod kafka {
     use super::*;
-    use crate::kafka::Accounts;
+    use crate::kafka::{Accounts, account};
 
     #[test]
     fn a_checkpoint_knows_its_source() {
@@ -252,6 +252,55 @@ mod kafka {
             .fails(1, &["the events in", "would have a gap"]);
         tap.once().fails(1, &["the events in", "would have a gap"]);
         tap.on_file(&["run", "--once", "--accept-loss"]).succeeds();
+    }
+
+    #[test]
+    fn a_reorg_in_a_gap_hides_no_version_of_the_blocks_that_it_replaced() {
+        let accounts = Accounts::new("topic_partitions: 1");
+        let Accounts { w, tap, .. } = &accounts;
+        // The sink has its last blocks from a load, from the log, and from the tables.
+        for has_gap in [false, false, true] {
+            if has_gap {
+                lose_slot(&w.source);
+            }
+            come_and_go(&w.subgraph);
+            w.subgraph.block(&[account("stays", 7)]);
+            w.subgraph.block(&[account("orphan", 8)]);
+            w.subgraph.skip_to(w.subgraph.head().unwrap() + 2);
+            tap.once().succeeds();
+
+            lose_slot(&w.source);
+            w.subgraph.revert(3);
+            w.subgraph.block(&[account("brief", 1)]);
+            w.subgraph.block(&[account("brief", 2)]);
+            w.subgraph.block(&[remove("account", "brief")]);
+            let mut added = accounts.added_by(|| _ = tap.once().succeeds());
+            added.retain(|record| record != "orphan d load -");
+            assert_eq!(added[0], "brief r load 1");
+            assert_eq!(added[1..], CAME_AND_WENT[1..]);
+            assert!(accounts.is_exact());
+        }
+
+        // A rebuild writes every row again, but replaces no block.
+        lose_slot(&w.source);
+        save(&w.subgraph, 1);
+        w.subgraph.revert(1);
+        w.subgraph.prune_by_rebuild(2);
+        assert_eq!(accounts.added_by(|| _ = tap.once().succeeds()), [""; 0]);
+    }
+
+    #[test]
+    fn a_gap_loses_only_the_versions_that_were_pruned() {
+        let accounts = Accounts::new("topic_partitions: 1");
+        let Accounts { w, tap, .. } = &accounts;
+        save(&w.subgraph, 2);
+        tap.once().succeeds();
+        lose_slot(&w.source);
+        come_and_go(&w.subgraph);
+        w.subgraph.prune_by_delete(w.subgraph.head().unwrap());
+        come_and_go(&w.subgraph);
+        let accept = || _ = tap.on_file(&["run", "--once", "--accept-loss"]).succeeds();
+        assert_eq!(accounts.added_by(accept), CAME_AND_WENT);
     }
 
     #[test]
