@@ -23,16 +23,21 @@ impl Claims {
         self.0.is_superset(&other.0)
     }
 
+    pub fn has(&self, settings: &Settings, feed: &Feed) -> bool {
+        self.0.contains(&claim(settings, feed))
+    }
+
     /// Whether the feed has no claim, and could write the keys of another pipeline that has.
     pub fn bars(&self, settings: &Settings, feed: &Feed) -> bool {
         let own = claim(settings, feed);
         !self.0.contains(&own) && self.0.iter().any(|other| is_rival(feed, &own, other))
     }
 
-    /// A feed that `is_new` to the topic must not be barred, unless `--adopt` says that the others are gone.
-    pub fn add(&mut self, settings: &Settings, feed: &Feed, is_new: bool) -> Result<()> {
+    /// A feed that `joins` the topic, as it does again if that was replaced, must not be barred unless
+    /// `--adopt` says that the others are gone. Release 0.1 let such feeds share a topic, and they go on.
+    pub fn add(&mut self, settings: &Settings, feed: &Feed, joins: bool) -> Result<()> {
         let own = claim(settings, feed);
-        if is_new && self.bars(settings, feed) {
+        if joins && self.bars(settings, feed) {
             if !settings.context.adopt {
                 return Err(sharing::refusal(feed));
             }

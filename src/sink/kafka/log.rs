@@ -13,9 +13,10 @@ use super::checkpoints::{self, Search};
 use super::cluster::Cluster;
 use super::errors::{TIMEOUT, classify};
 use super::format::{Format, avro_encoder};
-use super::prepared::{PreparedTopics, Revision};
+use super::prepared::PreparedTopics;
 use super::producer::Producer;
 use super::settings::Settings;
+use super::tags::Revision;
 use super::topic::{Topic, at_topic, largest_batch};
 use super::{records, tags};
 use crate::checkpoint::{Checkpoint, Incarnation};
@@ -148,14 +149,14 @@ impl RecordLog for KafkaLog {
         Ok(found)
     }
 
-    fn is_claimed(&self, feed: &Feed) -> Result<bool> {
+    fn is_claimed(&self, feed: &Feed, loaded: Option<&Incarnation>) -> Result<bool> {
         let (cluster, topic) = (&*self.cluster, &feed.target);
         let tag = || match cluster.partitions(topic)? {
             Some(_) => tags::read(cluster, topic),
             None => Ok(None),
         };
         let tag = tag().map_err(at_topic(topic))?;
-        Ok(tag.is_some_and(|tag| tag.claims.bars(&cluster.settings, feed)))
+        Ok(tag.is_some_and(|tag| !tag.is_of(loaded) && tag.claims.bars(&cluster.settings, feed)))
     }
 
     fn prepare(&mut self, feed: &Feed) -> Result<Incarnation> {

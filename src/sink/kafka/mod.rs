@@ -16,6 +16,7 @@ mod secret;
 mod settings;
 mod tags;
 mod topic;
+mod upgrade;
 
 use self::log::KafkaLog;
 use self::options::KafkaOptions;

@@ -1,53 +1,29 @@
 //! The topics that a connection writes to: their incarnations, and the check that they stay as they are.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use super::cluster::Cluster;
-use super::format::{partition_of, row_in_json};
-use super::tags::{self, Lock, Tag};
+use super::tags::{self, Lock, Revision, Tag};
 use super::topic::{Topic, TopicState, at_topic};
-use super::{checkpoints, records};
+use super::{checkpoints, upgrade};
 use crate::checkpoint::{Checkpoint, Incarnation};
-use crate::model::{CHAIN_COLUMN, Column, Error, FeedId, Result, Scalar};
+use crate::model::{Error, FeedId, Result};
 use crate::sink::Feed;
-use crate::sink::protocol::events::read_back::{sharing, text_in};
+use crate::sink::protocol::events::read_back::sharing;
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(2);
 /// The broker forgets a tag that is not committed again, by default after a week.
 const TAG_RENEWAL: Duration = Duration::from_secs(600);
-
-/// The stored [`Incarnation::revision`]. A change of keys is a reload too.
-pub struct Revision<'a> {
-    token: &'a str,
-    pub widened: bool,
-}
-
-impl<'a> Revision<'a> {
-    const WIDENED: &'static str = "+wide";
-
-    pub fn of(incarnation: &'a Incarnation) -> Self {
-        let token = incarnation.revision.strip_suffix(Self::WIDENED);
-        Self {
-            token: token.unwrap_or(&incarnation.revision),
-            widened: token.is_some(),
-        }
-    }
-
-    fn stored(&self) -> String {
-        [self.token, if self.widened { Self::WIDENED } else { "" }].concat()
-    }
-}
 
 pub struct PreparedTopics {
     cluster: Arc<Cluster>,
     /// What the checkpoint said of each topic when it was claimed.
     stored: BTreeMap<String, Incarnation>,
     prepared: BTreeMap<String, (Topic, Tag)>,
-    /// The feeds that have been prepared, on this connection or before.
+    /// The feeds that it had prepared.
     feeds: BTreeSet<FeedId>,
     /// Runs beside the commits, so as not to delay them.
     checking: Option<JoinHandle<Result<()>>>,
@@ -88,12 +64,15 @@ impl PreparedTopics {
         let (cluster, topic) = (&*self.cluster, Topic::of(feed.options.get()?));
         let (name, created) = (&feed.target, topic.ensure(cluster, false)?);
         let state = inspect(cluster, &topic, batch_size)?;
-        let (claims, is_new) = (sharing::is_at_risk(feed), !self.feeds.contains(&feed.id));
-        let lock = (claims && is_new).then(|| Lock::take(cluster, name));
-        let lock = lock.transpose()?;
+        let (settings, claims) = (&cluster.settings, sharing::is_at_risk(feed));
+        let is_own = |tag: Tag| tag.claims.has(settings, feed);
+        let adds_claim = claims && !tags::read(cluster, name)?.is_some_and(is_own);
+        let lock = adds_claim.then(|| Lock::take(cluster, name)).transpose()?;
         let mut tag = self.next_tag(feed, created, &state)?;
         if claims {
-            tag.claims.add(&cluster.settings, feed, is_new)?;
+            let known = (self.stored.get(name)).filter(|_| self.feeds.contains(&feed.id));
+            let joins = !tag.is_of(known);
+            tag.claims.add(settings, feed, joins)?;
         }
         // Feeds that are already prepared would go on under the old tag.
         if self
@@ -107,10 +86,9 @@ impl PreparedTopics {
             Some(lock) => lock.write(cluster, name, &tag)?,
             None => tags::write(cluster, name, &tag)?,
         }
-        self.feeds.insert(feed.id.clone());
 
         // A topic with a new token may still have rows, such as history that the source has pruned.
-        let is_new = |old: &Incarnation| Revision::of(old).token != tag.token;
+        let is_new = |old| !tag.is_of(Some(old));
         if self.stored.get(name).is_some_and(is_new) && cluster.written(name)?.is_empty() {
             self.stored.remove(name);
         }
@@ -142,10 +120,8 @@ impl PreparedTopics {
         };
         let mut change = tag.change(state);
         // The tag of release 0.1 is about to be replaced, so this scan happens once.
-        if tag.partitions.is_none() && has_ambiguous_keys(cluster, feed)? {
-            change = Some("it has keys that could stand for several rows");
-        } else if tag.partitions.is_none() && has_moved_keys(cluster, feed, state.partitions)? {
-            change = Some("it has gained partitions, which moves keys");
+        if tag.partitions.is_none() {
+            change = upgrade::reason_to_reload(cluster, feed, state.partitions)?.or(change);
         }
         change.inspect(|change| tracing::warn!("topic `{topic}`: reloading it, because {change}"));
         Ok(tag.updated(&cluster.settings, state, change.is_some()))
@@ -203,61 +179,4 @@ fn inspect(cluster: &Cluster, topic: &Topic, batch_size: usize) -> Result<TopicS
         return Err(Error::transient("its `max.message.bytes` has been lowered"));
     }
     Ok(state)
-}
-
-fn has_moved_keys(cluster: &Cluster, feed: &Feed, partitions: i32) -> Result<bool> {
-    let mut moved = false;
-    if partitions > 1 {
-        records::scan(cluster, &feed.target, &mut |record| {
-            moved =
-                record.feed().is_some() && record.partition != partition_of(record.key, partitions);
-            Ok(if moved {
-                ControlFlow::Break(())
-            } else {
-                ControlFlow::Continue(())
-            })
-        })?;
-    }
-    Ok(moved)
-}
-
-/// Whether release 0.1 left a row under a key that [`key_text`](crate::model::Row::key_text) now
-/// spells otherwise, or that could hide such a row.
-fn has_ambiguous_keys(cluster: &Cluster, feed: &Feed) -> Result<bool> {
-    /// Past this many keys, whether they were deleted later is no longer tracked.
-    const ENOUGH: usize = 10_000;
-    let columns = Vec::from_iter(
-        feed.shape
-            .key
-            .iter()
-            .filter_map(|&n| feed.shape.columns.get(n)),
-    );
-    if columns.len() < 2 || feed.shape.key.contains(&feed.shape.gid()) {
-        return Ok(false);
-    }
-    let is_plain =
-        |column: &Column| column.name == CHAIN_COLUMN && !feed.deployment.network.contains(':');
-    let texts = columns
-        .iter()
-        .filter(|column| column.ty.scalar == Scalar::Text && !is_plain(column));
-    let (texts, mut live) = (texts.count(), BTreeSet::new());
-    records::scan(cluster, &feed.target, &mut |record| {
-        live.remove(record.key);
-        if let (Some(_), Some(value)) = (record.feed(), record.live_value()) {
-            let (row, parts) = (row_in_json(value).0, record.key.split(|byte| *byte == b':'));
-            let is_empty = |column: &&Column| text_in(&row, &column.name).as_deref() == Some("");
-            if texts > 1 && parts.clone().count() > columns.len()
-                || parts.clone().any(<[u8]>::is_empty) && columns.iter().any(is_empty)
-                || columns.iter().any(|column| column.ty.list)
-            {
-                live.insert(record.key.to_vec());
-            }
-        }
-        Ok(if live.len() < ENOUGH {
-            ControlFlow::Continue(())
-        } else {
-            ControlFlow::Break(())
-        })
-    })?;
-    Ok(!live.is_empty())
 }

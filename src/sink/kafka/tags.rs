@@ -18,7 +18,7 @@ use super::errors::{BackgroundErrors, classify};
 use super::producer::Producer;
 use super::settings::Settings;
 use super::topic::TopicState;
-use crate::checkpoint::FORMAT;
+use crate::checkpoint::{FORMAT, Incarnation};
 use crate::model::{Error, Result, digest};
 
 /// So far ahead that no monitor reports the group as lagging.
@@ -55,6 +55,11 @@ impl Tag {
         names
             .iter()
             .any(|name| self.owner == Some(digest([name], 12)))
+    }
+
+    /// Whether a feed was loaded under this very token.
+    pub fn is_of(&self, loaded: Option<&Incarnation>) -> bool {
+        loaded.is_some_and(|loaded| Revision::of(loaded).token == self.token)
     }
 
     /// Whether it is that tag, with at most some more claims.
@@ -106,6 +111,28 @@ impl Tag {
     }
 }
 
+/// The stored [`Incarnation::revision`]. A change of keys is a reload too.
+pub struct Revision<'a> {
+    pub token: &'a str,
+    pub widened: bool,
+}
+
+impl<'a> Revision<'a> {
+    const WIDENED: &'static str = "+wide";
+
+    pub fn of(incarnation: &'a Incarnation) -> Self {
+        let token = incarnation.revision.strip_suffix(Self::WIDENED);
+        Self {
+            token: token.unwrap_or(&incarnation.revision),
+            widened: token.is_some(),
+        }
+    }
+
+    pub fn stored(&self) -> String {
+        [self.token, if self.widened { Self::WIDENED } else { "" }].concat()
+    }
+}
+
 pub fn read(cluster: &Cluster, topic: &str) -> Result<Option<Tag>> {
     let mut wanted = TopicPartitionList::new();
     wanted.add_partition(topic, 0);
@@ -126,7 +153,7 @@ pub fn write(cluster: &Cluster, topic: &str, tag: &Tag) -> Result<()> {
 }
 
 /// Taken before a tag is read, it writes one only if no one has taken it since. It is a transactional
-/// id of the topic's own, whose earlier holder the broker fences.
+/// id of the topic's own, whose earlier holder the broker fences, however late that one's write comes.
 pub struct Lock(Producer);
 
 impl Lock {

@@ -89,6 +89,15 @@ fn of_two_pipelines_that_could_collide_only_one_gets_an_empty_topic() {
     a.w.subgraph.block(&[account("a", 1)]);
     taps[loser].clone().arg("--adopt").once().succeeds();
     assert!(a.is_exact());
+
+    // A topic that is made again belongs to whichever comes first.
+    let deleted = admin(async |admin, options| admin.delete_topics(&[&a.topic], options).await);
+    deleted.unwrap().remove(0).unwrap();
+    eventually("the topic is gone", || !Kafka::shared().has_topic(&a.topic));
+    taps[1 - loser].once().succeeds();
+    for output in [taps[loser].validate(), taps[loser].once()] {
+        output.fails(1, &["another pipeline"]);
+    }
 }
 
 #[test]

@@ -32,7 +32,8 @@ pub trait RecordLog {
 
     /// Whether another pipeline has said that it writes keys which this feed could, rows or no rows.
     /// [`prepare`](Self::prepare) says so for a feed, and of two that would collide it fails for one.
-    fn is_claimed(&self, feed: &Feed) -> Result<bool>;
+    /// It does not count against a feed that was `loaded` into the target as that is now.
+    fn is_claimed(&self, feed: &Feed, loaded: Option<&Incarnation>) -> Result<bool>;
 
     /// Fails if the target has changed since this connection first prepared it.
     fn prepare(&mut self, feed: &Feed) -> Result<Incarnation>;

@@ -37,9 +37,10 @@ pub(super) fn check(log: &dyn RecordLog, feeds: &[Arc<Feed>]) -> Result<()> {
     }
     let checkpoint = log.checkpoint()?.unwrap_or_default();
     for feed in at_risk {
-        let is_new = (checkpoint.prepared_feeds()).all(|known| known.id != feed.id);
+        let known = (checkpoint.prepared_feeds()).filter(|known| known.id == feed.id);
+        let loaded = known.last().map(|known| &known.incarnation);
         let joins = (checkpoint.prepared_feeds()).all(|known| known.target != feed.target);
-        if is_new && log.is_claimed(feed)? || joins && could_collide(log, feed, feeds)? {
+        if log.is_claimed(feed, loaded)? || joins && could_collide(log, feed, feeds)? {
             return Err(refusal(feed));
         }
     }
