@@ -1,7 +1,6 @@
 //! Sinks whose events each make something happen, and so must not be sent twice.
 
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Arc, Mutex};
 
 use serde_json::{Value, json};
 
@@ -146,17 +145,9 @@ fn an_edit_during_a_copy_repeats_nothing_that_the_copy_has_sent() {
 
 #[test]
 fn a_reorg_during_a_copy_repeats_nothing() {
-    let w = World::new();
-    let (release, released) = std::sync::mpsc::channel::<()>();
-    let (released, calls) = (Mutex::new(released), Arc::new(AtomicU32::new(0)));
-    let count = calls.clone();
-    let receiver = Receiver::answering(move |_, _| {
-        count.fetch_add(1, Ordering::Relaxed);
-        let _ = released.lock().unwrap().recv();
-        (200, String::new())
-    });
+    let (w, receiver) = (World::new(), HeldReceiver::new());
     let tap = w.tap(&alert("transfer", "true", "batch_size: 5"));
-    let tap = tap.chunk_rows(5).secret("URL", &receiver.url());
+    let tap = tap.chunk_rows(5).secret("URL", &receiver.inner.url());
     w.subgraph.bulk("transfer", 1);
     tap.once().succeeds();
 
@@ -165,18 +156,17 @@ fn a_reorg_during_a_copy_repeats_nothing() {
     w.subgraph.skip_to(10);
     w.subgraph.prune_by_delete(5);
     w.subgraph.bulk("transfer", 5);
-    let mut run = tap.run();
-    run.until("the copy has begun", || calls.load(Ordering::Relaxed) > 0);
-    w.subgraph.revert(1);
-    w.subgraph.bulk("transfer", 5);
-    w.subgraph.bulk("transfer", 1);
-    drop(release);
+    let mut run = receiver.run_and_hold(&tap, || {
+        w.subgraph.revert(1);
+        w.subgraph.bulk("transfer", 5);
+        w.subgraph.bulk("transfer", 1);
+    });
 
     let table = w.subgraph.table("transfer");
     let vids = w
         .source
         .column(&format!("select vid from {table} order by 1"));
-    let sent = || Vec::from_iter(receiver.events().iter().map(|it| it["vid"].clone()));
+    let sent = || Vec::from_iter(receiver.inner.events().iter().map(|it| it["vid"].clone()));
     run.until("it has the last row", || {
         sent().contains(&json!(vids.last()))
     });

@@ -348,6 +348,25 @@ fn a_webhook_gets_the_deletes_and_the_versions_of_a_gap() {
     );
 }
 
+#[cfg(feature = "webhook")]
+#[test]
+fn a_reload_that_pruning_overtakes_starts_again_at_the_head() {
+    let (w, receiver) = (World::new(), HeldReceiver::new());
+    let keys = format!("type: webhook, url: '{}'", receiver.inner.url());
+    let tap = w.tap(&pipeline_to(&keys, ACCOUNT, &[]));
+    save(&w.subgraph, 2);
+    tap.once().succeeds();
+    lose_slot(&w.source);
+    save(&w.subgraph, 10);
+    w.subgraph.prune_by_delete(5);
+    let overtake = || w.subgraph.prune_by_delete(8);
+    let mut run = receiver.run_and_hold(&tap.arg("--accept-loss"), overtake);
+    run.until_logged("streaming");
+    (run.terminate()).logs(&["at block 5", "pruning has passed", "at block 12"]);
+    let rows = rows_by_recipe(&receiver.inner.events());
+    w.subgraph.assert_latest_rows("account", &rows);
+}
+
 #[test]
 fn a_refused_edit_can_be_undone() {
     let w = World::new();
