@@ -126,11 +126,20 @@ impl Checkpoint {
         serving.find_map(|stream| Some((stream, stream.feeds.iter().find(|feed| feed.id == *id)?)))
     }
 
-    /// Every feed whose target has been prepared, the retired ones first.
-    pub fn prepared_feeds(&self) -> impl Iterator<Item = &FeedRecord> {
+    pub fn served_feeds(&self) -> impl Iterator<Item = &FeedRecord> {
+        let serving = self.streams.iter().filter(|stream| stream.serves());
+        serving.flat_map(|stream| &stream.feeds)
+    }
+
+    /// The retired ones first.
+    pub fn all_feeds(&self) -> impl Iterator<Item = &FeedRecord> {
         let retired = self.retired.iter().map(|old| &old.feed);
-        let feeds = retired.chain(self.streams.iter().flat_map(|stream| &stream.feeds));
-        feeds.filter(|feed| !feed.incarnation.rows.is_empty())
+        retired.chain(self.streams.iter().flat_map(|stream| &stream.feeds))
+    }
+
+    /// Those whose targets have been prepared.
+    pub fn prepared_feeds(&self) -> impl Iterator<Item = &FeedRecord> {
+        (self.all_feeds()).filter(|feed| !feed.incarnation.rows.is_empty())
     }
 
     /// What the sink holds of the feed, apart from any load that is under way.

@@ -9,6 +9,7 @@ use super::forward;
 use super::gap;
 use super::load::start_position;
 use super::loss::{Gate, ProposedLoad, SourceStates, former_feeds};
+use super::loss_cause::list;
 use super::replica::Replica;
 use super::state::StreamState;
 use super::together::Together;
@@ -31,8 +32,8 @@ async fn prepare(replica: &mut Replica, indexes: &[usize]) -> Result<Vec<Vec<Inc
     ))
 }
 
-/// Saves the stored streams that can go on from being prepared one by one. One whose targets have
-/// changed is left for its own check to find.
+/// Prepares all the stored streams that can go on at once, which saves round trips. One whose targets
+/// have changed is left for its own check to find.
 pub async fn prepare_serving(
     replica: &mut Replica,
     states: &[Result<Option<SourceState>>],
@@ -401,7 +402,7 @@ async fn replace_rows(replica: &mut Replica, index: usize) -> Result<bool> {
     cut.sort_unstable();
     for alike in cut.chunk_by(|a, b| a.0 == b.0) {
         let (block, targets) = (alike[0].0, Vec::from_iter(alike.iter().map(|own| own.1)));
-        let targets = super::loss_cause::list(&targets);
+        let targets = list(&targets);
         tracing::warn!(
             "{label}: the source has pruned older versions, so the history in {targets} begins at block {block}"
         );

@@ -205,17 +205,17 @@ pub enum Keep {
 
 impl Keep {
     pub fn holds(&self, row: &Row) -> bool {
+        self.keeps(|column| std::str::from_utf8(row.field(column)?).ok())
+    }
+
+    /// The same for a row in another form, of which `text_in` gives a column.
+    pub fn keeps<T: AsRef<str>>(&self, text_in: impl FnOnce(usize) -> Option<T>) -> bool {
         match *self {
             Self::Nothing => false,
             Self::Everything => true,
-            Self::ClosedBy { column, block } => {
-                let range = row
-                    .field(column)
-                    .and_then(|text| std::str::from_utf8(text).ok());
-                range
-                    .and_then(BlockRange::parse)
-                    .is_some_and(|range| range.closed_by(block))
-            }
+            Self::ClosedBy { column, block } => text_in(column)
+                .and_then(|range| BlockRange::parse(range.as_ref()))
+                .is_some_and(|range| range.closed_by(block)),
         }
     }
 }

@@ -30,6 +30,8 @@ mod send_error;
 #[cfg(feature = "sqs")]
 mod sqs;
 pub mod tls;
+#[cfg(any(feature = "clickhouse", feature = "kafka"))]
+mod varint;
 #[cfg(feature = "webhook")]
 mod webhook;
 

@@ -6,6 +6,7 @@ use bigdecimal::num_bigint::{BigInt, Sign};
 use crate::model::{Error, Result, Scalar, Type, Value, printable};
 use crate::sink::encoding::JsonValues;
 use crate::sink::json::{write_bare, write_value};
+use crate::sink::varint;
 
 const MICROS_SCALE: usize = 6;
 
@@ -217,12 +218,8 @@ impl Number {
     }
 }
 
-pub fn write_length(mut length: usize, out: &mut Vec<u8>) {
-    while length >= 0x80 {
-        out.push(length as u8 | 0x80);
-        length >>= 7;
-    }
-    out.push(length as u8);
+pub fn write_length(length: usize, out: &mut Vec<u8>) {
+    varint::write(length as u64, out);
 }
 
 pub fn write_string(text: &[u8], out: &mut Vec<u8>) {

@@ -15,7 +15,7 @@ use rdkafka::Message;
 use rdkafka::message::OwnedMessage;
 use serde::de::DeserializeOwned;
 
-use super::cluster::Cluster;
+use super::cluster::{Cluster, Extent};
 use super::producer::Producer;
 use super::records::{header, headers};
 use super::settings::{Settings, default_transactional_id};
@@ -115,12 +115,9 @@ impl Search {
         let mut unread = unread(cluster, &topic, wait).map_err(at_topic(&topic))?;
         let (mut window, mut seen) = (8_i64, BTreeSet::new());
         while !self.wanted.is_empty() && !unread.is_empty() {
-            let (start, mut last) = (unread.start.max(unread.end - window), BTreeMap::new());
-            let scanned = cluster.scan(&topic, [(0, start..unread.end)].into(), |record| {
-                last.insert(record.key().unwrap_or_default().to_vec(), record.detach());
-                Ok(ControlFlow::Continue(()))
-            });
-            scanned.map_err(at_topic(&topic))?;
+            let start = unread.start.max(unread.end - window);
+            let last = last_of_each_key(cluster, &topic, [(0, start..unread.end)].into());
+            let last = last.map_err(at_topic(&topic))?;
             let mut last =
                 Vec::from_iter(last.into_iter().filter(|(key, _)| seen.insert(key.clone())));
             last.sort_by_key(|(_, record)| -record.offset());
@@ -229,11 +226,7 @@ pub fn delete(cluster: &Cluster) -> Result<()> {
         .filter(|name| topics.contains(*name))
     {
         let delete = || {
-            let mut last = BTreeMap::<Vec<u8>, OwnedMessage>::new();
-            cluster.scan(topic, cluster.written(topic)?, |record| {
-                last.insert(record.key().unwrap_or_default().to_vec(), record.detach());
-                Ok(ControlFlow::Continue(()))
-            })?;
+            let last = last_of_each_key(cluster, topic, cluster.written(topic)?)?;
             // In release 0.1, the second topic of `dex` had the name that the pipeline `dex.2` uses.
             if *topic != own && last.keys().any(|key| key != OLD_KEY) {
                 return Ok(());
@@ -275,6 +268,19 @@ fn is_ours(cluster: &Cluster, checkpoint: &Checkpoint) -> Result<bool> {
         }
     }
     Ok(false)
+}
+
+fn last_of_each_key(
+    cluster: &Cluster,
+    topic: &str,
+    extent: Extent,
+) -> Result<BTreeMap<Vec<u8>, OwnedMessage>> {
+    let mut last = BTreeMap::new();
+    cluster.scan(topic, extent, |record| {
+        last.insert(record.key().unwrap_or_default().to_vec(), record.detach());
+        Ok(ControlFlow::Continue(()))
+    })?;
+    Ok(last)
 }
 
 fn json_header<T: DeserializeOwned + Default>(record: &OwnedMessage, name: &str) -> T {

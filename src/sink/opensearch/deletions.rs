@@ -1,5 +1,5 @@
 //! The last day's deletes. A deleted document leaves no tombstone, so without these `verify` would
-//! take a key that went after the checkpoint for a missing one, and so would a census.
+//! take a key that went after the checkpoint for a missing one, and so would `counts`.
 
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};

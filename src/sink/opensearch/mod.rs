@@ -2,8 +2,8 @@
 //! REST API that both have. A document's id is its `_gs_gid`, and its external version the rank.
 
 mod bulk;
-mod census;
 mod cluster;
+mod counts;
 mod definition;
 mod deletions;
 mod index;
@@ -20,8 +20,8 @@ use futures_util::future::try_join_all;
 use serde_json::{Map, Value, json};
 
 use self::bulk::Action;
-use self::census::{Census, Censuses};
 use self::cluster::Cluster;
+use self::counts::{Counts, CountsByIndex};
 use self::definition::Definition;
 use self::deletions::Deletions;
 use self::index::{Index, spell};
@@ -35,7 +35,7 @@ use super::{
     Context, Destination, Feed, Keep, OptionsFormat, Preset, SecretKey, Sink, SinkType,
     unused_overrides,
 };
-use crate::model::{BlockRange, Error, Result, digest, printable};
+use crate::model::{Error, Result, digest, printable};
 
 /// The cluster indexes a request on one thread for each shard, so a large insert is sent as several.
 const LANES: usize = 4;
@@ -62,7 +62,7 @@ async fn connect(destination: &Destination, context: &Context) -> Result<Box<dyn
     let store = OpenSearch {
         cluster: Cluster::connect(login).await?,
         deletions: Deletions::default(),
-        censuses: Censuses::default(),
+        counts: CountsByIndex::default(),
     };
     context.reserve(store.cluster.id.clone(), &destination.name)?;
     Ok(Box::new(UpsertSink::new(destination, context, store)))
@@ -71,7 +71,7 @@ async fn connect(destination: &Destination, context: &Context) -> Result<Box<dyn
 struct OpenSearch {
     cluster: Cluster,
     deletions: Deletions,
-    censuses: Censuses,
+    counts: CountsByIndex,
 }
 
 impl OpenSearch {
@@ -96,17 +96,17 @@ impl OpenSearch {
         };
         let written = bulk::write(&self.cluster, &index.name, actions, rank, blame).await;
         let gains = written.map_err(|error| in_index(error, &index.name))?;
-        self.censuses.note(&index.name, actions, &gains);
+        self.counts.note(&index.name, actions, &gains);
         Ok(())
     }
 
-    async fn observe_one(&self, name: &str) -> Result<Observation<Option<Census>>> {
+    async fn observe_one(&self, name: &str) -> Result<Observation<Option<Counts>>> {
         let found = Definition::find(&self.cluster, name).await?;
         let found = found.ok_or_else(|| Error::transient("it was deleted"))?;
         Ok(Observation {
             id: found.id(),
             definition: found.digest(),
-            contents: Some(self.censuses.take(&self.cluster, name).await?),
+            contents: Some(self.counts.take(&self.cluster, name).await?),
         })
     }
 
@@ -139,7 +139,7 @@ fn in_index(error: Error, name: &str) -> Error {
 #[async_trait]
 impl UpsertStore for OpenSearch {
     type Table = Index;
-    type Contents = Option<Census>;
+    type Contents = Option<Counts>;
 
     const NOUN: &str = "index";
 
@@ -164,12 +164,11 @@ impl UpsertStore for OpenSearch {
         Ok(found.map(|found| Index::new(&feed.target, found.digest(), &feed.shape)))
     }
 
-    fn recall(&self, target: &str, census: &Option<Census>) {
-        self.censuses
-            .set(target, census.clone().unwrap_or_default());
+    fn recall(&self, target: &str, counts: &Option<Counts>) {
+        self.counts.set(target, counts.clone().unwrap_or_default());
     }
 
-    async fn observe(&self, targets: &[&str]) -> Result<Vec<Observation<Option<Census>>>> {
+    async fn observe(&self, targets: &[&str]) -> Result<Vec<Observation<Option<Counts>>>> {
         let observe = |name| self.observe_one(name).map_err(move |e| in_index(e, name));
         try_join_all(Vec::from_iter(targets.iter().copied().map(observe))).await
     }
@@ -189,17 +188,12 @@ impl UpsertStore for OpenSearch {
     }
 
     async fn sweep(&self, index: &Index, sweep: &Sweep<'_>) -> Result<()> {
-        let (source, closed_by) = match sweep.keep {
-            Keep::Everything => return Ok(()),
-            Keep::Nothing => (false, None),
-            Keep::ClosedBy { column, block } => (true, Some((column, block))),
-        };
-        let is_kept = |document: &Value| {
-            closed_by.is_some_and(|(column, block)| {
-                BlockRange::parse(&index.text(document, column))
-                    .is_some_and(|range| range.closed_by(block))
-            })
-        };
+        if sweep.keep == Keep::Everything {
+            return Ok(());
+        }
+        let source = sweep.keep != Keep::Nothing;
+        let is_kept =
+            |document: &Value| (sweep.keep).keeps(|column| Some(index.text(document, column)));
         let version = spell(sweep.version);
         let older = Some(json!({"lt": version}));
         let mut search =

@@ -4,7 +4,7 @@ use serde_json::Value as Json;
 
 use super::schema::Schema;
 use crate::model::{Change, Column, Error, Op, Result, Scalar, Type, Value};
-use crate::sink::Feed;
+use crate::sink::{Feed, varint};
 
 /// The branches of a union with null, as longs.
 pub const NULL: u8 = 0;
@@ -140,10 +140,6 @@ fn write_bytes(bytes: &[u8], out: &mut Vec<u8>) {
 }
 
 fn write_long(number: i64, out: &mut Vec<u8>) {
-    let mut zigzag = ((number << 1) ^ (number >> 63)).cast_unsigned();
-    while zigzag >= 0x80 {
-        out.push(zigzag as u8 | 0x80);
-        zigzag >>= 7;
-    }
-    out.push(zigzag as u8);
+    let zigzag = (number << 1) ^ (number >> 63);
+    varint::write(zigzag.cast_unsigned(), out);
 }

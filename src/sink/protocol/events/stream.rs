@@ -46,9 +46,8 @@ impl<L: EventLog> Sink for EventStream<L> {
             None => self.fence.read().await?,
         };
         if let Some(checkpoint) = &checkpoint {
-            let serving = checkpoint.streams.iter().filter(|stream| stream.serves());
             let retired = checkpoint.retired.iter().map(|retired| &retired.feed);
-            let feeds = serving.flat_map(|stream| &stream.feeds).chain(retired);
+            let feeds = checkpoint.served_feeds().chain(retired);
             self.loaded.extend(feeds.map(|feed| feed.id.clone()));
         }
         Ok(checkpoint)

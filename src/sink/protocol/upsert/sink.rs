@@ -45,7 +45,7 @@ pub struct UpsertSink<S: UpsertStore> {
     lock: Option<Box<dyn Claim>>,
     /// Of the last write.
     rank: u64,
-    noted_epoch: u32,
+    backed_up_epoch: u32,
     feeds: HashMap<FeedId, (Arc<Feed>, Arc<S::Table>)>,
     /// The prepared tables, by target.
     watched: BTreeMap<String, Watch>,
@@ -71,7 +71,7 @@ impl<S: UpsertStore> UpsertSink<S> {
             source: context.store.clone(),
             lock: None,
             rank: 0,
-            noted_epoch: 0,
+            backed_up_epoch: 0,
             feeds: HashMap::new(),
             watched: BTreeMap::new(),
             records: TableRecords::new(),
@@ -107,22 +107,22 @@ impl<S: UpsertStore> UpsertSink<S> {
     /// Keeps the highest epoch and rank in the source too. Were the checkpoint lost or restored, a load
     /// might else get an epoch that rows already have, and leave the stale ones among them; and a
     /// write might lose to an older one.
-    async fn note(&mut self, epoch: u32) -> Result<()> {
-        let note = Checkpoint {
+    async fn back_up(&mut self, epoch: u32) -> Result<()> {
+        let backup = Checkpoint {
             epoch,
             sequence: self.rank,
             ..Checkpoint::default()
         };
         if let Some(claim) = &self.lock {
-            claim.write(&note).await?;
-            self.noted_epoch = epoch;
+            claim.write(&backup).await?;
+            self.backed_up_epoch = epoch;
         }
         Ok(())
     }
 
-    async fn note_epoch(&mut self, epoch: u32) -> Result<()> {
-        match epoch > self.noted_epoch {
-            true => self.note(epoch).await,
+    async fn back_up_epoch(&mut self, epoch: u32) -> Result<()> {
+        match epoch > self.backed_up_epoch {
+            true => self.back_up(epoch).await,
             false => Ok(()),
         }
     }
@@ -225,7 +225,7 @@ impl<S: UpsertStore> UpsertSink<S> {
     }
 }
 
-/// The clock is for when both the checkpoint and the source's note are lost.
+/// The clock is for when both the checkpoint and its backup in the source are lost.
 fn next_claim(stored: u64) -> u64 {
     let seconds = chrono::Utc::now().timestamp() - CLAIMS_EPOCH;
     ((stored >> WRITE_BITS) + 1).max(seconds.try_into().unwrap_or(0)) << WRITE_BITS
@@ -263,18 +263,20 @@ impl<S: UpsertStore> Sink for UpsertSink<S> {
         self.store.create_state().await?;
         let (rank, text) = self.read_state().await?;
         let (mut checkpoint, records) = state::decode(&text)?;
-        let noted = self.source.read(&self.name).await;
-        let noted = noted.map_err(Error::in_source)?;
-        let highest = noted.as_ref().map_or(rank, |note| rank.max(note.sequence));
+        let backup = self.source.read(&self.name).await;
+        let backup = backup.map_err(Error::in_source)?;
+        let highest = backup
+            .as_ref()
+            .map_or(rank, |backup| rank.max(backup.sequence));
         (self.rank, self.records) = (next_claim(highest), records);
         for (target, record) in &self.records {
             self.store.recall(target, &record.contents);
         }
-        // A pipeline's first note is that of its first load.
-        if let Some(Checkpoint { epoch, .. }) = noted {
+        // A pipeline has no backup before its first load.
+        if let Some(Checkpoint { epoch, .. }) = backup {
             let checkpoint = checkpoint.get_or_insert_default();
             checkpoint.epoch = checkpoint.epoch.max(epoch);
-            self.note(epoch).await?;
+            self.back_up(epoch).await?;
         }
         let rank = self.next_rank()?;
         self.store.write_state(&self.pipeline, rank, &text).await?;
@@ -319,7 +321,7 @@ impl<S: UpsertStore> Sink for UpsertSink<S> {
 
     async fn begin_load(&mut self, _: &[Arc<Feed>], load: &Load, resume: bool) -> Result<bool> {
         if !resume {
-            self.note_epoch(load.epoch).await?;
+            self.back_up_epoch(load.epoch).await?;
         }
         Ok(true)
     }
@@ -350,7 +352,7 @@ impl<S: UpsertStore> Sink for UpsertSink<S> {
     }
 
     async fn evict(&mut self, feed: &Arc<Feed>, gone: &FeedId, load: &Load) -> Result<()> {
-        self.note_epoch(load.epoch).await?;
+        self.back_up_epoch(load.epoch).await?;
         self.sweep(feed, gone, load, Keep::Nothing).await
     }
 

@@ -69,10 +69,7 @@ pub fn decode<C: Contents>(text: &str) -> Result<(Option<Checkpoint>, TableRecor
     let checkpoint = checkpoint::decode(text.as_bytes())?;
     let stored: Stored<C> = serde_json::from_str(text).map_err(unreadable)?;
     let mut tables = stored.tables.unwrap_or_default();
-    let retired = checkpoint.retired.iter().map(|retired| &retired.feed);
-    let feeds = checkpoint.streams.iter().flat_map(|stream| &stream.feeds);
-    let feeds = feeds.chain(retired);
-    tables.retain(|target, _| feeds.clone().any(|feed| feed.target == *target));
+    tables.retain(|target, _| checkpoint.all_feeds().any(|feed| feed.target == *target));
     Ok((Some(checkpoint), tables))
 }
 

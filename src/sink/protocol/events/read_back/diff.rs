@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use super::encoder::{Buffers, Encoder, members, split_slot};
 use super::record_log::{Headers, NO_ROW, Record, RecordLog};
 use crate::compare::{Entry, Side, fingerprint};
-use crate::model::{BlockRange, Error, FeedId, Result, Row, printable};
+use crate::model::{Error, FeedId, Result, Row, printable};
 use crate::sink::{Keep, Load};
 
 /// Well within a log's limit on a transaction.
@@ -145,11 +145,11 @@ impl Reload {
         let mut out = Output::new(log, encoder, load);
         self.entries.join(Side::default(), |stale, _| {
             out.commit_if_due()?;
-            let is_removed =
-                |stale: &Entry| stale.field(1).is_some_and(|row| !keeps(keep, encoder, row));
+            let is_kept = |row| keep.keeps(|column| encoder.text_in(row, column));
+            let stale = stale.as_ref();
             stale
-                .filter(is_removed)
-                .map_or(Ok(()), |stale| out.remove(&stale))
+                .filter(|stale| stale.field(1).is_some_and(|row| !is_kept(row)))
+                .map_or(Ok(()), |stale| out.remove(stale))
         })?;
         Ok(self.differences + out.finish()?)
     }
@@ -214,15 +214,6 @@ fn held_rows(
             .map(|_| ControlFlow::Continue(()))
     })?;
     Ok(held)
-}
-
-fn keeps(keep: Keep, encoder: &Encoder, row: &[u8]) -> bool {
-    let Keep::ClosedBy { column, block } = keep else {
-        return keep == Keep::Everything;
-    };
-    let range = encoder.text_in(row, column);
-    let range = range.and_then(|range| BlockRange::parse(&range));
-    range.is_some_and(|range| range.closed_by(block))
 }
 
 /// Publishes differences, in short transactions.

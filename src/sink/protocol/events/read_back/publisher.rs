@@ -58,15 +58,8 @@ impl Publisher {
     pub fn claim(&mut self) -> Result<Option<Checkpoint>> {
         let (checkpoint, loads) = self.log.claim()?.unzip();
         self.loads = loads.unwrap_or_default();
-        let serving = checkpoint
-            .iter()
-            .flat_map(|stored| &stored.streams)
-            .filter(|stream| stream.serves());
-        self.loaded.extend(
-            serving
-                .flat_map(|stream| &stream.feeds)
-                .map(|feed| feed.id.clone()),
-        );
+        let served = checkpoint.iter().flat_map(Checkpoint::served_feeds);
+        self.loaded.extend(served.map(|feed| feed.id.clone()));
         Ok(checkpoint)
     }
 

@@ -24,7 +24,7 @@ const PAUSE_FACTOR: u32 = 50;
 
 /// What one index should hold. The names of the fields are stored.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Census {
+pub struct Counts {
     documents: BTreeMap<FeedId, i64>,
     /// When that was so, in milliseconds since 1970.
     at: i64,
@@ -39,7 +39,7 @@ pub struct Census {
 }
 
 /// A checkpoint may have been stored without one.
-impl Contents for Option<Census> {
+impl Contents for Option<Counts> {
     fn is_empty(&self) -> bool {
         false
     }
@@ -49,7 +49,7 @@ impl Contents for Option<Census> {
     }
 }
 
-impl Census {
+impl Counts {
     async fn recount(&mut self, cluster: &Cluster, index: &str) -> Result<()> {
         let filters = |also: Value| {
             let filter = |feed| json!([of_feed(feed), also]);
@@ -79,40 +79,40 @@ impl Census {
 
 /// By index.
 #[derive(Default)]
-pub struct Censuses(Mutex<HashMap<String, Census>>);
+pub struct CountsByIndex(Mutex<HashMap<String, Counts>>);
 
-impl Censuses {
-    fn all(&self) -> MutexGuard<'_, HashMap<String, Census>> {
+impl CountsByIndex {
+    fn all(&self) -> MutexGuard<'_, HashMap<String, Counts>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub fn set(&self, index: &str, census: Census) {
-        self.all().insert(index.into(), census);
+    pub fn set(&self, index: &str, counts: Counts) {
+        self.all().insert(index.into(), counts);
     }
 
     /// `gains` has, for each action, how many documents the index gained by it.
     pub fn note(&self, index: &str, actions: &[Action<'_>], gains: &[i8]) {
         let mut all = self.all();
-        let census = all.entry(index.into()).or_default();
+        let counts = all.entry(index.into()).or_default();
         let mut gains = gains.iter().copied().map(i64::from);
         for run in actions.chunk_by(|a, b| a.feed() == b.feed()) {
-            let documents = census.documents.entry(FeedId(run[0].feed().into()));
+            let documents = counts.documents.entry(FeedId(run[0].feed().into()));
             *documents.or_default() += gains.by_ref().take(run.len()).sum::<i64>();
         }
     }
 
     /// No write to the index may be under way.
-    pub async fn take(&self, cluster: &Cluster, index: &str) -> Result<Census> {
-        let (mut census, began) = (self.all().remove(index).unwrap_or_default(), Instant::now());
-        census.damage = None;
-        if census.next_count.is_none_or(|due| due <= began) {
-            if !census.documents.is_empty() {
-                census.recount(cluster, index).await?;
+    pub async fn take(&self, cluster: &Cluster, index: &str) -> Result<Counts> {
+        let (mut counts, began) = (self.all().remove(index).unwrap_or_default(), Instant::now());
+        counts.damage = None;
+        if counts.next_count.is_none_or(|due| due <= began) {
+            if !counts.documents.is_empty() {
+                counts.recount(cluster, index).await?;
             }
-            census.next_count = Some(began + LEAST_PAUSE.max(began.elapsed() * PAUSE_FACTOR));
+            counts.next_count = Some(began + LEAST_PAUSE.max(began.elapsed() * PAUSE_FACTOR));
         }
-        census.at = chrono::Utc::now().timestamp_millis();
-        self.set(index, census.clone());
-        Ok(census)
+        counts.at = chrono::Utc::now().timestamp_millis();
+        self.set(index, counts.clone());
+        Ok(counts)
     }
 }
