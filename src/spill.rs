@@ -76,8 +76,8 @@ impl<T: Record> Sorter<T> {
     pub fn release(&mut self) -> Result<()> {
         if !self.sorted.records.is_empty() {
             self.spill().map_err(temp_file_error)?;
-            self.sorted.records = Vec::new();
         }
+        self.sorted.records = Vec::new();
         Ok(())
     }
 
@@ -114,8 +114,7 @@ impl<T: Record> Sorter<T> {
 
     pub fn finish(mut self) -> Result<Sorted<T>> {
         if self.sorted.file.is_some() {
-            self.spill().map_err(temp_file_error)?;
-            self.sorted.records = Vec::new();
+            self.release()?;
         }
         self.sorted.records.sort();
         Ok(self.sorted)

@@ -5,7 +5,7 @@ use serde::Serialize;
 
 use super::output::{self, cell, table};
 use crate::model::{Result, printable};
-use crate::source::catalog::{Catalog, Indexing, PRIMARY};
+use crate::source::catalog::{Catalog, Indexing};
 use crate::source::{Registration, Shard, registrations};
 
 #[derive(Debug, clap::Args)]
@@ -122,7 +122,7 @@ async fn pipelines(catalog: &Catalog) -> Result<Vec<Pipeline>> {
             Vec::new()
         });
         for registration in found {
-            let primary = Shard::new(&registration.name, PRIMARY, catalog.shards().primary());
+            let primary = Shard::primary(&registration.name, catalog.shards());
             pipelines.push(Pipeline {
                 running: primary.is_locked().await?,
                 shard: shard.into(),

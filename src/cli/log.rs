@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::fmt;
 use std::io::IsTerminal;
+use std::path::Path;
 
 use clap::ValueEnum;
 use regex::Regex;
@@ -12,7 +13,7 @@ use tracing_subscriber::fmt::format::Writer;
 use tracing_subscriber::prelude::*;
 
 use super::progress::LogWriter;
-use crate::model::Error;
+use crate::model::{Error, printable};
 
 #[derive(Debug, clap::Args)]
 #[group(id = "log")]
@@ -91,6 +92,11 @@ fn to_the_second(line: &mut Writer<'_>) -> fmt::Result {
 pub fn report_in_log(error: &Error) {
     let help = error.remedy.as_deref();
     tracing::error!(help, "{}", without_passwords(&error.message));
+}
+
+/// A path as it may be shown.
+pub fn shown(file: &Path) -> String {
+    printable(&without_passwords(&file.to_string_lossy()))
 }
 
 /// A URL typed where a file or a name belongs comes back in the complaint about it.

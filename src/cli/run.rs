@@ -1,3 +1,5 @@
+//! `graphtap run`: runs pipelines until a signal stops them.
+
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -73,10 +75,7 @@ impl Run {
             });
             match pipeline {
                 Ok(pipeline) => pipelines.push(Arc::new(pipeline)),
-                Err(error) => broken.push((
-                    printable(&log::without_passwords(&file.to_string_lossy())),
-                    error,
-                )),
+                Err(error) => broken.push((log::shown(file), error)),
             }
         }
         let mut errors: Vec<Error> = broken.iter().map(|(_, error)| error.clone()).collect();

@@ -1,3 +1,5 @@
+//! `graphtap verify`: compares the sinks with the source, and says where they differ.
+
 use std::path::PathBuf;
 use std::time::Duration;
 

@@ -73,11 +73,8 @@ impl SecretUrl {
         if path.contains('@') || login.is_empty() && query.contains('@') {
             return Err("it has a `/`, `?` or `@` that is not percent-encoded".into());
         }
-        let is_address = |host: &str| {
-            url::Url::parse(&format!("tcp://{}", host.trim()))
-                .is_ok_and(|url| url.has_host() && url.fragment().is_none())
-        };
-        if !hosts.split(',').all(is_address) {
+
+        if !hosts.split(',').all(|host| host_and_port(host).is_some()) {
             return Err("it is not JSON, nor a URL with HOST:PORT".into());
         }
         let decode = |part: &str| match percent_decode_str(part).decode_utf8() {
@@ -100,6 +97,23 @@ impl SecretUrl {
             parameters: pairs.map(parameter).collect::<Result<_, _>>()?,
         })
     }
+
+    /// Its host and port, unless it has several.
+    pub fn host(&self) -> Option<(String, Option<u16>)> {
+        host_and_port(&self.hosts).filter(|_| !self.hosts.contains(','))
+    }
+
+    /// Without the login and the parameters.
+    pub fn address(&self) -> String {
+        format!("{}://{}/{}", self.scheme, self.hosts, self.path)
+    }
+}
+
+/// An IPv6 address keeps its brackets.
+fn host_and_port(text: &str) -> Option<(String, Option<u16>)> {
+    let url = url::Url::parse(&format!("tcp://{}", text.trim())).ok()?;
+    let host = url.host_str().filter(|_| url.fragment().is_none())?;
+    Some((host.into(), url.port()))
 }
 
 fn json_fields(json: &str, wanted: &str) -> Result<Vec<(String, String)>, String> {

@@ -140,6 +140,11 @@ fn parse(der: &CertificateDer<'_>) -> Result<Certificate, webpki::Error> {
     Certificate::from_der(der).map_err(|_| webpki::Error::BadDer)
 }
 
+fn public_key(certificate: &Certificate) -> SubjectPublicKeyInfoDer<'static> {
+    let key = certificate.tbs_certificate.subject_public_key_info.to_der();
+    key.unwrap_or_default().into()
+}
+
 /// The common name counts only where no alternative name is of the host's kind.
 fn has_common_name(certificate: &Certificate, host: &ServerName<'_>) -> bool {
     let fields = &certificate.tbs_certificate;
@@ -173,8 +178,7 @@ fn has_signed(
     signature: &[u8],
     algorithms: Algorithms,
 ) -> bool {
-    let key = signer.tbs_certificate.subject_public_key_info.to_der();
-    let key = SubjectPublicKeyInfoDer::from(key.unwrap_or_default());
+    let key = public_key(signer);
     RawPublicKeyEntity::try_from(&key).is_ok_and(|key| {
         (algorithms.iter())
             .any(|algorithm| key.verify_signature(*algorithm, message, signature).is_ok())
@@ -232,8 +236,7 @@ impl ServerCertVerifier for Verifier {
             return Ok(HandshakeSignatureValid::assertion());
         }
         let signer = parse(certificate).map_err(|_| CertificateError::BadEncoding)?;
-        let key = signer.tbs_certificate.subject_public_key_info.to_der();
-        let key = SubjectPublicKeyInfoDer::from(key.unwrap_or_default());
+        let key = public_key(&signer);
         rustls::crypto::verify_tls13_signature_with_raw_key(
             message,
             &key,

@@ -7,10 +7,10 @@ use std::task::{Context, Poll};
 
 use bytes::Bytes;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-use tokio::task::JoinHandle;
 use tokio_postgres::config::SslMode;
 use tokio_postgres::error::SqlState;
 use tokio_postgres::{Client, Config, NoTls, Row};
+use tokio_util::task::AbortOnDropHandle;
 
 use super::address::{Address, Host};
 use super::errors::classify;
@@ -25,20 +25,12 @@ const WELCOME: &[u8] = b"R\0\0\0\x08\0\0\0\0Z\0\0\0\x05I";
 /// A connection that no watchdog looks after, and on which nothing has been set.
 pub struct RawClient {
     pub client: Arc<Client>,
-    pub task: Task,
+    /// Carries the client's messages. Dropping it closes the connection, whatever is under way.
+    pub task: AbortOnDropHandle<()>,
     pub host: Host,
     pub traffic: Arc<Traffic>,
     /// As the login gave it.
     pub process_id: i32,
-}
-
-/// Carries a client's messages. Dropping it closes the connection, whatever is under way.
-pub struct Task(pub JoinHandle<()>);
-
-impl Drop for Task {
-    fn drop(&mut self) {
-        self.0.abort();
-    }
 }
 
 impl RawClient {
@@ -61,7 +53,7 @@ impl RawClient {
         });
         Ok(Self {
             client: Arc::new(client),
-            task: Task(task),
+            task: AbortOnDropHandle::new(task),
             host: session.host,
             traffic: session.wire.socket.traffic,
             process_id: session.process_id,
@@ -84,11 +76,9 @@ impl RawClient {
 
     /// Says goodbye to the server, which otherwise logs a lost connection.
     pub async fn close(self) {
-        let Self {
-            client, mut task, ..
-        } = self;
+        let Self { client, task, .. } = self;
         drop(client);
-        let _ = (&mut task.0).await;
+        let _ = task.await;
     }
 }
 

@@ -29,6 +29,8 @@ const TRANSIENT: &[&str] = &[
     "XX000", // Neon's proxy and Supavisor have it for a restart and a full pool, Postgres for races with DDL.
 ];
 
+pub const CHECK_PASSWORD: &str = "check the user and password in the URL";
+
 /// An error message from a server.
 #[derive(Debug, Default)]
 pub struct ServerError {
@@ -72,7 +74,7 @@ impl ServerError {
             _ => Error::definite(message),
         };
         let remedy = match code {
-            "28P01" => Some("check the user and password in the URL"),
+            "28P01" => Some(CHECK_PASSWORD),
             "28000" => {
                 Some("check the user and sslmode in the URL against the server's pg_hba.conf")
             }

@@ -1,6 +1,7 @@
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio_postgres::Client;
 
 use super::connect::Database;
@@ -33,19 +34,23 @@ impl Link {
 
     pub async fn client(&self) -> Result<Arc<Client>> {
         let _turn = self.connecting.lock().await;
-        let open = self.current().clone().filter(|client| !client.is_closed());
+        let open = self
+            .current
+            .lock()
+            .clone()
+            .filter(|client| !client.is_closed());
         if let Some(client) = open {
             return Ok(client);
         }
         // This future is large, and would be a part of every query's.
         let client = Box::pin(self.database.connect()).await?;
-        *self.current() = Some(client.clone());
+        *self.current.lock() = Some(client.clone());
         Ok(client)
     }
 
     /// Forgets the connection, which closes when its last user lets go.
     pub fn reset(&self) {
-        *self.current() = None;
+        *self.current.lock() = None;
     }
 
     /// Runs short statements on this link, and gives the connection up if it has gone silent.
@@ -59,9 +64,5 @@ impl Link {
                     self.database
                 )))
             })
-    }
-
-    fn current(&self) -> MutexGuard<'_, Option<Arc<Client>>> {
-        self.current.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

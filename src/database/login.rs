@@ -12,13 +12,11 @@ use postgres_protocol::message::backend::{AuthenticationSaslBody, Message};
 use postgres_protocol::message::frontend;
 
 use super::address::{Address, Host, Use};
-use super::errors::Failure;
+use super::errors::{CHECK_PASSWORD, Failure};
 use super::socket::Socket;
 use super::wire::{Wire, unexpected};
 use crate::config::Secret;
 use crate::model::Error;
-
-const CHECK_PASSWORD: &str = "check the user and password in the URL";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Protocol {

@@ -21,7 +21,7 @@ mod errors;
 mod hosts;
 mod link;
 mod login;
-mod quote;
+
 mod replication;
 mod socket;
 mod tls;
@@ -32,5 +32,5 @@ pub use connect::{Database, Stateless};
 pub use digest::{EMPTY_DIGEST, digest_of};
 pub use errors::{classify, column};
 pub use link::Link;
-pub use quote::{ident, literal};
+pub use postgres_protocol::escape::{escape_identifier as ident, escape_literal as literal};
 pub use replication::{Replication, ReplicationMessage};

@@ -10,9 +10,10 @@ use std::time::Duration;
 
 use tokio::time::{sleep, timeout};
 use tokio_postgres::{Client, SimpleQueryMessage};
+use tokio_util::task::AbortOnDropHandle;
 
 use super::address::{Address, Host};
-use super::client::{RawClient, Task};
+use super::client::RawClient;
 use super::errors::classify;
 use super::socket::Traffic;
 use crate::model::{Error, Result};
@@ -63,9 +64,9 @@ impl Watchdog {
         raw.client
     }
 
-    async fn watch(self, client: Weak<Client>, mut task: Task, on_standby: bool) {
+    async fn watch(self, client: Weak<Client>, mut task: AbortOnDropHandle<()>, on_standby: bool) {
         tokio::select! {
-            _ = &mut task.0 => {}
+            _ = &mut task => {}
             () = sleep(STAY_ON_STANDBY), if on_standby => {}
             () = self.until_dead(client) => {
                 tracing::warn!("a connection to {} has stopped answering, and is given up", self.address);

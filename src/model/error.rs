@@ -54,6 +54,11 @@ impl Error {
         Self::new(ErrorKind::Definite, message)
     }
 
+    /// A definite error whose cause and remedy may quote any text.
+    pub fn refusal(cause: impl AsRef<str>, remedy: impl AsRef<str>) -> Self {
+        Self::definite(printable(cause.as_ref())).remedy(printable(remedy.as_ref()))
+    }
+
     pub fn invalid(message: impl Into<String>) -> Self {
         Self::new(ErrorKind::Invalid, message)
     }

@@ -1,8 +1,10 @@
 //! What the destinations need of the source: which log, and which tables in it.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Instant;
+
+use parking_lot::{Mutex, MutexGuard};
 
 use crate::engine::WalRetention;
 use crate::model::{Deployment, Lsn};
@@ -25,9 +27,7 @@ impl Demand {
     }
 
     pub fn retention(&self) -> MutexGuard<'_, WalRetention> {
-        self.retention
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
+        self.retention.lock()
     }
 
     /// How far the shard's slot, now at `confirmed`, may advance in a log that ends at `end`.
@@ -42,18 +42,13 @@ impl Demand {
             let shard = needed.entry(deployment.key.shard.clone()).or_default();
             shard.extend(Tapped::needed_for(deployment, tables));
         }
-        self.tables.lock().unwrap_or_else(PoisonError::into_inner)[destination] = Some(needed);
+        self.tables.lock()[destination] = Some(needed);
     }
 
     /// The shard's tables that some destination needs, once all have said.
     pub fn tables(&self, shard: &str) -> Option<BTreeSet<Tapped>> {
         let mut tables = BTreeSet::new();
-        for needed in self
-            .tables
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .iter()
-        {
+        for needed in self.tables.lock().iter() {
             tables.extend(needed.as_ref()?.get(shard).into_iter().flatten().cloned());
         }
         Some(tables)

@@ -2,8 +2,8 @@
 //! stored in the source, so the names that it is serialised under must not change.
 
 use std::collections::BTreeMap;
-use std::sync::{Mutex, PoisonError};
 
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use crate::engine::StreamReport;
@@ -145,7 +145,7 @@ impl Monitor {
     }
 
     pub(super) fn update<T>(&self, change: impl FnOnce(&mut Report) -> T) -> T {
-        change(&mut self.0.lock().unwrap_or_else(PoisonError::into_inner))
+        change(&mut self.0.lock())
     }
 
     pub(super) fn destination(&self, index: usize, change: impl FnOnce(&mut DestinationReport)) {

@@ -1,7 +1,9 @@
 //! What a pipeline's sinks share.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
 
 use crate::checkpoint::CheckpointStore;
 use crate::config::Secrets;
@@ -41,7 +43,7 @@ impl Context {
     /// Refuses a second destination in a place that has one checkpoint per pipeline, where each would
     /// take the other's. Only the server can tell that two secrets lead there.
     pub fn reserve(&self, place: String, destination: &str) -> Result<()> {
-        let mut places = locked(&self.places);
+        let mut places = self.places.lock();
         let first = places.entry(place).or_insert_with(|| destination.into());
         if first == destination {
             return Ok(());
@@ -54,17 +56,14 @@ impl Context {
     }
 
     pub fn set_adopting(&self, target: &str, networks: BTreeSet<String>) {
-        locked(&self.adopting).insert(target.into(), networks);
+        self.adopting.lock().insert(target.into(), networks);
     }
 
     pub fn adopting(&self, target: &str) -> BTreeSet<String> {
-        locked(&self.adopting)
+        self.adopting
+            .lock()
             .get(target)
             .cloned()
             .unwrap_or_default()
     }
-}
-
-fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

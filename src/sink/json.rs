@@ -1,5 +1,7 @@
 //! Changes as JSON, in either envelope and either spelling. `docs/events.md` describes the result.
 
+use std::borrow::Cow;
+
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use serde::Serialize;
@@ -255,6 +257,23 @@ fn write_bytes(bytes: &[u8], spelling: JsonValues, out: &mut Vec<u8>) -> Result<
         .ok_or_else(|| Error::definite("bytes could not be written as text"))
 }
 
+/// Escapes the control characters that JSON allows in strings and that terminals obey.
+pub fn inert(json: &str) -> Cow<'_, str> {
+    let obeyed = |c: char| c.is_control() && c != '\n';
+    if !json.contains(obeyed) {
+        return json.into();
+    }
+    let mut safe = String::with_capacity(json.len());
+    for c in json.chars() {
+        if obeyed(c) {
+            safe.push_str(&format!("\\u{:04x}", u32::from(c)));
+        } else {
+            safe.push(c);
+        }
+    }
+    safe.into()
+}
+
 fn write_integer(number: impl itoa::Integer, out: &mut Vec<u8>) {
     out.extend_from_slice(itoa::Buffer::new().format(number).as_bytes());
 }
@@ -364,6 +383,11 @@ mod tests {
             },
         });
         assert_eq!(event.parse::<serde_json::Value>().unwrap(), expected);
+    }
+
+    #[test]
+    fn text_cannot_drive_a_terminal() {
+        assert_eq!(inert("\"é\u{9b}2J\"\n"), "\"é\\u009b2J\"\n");
     }
 
     #[test]

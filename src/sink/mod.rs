@@ -2,7 +2,8 @@
 
 #[cfg(any(feature = "file", feature = "sqs"))]
 mod aws;
-mod bytes_as;
+mod batches;
+mod blackhole;
 #[cfg(feature = "clickhouse")]
 mod clickhouse;
 mod context;
@@ -36,16 +37,17 @@ mod varint;
 mod webhook;
 
 pub use crate::checkpoint::CheckpointStore;
-pub use bytes_as::BytesAs;
+
+pub use blackhole::blackhole;
 pub use context::Context;
 pub use contract::{Capabilities, Flush, Keep, Load, LoadStep, LoadedFeed, Sink, Stage};
 pub use destination::{Destination, SinkPlan, SinkType};
 pub use feed::{Feed, STATE_TARGET, unknown_columns, unused_overrides};
 pub use handler::Handler;
+pub use json::inert;
 pub use options::{
     AnyOptions, ENTITY_PLACEHOLDER, OptionsFormat, Preset, SecretKey, SinkOptions, TargetQuestion,
 };
-pub use print::{blackhole, inert};
 
 macro_rules! register {
     ($($kind:path $(where feature = $feature:literal)?,)*) => {
@@ -69,5 +71,5 @@ register! {
     sqs::TYPE where feature = "sqs",
     file::TYPE where feature = "file",
     print::PRINT,
-    print::BLACKHOLE,
+    blackhole::BLACKHOLE,
 }

@@ -1,25 +1,19 @@
-//! The `print` sink, which writes one line of JSON per change to standard output, and the
-//! `blackhole` sink, which discards changes.
+//! The `print` sink, which writes one line of JSON per change to standard output.
 
-use std::borrow::Cow;
 use std::io::{Write, stdout};
-use std::sync::Arc;
 
 use async_trait::async_trait;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::encoding::{Encoding, Envelope, JsonValues};
-use super::json::JsonEncoder;
-use super::protocol::events::{
-    self, Event, EventFormat, EventLog, EventStream, Fence, Limits, Ops, SendError, Transport,
-};
+use super::json::{JsonEncoder, inert};
+use super::protocol::events::{self, Event, EventFormat, Limits, Ops, SendError, Transport};
 use super::{
-    AnyOptions, Capabilities, Feed, OptionsFormat, Preset, SecretKey, SinkOptions, SinkPlan,
-    SinkType, TargetQuestion,
+    AnyOptions, Feed, OptionsFormat, Preset, SecretKey, SinkOptions, SinkType, TargetQuestion,
 };
 use crate::config::{Node, Problem};
-use crate::model::{Change, Error, Result};
+use crate::model::{Error, Result};
 
 pub static PRINT: SinkType = SinkType {
     name: "print",
@@ -35,22 +29,6 @@ pub static PRINT: SinkType = SinkType {
     }],
     capabilities: |_| Limits::default().capabilities(),
     connect: |_, context| Box::pin(async { Ok(events::over(context, "print", Print)) }),
-};
-
-pub static BLACKHOLE: SinkType = SinkType {
-    name: "blackhole",
-    options: OptionsFormat::of::<BlackholeOptions>(),
-    secret: SecretKey::None,
-    presets: &[],
-    capabilities: |_| Capabilities::default(),
-    connect: |_, context| {
-        Box::pin(async {
-            Ok(EventStream::boxed(
-                Fence::new(context, "blackhole"),
-                Blackhole,
-            ))
-        })
-    },
 };
 
 #[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
@@ -69,27 +47,6 @@ impl SinkOptions for PrintOptions {
 
     fn shares_destination(&self, _other: &AnyOptions) -> bool {
         true
-    }
-}
-
-#[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
-struct BlackholeOptions {}
-
-impl SinkOptions for BlackholeOptions {
-    fn shares_destination(&self, _other: &AnyOptions) -> bool {
-        true
-    }
-}
-
-/// A sink that discards the stream `from`.
-pub fn blackhole(name: &str, from: &str) -> SinkPlan {
-    SinkPlan {
-        name: name.into(),
-        from: from.into(),
-        kind: &BLACKHOLE,
-        secret_name: None,
-        options: AnyOptions::new(BlackholeOptions {}),
-        handlers: Vec::new(),
     }
 }
 
@@ -119,39 +76,5 @@ impl Transport for Print {
         written.map_err(|error| {
             Error::definite(format!("cannot write to standard output: {error}")).into()
         })
-    }
-}
-
-struct Blackhole;
-
-#[async_trait]
-impl EventLog for Blackhole {
-    async fn append(&mut self, _feed: &Arc<Feed>, _changes: Vec<Change>) -> Result<()> {
-        Ok(())
-    }
-}
-
-/// Escapes the control characters that JSON allows in strings and that terminals obey.
-pub fn inert(json: &str) -> Cow<'_, str> {
-    let obeyed = |c: char| c.is_control() && c != '\n';
-    if !json.contains(obeyed) {
-        return json.into();
-    }
-    let mut safe = String::with_capacity(json.len());
-    for c in json.chars() {
-        if obeyed(c) {
-            safe.push_str(&format!("\\u{:04x}", u32::from(c)));
-        } else {
-            safe.push(c);
-        }
-    }
-    safe.into()
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn text_cannot_drive_a_terminal() {
-        assert_eq!(super::inert("\"é\u{9b}2J\"\n"), "\"é\\u009b2J\"\n");
     }
 }

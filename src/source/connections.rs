@@ -1,10 +1,11 @@
 //! One pipeline's connections to one of graph-node's databases.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use bytes::BytesMut;
 use futures_util::future::{join, join_all};
+use parking_lot::Mutex;
 use tokio_postgres::error::SqlState;
 use tokio_postgres::types::{PgLsn, ToSql, Type};
 use tokio_postgres::{Client, Row, Statement};
@@ -61,7 +62,7 @@ impl Connections {
         };
         let (rows, statement) = join(first_run, client.prepare(sql)).await;
         if let Ok(statement) = statement {
-            let mut prepared = locked(&self.prepared);
+            let mut prepared = self.prepared.lock();
             prepared.take_if(|(known, _)| !Arc::ptr_eq(known, &client));
             let (_, statements) = prepared.get_or_insert_with(|| (client.clone(), HashMap::new()));
             statements.insert(sql.into(), statement);
@@ -70,7 +71,7 @@ impl Connections {
     }
 
     fn statement(&self, client: &Arc<Client>, sql: &str) -> Option<Statement> {
-        let prepared = locked(&self.prepared);
+        let prepared = self.prepared.lock();
         let (_, statements) = prepared
             .as_ref()
             .filter(|(known, _)| Arc::ptr_eq(known, client))?;
@@ -103,7 +104,7 @@ impl Connections {
 
     /// A connection for the caller's own transactions. One that fails is dropped, not given back.
     pub async fn dedicated(&self) -> Result<Arc<Client>> {
-        let idle = locked(&self.idle).pop();
+        let idle = self.idle.lock().pop();
         match idle.filter(|client| !client.is_closed()) {
             Some(client) => Ok(client),
             None => self.database().connect().await,
@@ -111,7 +112,7 @@ impl Connections {
     }
 
     pub fn give_back(&self, client: Arc<Client>) {
-        let mut idle = locked(&self.idle);
+        let mut idle = self.idle.lock();
         if idle.len() < IDLE_LIMIT {
             idle.push(client);
         }
@@ -149,10 +150,6 @@ impl Connections {
     pub fn refusal(&self, cause: impl std::fmt::Display, remedy: impl Into<String>) -> Error {
         Error::definite(format!("the source {} {cause}", self.database())).remedy(remedy)
     }
-}
-
-fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Each parameter with a type that it can be sent as. That of a text is left to the server.

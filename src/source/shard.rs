@@ -1,13 +1,14 @@
-//! One pipeline's presence in one of graph-node's databases. It orders the work of the schema, the
-//! registry, the publication, the slot and the lock, which each have a module.
+//! All that one pipeline has in one of graph-node's databases: its schema, registry entry,
+//! publications, slot and lock. Each has a module, and this one sets them up in order.
 
 use std::collections::{BTreeSet, HashSet};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 
 use futures_util::future::try_join;
+use parking_lot::Mutex;
 
-use super::catalog::check_layout;
+use super::catalog::{PRIMARY, Shards, check_layout};
 use super::connections::Connections;
 use super::contract::WalCoverage;
 use super::preflight::{Findings, Preflight};
@@ -67,8 +68,14 @@ pub struct Shard {
 
 impl Shard {
     /// The primary, with default options.
-    pub fn new(pipeline: &str, name: &str, link: &Link) -> Self {
-        Self::with(pipeline, name, link, None, SourceOptions::default())
+    pub fn primary(pipeline: &str, shards: &Shards) -> Self {
+        Self::with(
+            pipeline,
+            PRIMARY,
+            shards.primary(),
+            None,
+            SourceOptions::default(),
+        )
     }
 
     /// `primary` is `None` for the primary itself.
@@ -109,7 +116,7 @@ impl Shard {
 
     /// The same for all scans that exist at one time.
     pub(super) fn readers(&self) -> Arc<Readers> {
-        let mut known = self.readers.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut known = self.readers.lock();
         let readers = known.upgrade();
         let readers = readers.unwrap_or_else(|| Arc::new(Readers::new(self.db.clone())));
         *known = Arc::downgrade(&readers);
@@ -117,8 +124,7 @@ impl Shard {
     }
 
     fn first_time(&self, what: Once) -> bool {
-        let mut done = self.done.lock().unwrap_or_else(PoisonError::into_inner);
-        done.insert(what)
+        self.done.lock().insert(what)
     }
 
     fn has_lock(&self) -> bool {
@@ -134,7 +140,7 @@ impl Shard {
 
     /// Also the publication's name.
     pub async fn slot_name(&self) -> Result<String> {
-        let known = self.slot_name.lock().ok().and_then(|name| name.clone());
+        let known = self.slot_name.lock().clone();
         match known {
             Some(name) => Ok(name),
             None => self.choose_slot_name().await,
@@ -143,7 +149,7 @@ impl Shard {
 
     async fn choose_slot_name(&self) -> Result<String> {
         let name = self.registry().choose_slot_name().await?;
-        *(self.slot_name.lock()).unwrap_or_else(PoisonError::into_inner) = Some(name.clone());
+        *self.slot_name.lock() = Some(name.clone());
         Ok(name)
     }
 

@@ -9,6 +9,7 @@ use url::Url;
 
 use crate::model::{Error, Result, causes, printable};
 use crate::pipeline::is_deployment_id;
+use crate::sink::endpoint;
 
 const BUILT_IN: &str = include_str!("../../../config/community.toml");
 
@@ -74,7 +75,7 @@ impl Admin {
 
     /// The address without the parts that may hold a secret.
     pub fn origin(&self) -> String {
-        self.url.origin().ascii_serialization()
+        endpoint::origin(&self.url)
     }
 
     pub async fn deploy(&self, name: &str, id: &str) -> Result<()> {

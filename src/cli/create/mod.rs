@@ -13,6 +13,7 @@ use super::ask::{Question, interactive};
 use super::output::{self, cell, count};
 use crate::model::{Deployment, Error, Result, nearest, printable};
 use crate::pipeline::SubgraphRef;
+use crate::sink::endpoint::web_url;
 use crate::sink::{SecretKey, TargetQuestion};
 use crate::source::catalog::{Catalog, find_table};
 use community::{Admin, Published};
@@ -356,9 +357,8 @@ fn check_name(name: &str) -> Result<(), &'static str> {
 }
 
 fn check_url(url: &str) -> Result<(), &'static str> {
-    let valid = Url::parse(url).is_ok_and(|url| matches!(url.scheme(), "http" | "https"));
-    valid
-        .then_some(())
+    web_url(url)
+        .map(drop)
         .ok_or("give a URL that starts with http:// or https://")
 }
 

@@ -64,7 +64,7 @@ struct Subgraph {
 
 pub async fn status(args: Args, catalog: &Catalog) -> Result<()> {
     let (name, plan) = super::pipeline_named(&args.pipeline)?;
-    let primary = Shard::new(&name, PRIMARY, catalog.shards().primary());
+    let primary = Shard::primary(&name, catalog.shards());
     let redraws = args.watch && !args.json && std::io::stdout().is_terminal();
     loop {
         let status = catalog

@@ -118,7 +118,7 @@ pub async fn validate(args: Args, access: &Access) -> Result<()> {
             remedy: error.remedy.clone(),
         };
         validation.problems = problems.iter().map(problem).collect();
-        let file = printable(&log::without_passwords(&file.to_string_lossy()));
+        let file = log::shown(file);
         let gap = if index > 0 { "\n" } else { "" };
         output::print(&match (args.json, several) {
             (true, _) => output::json(&validation)?,
@@ -263,7 +263,7 @@ impl Validation {
             let row = |rows: &Adoption| {
                 let counts = [rows.matched, rows.inserted, rows.deleted, rows.kept];
                 let [matched, inserted, deleted, kept] = counts.map(|count| count.to_string());
-                let chain = rows.chain.clone().unwrap_or_else(|| "-".into());
+                let chain = output::cell(rows.chain.as_ref());
                 [rows.target.clone(), chain, matched, inserted, deleted, kept]
             };
             let heading = ["ADOPTING", "CHAIN", "MATCH", "INSERT", "DELETE", "KEEP"];

@@ -1,8 +1,10 @@
 //! Each destination's changes per second over the last two minutes.
 
 use std::collections::{HashMap, VecDeque};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
 
 use crate::endpoints::reports::Reports;
 
@@ -32,7 +34,7 @@ impl Rates {
                 tokio::time::sleep(INTERVAL).await;
                 for (pipeline, report) in reports() {
                     for destination in report.destinations {
-                        let mut series = sampled.series();
+                        let mut series = sampled.0.lock();
                         let own = series.entry((pipeline.clone(), destination.name));
                         own.or_default().add(destination.changes, start.elapsed());
                     }
@@ -44,13 +46,9 @@ impl Rates {
 
     /// The oldest first.
     pub fn of(&self, pipeline: &str, destination: &str) -> Vec<f64> {
-        let series = self.series();
+        let series = self.0.lock();
         let own = series.get(&(pipeline.into(), destination.into()));
         own.map_or_else(Vec::new, |own| own.rates.clone().into())
-    }
-
-    fn series(&self) -> MutexGuard<'_, Series> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

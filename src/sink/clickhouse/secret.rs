@@ -64,12 +64,10 @@ impl Login {
             "clickhouse" | "clickhouses" => ("https", 8443),
             _ => return Err(unusable("its scheme is not http, https or clickhouse")),
         };
-        let parsed = url::Url::parse(&format!("tcp://{}", url.hosts)).ok();
-        let Some(parsed) = parsed.filter(|_| !url.hosts.contains(',') && query.url.is_none())
-        else {
+        let Some((host, port)) = url.host().filter(|_| query.url.is_none()) else {
             return Err(unusable("it names several hosts, and graphtap takes one"));
         };
-        let (host, port) = (parsed.host_str().unwrap_or_default(), parsed.port());
+
         if matches!(port, Some(9000 | 9440)) && !url.scheme.contains("http") {
             return Err(
                 Error::definite("the secret has the port of ClickHouse's native protocol")

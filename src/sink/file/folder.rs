@@ -298,7 +298,7 @@ pub async fn check_owner(pipeline: &str, root: &Root, feed: &Feed) -> Result<()>
                 "use that name and path, or an empty folder; if the two pipelines select different rows, delete {}",
                 owner_path(feed)
             );
-            Err(Error::definite(printable(&cause)).remedy(printable(&remedy)))
+            Err(Error::refusal(cause, remedy))
         }
         _ => Ok(()),
     }

@@ -20,6 +20,7 @@ use super::s3_errors::{failed, field};
 use crate::config::{Credentials, Secret, SecretUrl};
 use crate::model::{Error, Result, causes, printable};
 use crate::sink::aws::{self, is_name};
+use crate::sink::endpoint::web_url;
 
 /// The smallest that S3 takes.
 const PART_BYTES: usize = 5 << 20;
@@ -48,7 +49,7 @@ impl Credentials for Login {
         `accessKeyId`, `secretAccessKey`, `region` and, for a store other than AWS, `endpoint`";
 
     fn url_fields(url: &SecretUrl) -> Option<Vec<(&'static str, String)>> {
-        let endpoint = format!("{}://{}/{}", url.scheme, url.hosts, url.path);
+        let endpoint = url.address();
         matches!(&*url.scheme, "http" | "https").then(|| {
             vec![
                 ("accessKeyId", url.user.clone()),
@@ -199,8 +200,7 @@ impl Login {
     fn unusable_field(&self) -> Option<&'static str> {
         let is_token = |text: &String| text.chars().all(|c| c.is_ascii_graphic());
         let is_endpoint = |text: &String| {
-            let web = Url::parse(text).is_ok_and(|url| matches!(url.scheme(), "http" | "https"));
-            web && is_token(text) && !text.contains(['@', '?', '#'])
+            web_url(text).is_some() && is_token(text) && !text.contains(['@', '?', '#'])
         };
         let usable = [
             ("accessKeyId", is_token(&self.access_key_id)),

@@ -13,6 +13,7 @@ use super::spool::Spool;
 use crate::checkpoint::{Checkpoint, Incarnation};
 use crate::config::Secrets;
 use crate::model::{Block, Change, DeploymentKey, Error, FeedId, Result, RowBuilder};
+use crate::sink::batches::batches;
 use crate::sink::contract::{Capabilities, Flush, Keep, Load, LoadStep, LoadedFeed, Sink, Stage};
 use crate::sink::feed::Feed;
 use crate::sink::inspect::{Inspect, Reading, RowSummary, Rows, Scope};
@@ -179,21 +180,6 @@ impl Handled {
     }
 }
 
-fn batches(changes: Vec<Change>, rows: usize) -> Vec<Vec<Change>> {
-    let (mut batches, mut bytes) = (Vec::<Vec<Change>>::new(), 0);
-    for change in changes {
-        bytes += change.size();
-        match batches.last_mut() {
-            Some(last) if last.len() < rows && bytes <= BATCH_BYTES => last.push(change),
-            _ => {
-                bytes = change.size();
-                batches.push(vec![change]);
-            }
-        }
-    }
-    batches
-}
-
 async fn rewrite(
     route: &Route,
     callers: &[Arc<Caller>],
@@ -274,7 +260,7 @@ impl Sink for Handled {
             return self.pass_on(feed, stage, changes).await;
         };
         let callers = self.callers(&route)?;
-        let calls = batches(changes, rows).into_iter();
+        let calls = batches(changes, rows, BATCH_BYTES, Change::size).into_iter();
         let calls = Vec::from_iter(calls.map(|batch| rewrite(&route, &callers, batch)));
         let mut answers = stream::iter(calls).buffered(REQUESTS_IN_FLIGHT);
         let (mut answered, mut bytes) = (Vec::new(), 0);

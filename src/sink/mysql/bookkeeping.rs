@@ -3,7 +3,8 @@
 use super::ddl::table_options;
 use super::session::{Session, TIMEOUT, lock_name};
 use super::sql::{ident, list, literal, staging_table};
-use crate::model::{Error, Result, printable};
+use crate::model::{Error, Result};
+use crate::sink::protocol::table::errors::{fenced, other_writer};
 use crate::sink::protocol::table::{Commit, Fence, Progress, Registration};
 
 /// Each table's name and columns. `graphtap_checkpoints.fence` is the fence.
@@ -24,10 +25,6 @@ pub const TABLES: [(&str, &str); 3] = [
          is_empty boolean NOT NULL, registration longtext NOT NULL",
     ),
 ];
-
-fn fenced() -> Error {
-    Error::transient("something else has changed this pipeline's checkpoint")
-}
 
 async fn has_table(session: &mut Session, name: &str) -> Result<bool> {
     let sql = format!(
@@ -64,11 +61,7 @@ async fn displace_writer(session: &mut Session, pipeline: &str) -> Result<()> {
     if session.try_lock(&lock, 10).await? {
         return Ok(());
     }
-    let cause = format!(
-        "another connection is writing the pipeline `{}` to this database",
-        printable(pipeline)
-    );
-    Err(Error::transient(cause).remedy("this one takes over when that one ends"))
+    Err(other_writer(pipeline))
 }
 
 pub async fn claim(session: &mut Session, pipeline: &str) -> Result<Fence> {

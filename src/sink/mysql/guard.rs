@@ -9,7 +9,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::catalog::{self, Details, Facts, Ids};
 use super::session::Session;
 use super::sql::Name;
-use crate::model::{Error, Result, printable};
+use crate::model::Result;
+use crate::sink::protocol::table::errors::changed;
 
 /// Reading a table's facts takes the server some milliseconds.
 const TABLES_PER_PROBE: usize = 8;
@@ -18,13 +19,6 @@ const TABLES_PER_PROBE: usize = 8;
 pub struct Guard {
     tables: BTreeMap<Name, (Ids, Facts)>,
     written: BTreeSet<Name>,
-}
-
-fn changed(name: &Name) -> Error {
-    let name = printable(&name.quoted());
-    Error::transient(format!(
-        "{name} has been dropped, truncated or altered, so the tables are checked again"
-    ))
 }
 
 impl Guard {
@@ -36,7 +30,7 @@ impl Guard {
             .or_insert_with(|| now.clone());
         (*known == now)
             .then_some(())
-            .ok_or_else(|| changed(&table.name))
+            .ok_or_else(|| changed(&table.name.quoted()))
     }
 
     pub fn forget(&mut self, name: &Name) {
@@ -59,7 +53,7 @@ impl Guard {
         for names in examined.chunks(TABLES_PER_PROBE) {
             for (name, facts) in names.iter().zip(catalog::facts(session, names).await?) {
                 if self.tables.get(name).is_some_and(|known| known.1 != facts) {
-                    return Err(changed(name));
+                    return Err(changed(&name.quoted()));
                 }
             }
         }
@@ -70,7 +64,7 @@ impl Guard {
             .zip(ids)
             .find(|((_, known), ids)| known.0 != *ids)
         {
-            return Err(changed(name));
+            return Err(changed(&name.quoted()));
         }
         if !probe {
             self.written.clear();

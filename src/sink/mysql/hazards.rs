@@ -11,11 +11,7 @@
 use super::catalog::{Table, Target, gid_type};
 use super::options::options;
 use super::sql::{Name, ident};
-use crate::model::{Error, GID_COLUMN, printable};
-
-fn refusal(cause: &str, remedy: &str) -> Error {
-    Error::definite(printable(cause)).remedy(printable(remedy))
-}
+use crate::model::{Error, GID_COLUMN};
 
 /// Without the privilege, a table seems to have no triggers. `grants` are the lines of `SHOW GRANTS`,
 /// which has those of the user's roles too.
@@ -31,12 +27,12 @@ pub fn hidden_triggers(grants: &[String], name: &Name) -> Option<Error> {
         Some(is_its && (privileges.contains("TRIGGER") || privileges.contains("ALL PRIVILEGES")))
     };
     (!grants.iter().any(|grant| covers(grant) == Some(true))).then(|| {
-        refusal(
-            &format!(
+        Error::refusal(
+            format!(
                 "the user may not see whether a trigger changes the rows of {}",
                 name.quoted()
             ),
-            &format!("GRANT TRIGGER ON {}.* TO the user", ident(&name.schema)),
+            format!("GRANT TRIGGER ON {}.* TO the user", ident(&name.schema)),
         )
     })
 }
@@ -68,19 +64,19 @@ pub fn of_table(table: &Table) -> Vec<Error> {
         } else {
             continue;
         };
-        problems.push(refusal(&cause, &remedy));
+        problems.push(Error::refusal(cause, remedy));
     }
     let constraints = details.rows("table_constraints");
     for [key, ..] in constraints.filter(|[_, kind, ..]| kind == "FOREIGN KEY") {
-        problems.push(refusal(
-            &format!("its foreign key `{key}` is checked row by row, but a subgraph's references hold only between blocks"),
-            &format!("ALTER TABLE {name} DROP FOREIGN KEY {}", ident(key)),
+        problems.push(Error::refusal(
+            format!("its foreign key `{key}` is checked row by row, but a subgraph's references hold only between blocks"),
+            format!("ALTER TABLE {name} DROP FOREIGN KEY {}", ident(key)),
         ));
     }
     for [trigger, timing, event, ..] in details.rows("triggers") {
         if timing == "BEFORE" && event != "DELETE" {
-            problems.push(refusal(
-                &format!(
+            problems.push(Error::refusal(
+                format!(
                     "its BEFORE trigger `{trigger}` could change the rows that graphtap writes"
                 ),
                 "use an AFTER trigger, a generated column or a transform",
@@ -94,9 +90,9 @@ pub fn of_target(target: &Target, exact_collation: &str) -> Vec<Error> {
     let (name, details) = (&target.table.name, &target.table.details);
     let mut problems = of_table(&target.table);
     if !target.table.has_gid() {
-        problems.push(refusal(
-            &format!("it has no column `{GID_COLUMN}`, by which graphtap knows its own rows"),
-            &format!("ALTER TABLE {name} ADD COLUMN {GID_COLUMN} {}", gid_type()),
+        problems.push(Error::refusal(
+            format!("it has no column `{GID_COLUMN}`, by which graphtap knows its own rows"),
+            format!("ALTER TABLE {name} ADD COLUMN {GID_COLUMN} {}", gid_type()),
         ));
     }
     let Some(key) = target.key() else {
@@ -104,9 +100,9 @@ pub fn of_target(target: &Target, exact_collation: &str) -> Vec<Error> {
     };
     let is_conditional = options(&target.feed).is_ok_and(|o| o.conditional_upsert_column.is_some());
     if target.overlaps() || is_conditional && target.feed.keys_overlap {
-        problems.push(refusal(
+        problems.push(Error::refusal(
             "several feeds may write one key, and in MySQL each must keep a row of its own",
-            &format!("make `{GID_COLUMN}` the primary key, and choose among the rows in a view, not by `conditional_upsert_column`"),
+            format!("make `{GID_COLUMN}` the primary key, and choose among the rows in a view, not by `conditional_upsert_column`"),
         ));
     }
     let mut counters = Vec::new();
@@ -118,9 +114,9 @@ pub fn of_target(target: &Target, exact_collation: &str) -> Vec<Error> {
             && !collation.is_empty()
             && collation != exact_collation
         {
-            problems.push(refusal(
-                &format!("its key `{column}` has the collation {collation}, under which different ids would be one row"),
-                &format!("ALTER TABLE {name} MODIFY {} {ty} COLLATE {exact_collation} NOT NULL", ident(column)),
+            problems.push(Error::refusal(
+                format!("its key `{column}` has the collation {collation}, under which different ids would be one row"),
+                format!("ALTER TABLE {name} MODIFY {} {ty} COLLATE {exact_collation} NOT NULL", ident(column)),
             ));
         }
     }
@@ -129,8 +125,8 @@ pub fn of_target(target: &Target, exact_collation: &str) -> Vec<Error> {
         let never_collides =
             has(&GID_COLUMN.into()) || key.iter().all(has) || counters.iter().any(|c| has(c));
         if index.unique && (index.partial || !never_collides) {
-            problems.push(refusal(
-                &format!(
+            problems.push(Error::refusal(
+                format!(
                     "under its unique index `{index_name}`, an upsert could overwrite another row"
                 ),
                 "make it an index that is not unique",

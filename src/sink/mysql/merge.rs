@@ -21,12 +21,11 @@ pub fn statements(
     let (own, kept) = (among(target.own_rows()), kept(feed, keep));
     let adopts = target.registered()?.adopting;
 
-    let writable = |name: &&String| target.table.column(name).is_some_and(|c| !c.generated);
     let nulls = list(
-        dropped
+        target
+            .writable(dropped)
             .iter()
-            .filter(writable)
-            .map(|name| format!("t.{} = NULL", ident(name))),
+            .map(|name| format!("t.{name} = NULL")),
     );
     if !nulls.is_empty() {
         statements.push(format!("UPDATE {table} t SET {nulls} WHERE {own}"));

@@ -4,7 +4,7 @@
 //! | File | Job |
 //! |---|---|
 //! | `store` | The protocol's traits |
-//! | `secret`, `session`, `sql` | The connection, its transactions and errors, and spelling SQL |
+//! | `secret`, `session`, `errors`, `sql` | The connection, its transactions and errors, and spelling SQL |
 //! | `bookkeeping` | graphtap's own tables, and the fence |
 //! | `catalog`, `hazards`, `guard` | What a table is like, what may not be so, and noticing a change |
 //! | `types`, `ddl` | Column types and their values; creating and altering tables |
@@ -13,6 +13,7 @@
 mod bookkeeping;
 mod catalog;
 mod ddl;
+mod errors;
 mod guard;
 mod hazards;
 mod merge;

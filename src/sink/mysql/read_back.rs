@@ -120,13 +120,9 @@ impl<'a> Reader<'a> {
         })
     }
 
-    fn matches_by_chain(&self) -> bool {
-        self.target.key_has_gid() && self.target.table.column(CHAIN_COLUMN).is_some()
-    }
-
     fn match_key(&self, cells: &Cells, chain: &str) -> Vec<u8> {
         let mut key = self.digest(cells, self.adoption_key.iter().copied());
-        key.extend(chain.bytes().filter(|_| self.matches_by_chain()));
+        key.extend(chain.bytes().filter(|_| self.target.adopts_by_chain()));
         key
     }
 
@@ -140,7 +136,7 @@ impl<'a> Reader<'a> {
     pub async fn foreign(&self, session: &mut Session, scope: &Scope) -> Result<Rows> {
         let (chain, key) = (self.column(CHAIN_COLUMN), self.target.adoption_key());
         let same = key.iter().map(|name| self.column(name));
-        let same = digest_of(same.chain(self.matches_by_chain().then(|| chain.clone())));
+        let same = digest_of(same.chain(self.target.adopts_by_chain().then(|| chain.clone())));
         // Only the first row of a key is adopted, and none if there is nothing to match by.
         let surplus = format!(
             "NULLIF(ROW_NUMBER() OVER (PARTITION BY {same}), {})",

@@ -29,17 +29,13 @@ impl Credentials for Fields {
         with `host`, `port`, `databaseName`, `user`, `password` and `ssl`";
 
     fn url_fields(url: &SecretUrl) -> Option<Vec<(&'static str, String)>> {
-        let address = url::Url::parse(&format!("tcp://{}", url.hosts)).ok();
-        let address = address.filter(|_| !url.hosts.contains(','))?;
+        let (host, port) = url.host()?;
         Some(vec![
             ("protocol", url.scheme.clone()),
-            ("host", address.host_str()?.trim_matches(['[', ']']).into()),
+            ("host", host.trim_matches(['[', ']']).into()),
             (
                 "port",
-                address
-                    .port()
-                    .map(|port| port.to_string())
-                    .unwrap_or_default(),
+                port.map(|port| port.to_string()).unwrap_or_default(),
             ),
             ("databaseName", url.path.clone()),
             ("user", url.user.clone()),

@@ -197,7 +197,7 @@ impl Tables for MySqlStore {
         };
         table.registrations =
             bookkeeping::registrations(&mut self.session, "target", &table.name).await?;
-        // The mark cannot outlive the table, nor be lost in a crash just after its creation.
+        // The table's comment says so, since a crash can come between CREATE and the registration.
         for registration in &mut table.registrations {
             registration.created_table = table.details.is_marked();
         }
@@ -237,27 +237,18 @@ impl Tables for MySqlStore {
         Ok(any)
     }
 
-    async fn moved_intact(&mut self, _target: &Target, _part: u64) -> Result<bool> {
-        Ok(false)
-    }
-
-    async fn altered_unwatched(&mut self, _target: &Target) -> Result<bool> {
-        Ok(true)
-    }
-
-    async fn create(&mut self, feed: &Feed, _overrides: &Overrides) -> Result<()> {
-        let (name, session) = (Name::of(feed)?, &mut self.session);
-        let created = async {
-            bookkeeping::unregister(session, "target", &name.quoted()).await?;
-            session
-                .define(&format!(
-                    "CREATE DATABASE IF NOT EXISTS {}",
-                    ident(&name.schema)
-                ))
-                .await?;
-            session.define(&ddl::create(session, feed)?).await
-        };
-        created.await.map_err(at(feed))
+    async fn create(&mut self, tables: &[(&Feed, &Overrides)]) -> Result<()> {
+        for (feed, _) in tables {
+            let (name, session) = (Name::of(feed)?, &mut self.session);
+            let created = async {
+                bookkeeping::unregister(session, "target", &name.quoted()).await?;
+                let database = format!("CREATE DATABASE IF NOT EXISTS {}", ident(&name.schema));
+                session.define(&database).await?;
+                session.define(&ddl::create(session, feed)?).await
+            };
+            created.await.map_err(at(feed))?;
+        }
+        Ok(())
     }
 
     async fn alter(&mut self, target: &Target, what: Alteration<'_>) -> Result<()> {
@@ -278,17 +269,19 @@ impl Tables for MySqlStore {
         Ok(())
     }
 
-    async fn open_staging(&mut self, feed: &Feed, create: bool) -> Result<Option<u64>> {
-        if create {
-            let sql = ddl::create_staging(&self.session, feed)?;
-            self.session.define(&sql).await.map_err(at(feed))?;
+    async fn open_staging(&mut self, feeds: &[&Feed], create: bool) -> Result<Vec<Option<u64>>> {
+        let mut files = Vec::new();
+        for feed in feeds {
+            if create {
+                let sql = ddl::create_staging(&self.session, feed)?;
+                self.session.define(&sql).await.map_err(at(feed))?;
+            }
+            let name = self.own_table(staging_table(&feed.id));
+            let table = catalog::describe(&mut self.session, name).await?;
+            table.iter().try_for_each(|table| self.watch(table))?;
+            files.push(table.and_then(|table| table.details.ids.first().copied()));
         }
-        let name = self.own_table(staging_table(&feed.id));
-        let Some(table) = catalog::describe(&mut self.session, name).await? else {
-            return Ok(None);
-        };
-        self.watch(&table)?;
-        Ok(table.details.ids.first().copied())
+        Ok(files)
     }
 
     /// It has had its key from the start, and the copy is in order of vid.

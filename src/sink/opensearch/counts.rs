@@ -5,9 +5,9 @@
 //! [`DELETIONS`], so the first count after a claim allows for those.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use parking_lot::{Mutex, MutexGuard};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -83,7 +83,7 @@ pub struct CountsByIndex(Mutex<HashMap<String, Counts>>);
 
 impl CountsByIndex {
     fn all(&self) -> MutexGuard<'_, HashMap<String, Counts>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.lock()
     }
 
     pub fn set(&self, index: &str, counts: Counts) {

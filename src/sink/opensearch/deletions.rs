@@ -1,9 +1,9 @@
 //! The last day's deletes. A deleted document leaves no tombstone, so without these `verify` would
 //! take a key that went after the checkpoint for a missing one, and so would `counts`.
 
-use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use reqwest::Method;
 use serde_json::{Map, Value, json};
 
@@ -46,14 +46,14 @@ impl Deletions {
             let old = json!({"query": {"range": {"at": {"lt": "now-1d"}}}});
             let reply: Value = cluster.call(request.json(&old)).await?;
             if reply["deleted"] == PURGED_AT_ONCE {
-                *self.purged.lock().unwrap_or_else(PoisonError::into_inner) = None;
+                *self.purged.lock() = None;
             }
         }
         Ok(())
     }
 
     fn is_purge_due(&self) -> bool {
-        let mut purged = self.purged.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut purged = self.purged.lock();
         let due = purged.is_none_or(|last| last.elapsed() >= PURGE_INTERVAL);
         if due {
             *purged = Some(Instant::now());

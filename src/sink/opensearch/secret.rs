@@ -56,8 +56,7 @@ impl Login {
         if !url.parameters.is_empty() {
             return Err(unusable("its URL takes no parameters"));
         }
-        let address = Url::parse(&format!("{}://{}/{}", url.scheme, url.hosts, url.path)).ok();
-        let address = address.filter(|_| !url.hosts.contains(','));
+        let address = url.host().and(Url::parse(&url.address()).ok());
         let given = |part: String| Some(part).filter(|part| !part.is_empty());
         Ok(Self {
             address: address.ok_or_else(|| unusable("it must name one host"))?,

@@ -14,7 +14,8 @@ use super::request::{Param, Request, requirement};
 use super::session::{IN_TRANSACTION, Session};
 use crate::checkpoint::Incarnation;
 use crate::database::literal;
-use crate::model::{Error, FeedId, Result, printable};
+use crate::model::{Error, FeedId, Result};
+use crate::sink::protocol::table::errors::{fenced, other_writer};
 use crate::sink::protocol::table::{
     Baseline, Commit, Fence, LoadPath, Progress, Registration, RunningLoad,
 };
@@ -132,10 +133,6 @@ const REGISTER: &str = "
          excluded.made, excluded.adopting, excluded.incarnation, excluded.revision, excluded.loaded,
          excluded.load, excluded.route, excluded.staging, excluded.baseline, excluded.unwatched_since)";
 
-fn fenced() -> Error {
-    Error::transient("something else has changed this pipeline's checkpoint")
-}
-
 pub async fn has_table(session: &mut Session, name: &str) -> Result<bool> {
     catalog::exists(session, "graphtap", name).await
 }
@@ -201,9 +198,7 @@ async fn displace_writer(session: &mut Session, pipeline: &str) -> Result<()> {
         // If this role may not, that transaction's idle timeout does it.
         let _ = session.attempt(&end, false).await?;
     }
-    let pipeline = printable(pipeline);
-    let cause = format!("another connection is writing the pipeline `{pipeline}` to this database");
-    Err(Error::transient(cause).remedy("this one takes over when that one's transaction ends"))
+    Err(other_writer(pipeline))
 }
 
 pub async fn claim(session: &mut Session, pipeline: &str) -> Result<Fence> {

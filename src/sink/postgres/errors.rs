@@ -4,6 +4,7 @@ use tokio_postgres::error::SqlState;
 
 use crate::database::classify;
 use crate::model::Error;
+use crate::sink::protocol::table::errors::CONSTRAINT_REMEDY;
 
 /// A new connection cures these, because it looks at the tables afresh.
 const OUTDATED: [SqlState; 7] = [
@@ -37,10 +38,7 @@ pub fn explain(error: tokio_postgres::Error) -> Error {
     } else if ours && OUTDATED.contains(&code) {
         Error::transient(classify(error).message)
     } else if code.code().starts_with("23") {
-        classify(error).remedy(
-            "the source's rows break this constraint: drop or loosen it, \
-             or leave those rows out with a transform",
-        )
+        classify(error).remedy(CONSTRAINT_REMEDY)
     } else {
         classify(error)
     }

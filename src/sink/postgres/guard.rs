@@ -13,7 +13,8 @@ use serde::{Deserialize, Serialize};
 
 use super::request::{Param, Request, requirement};
 use super::session::Session;
-use crate::model::{Error, Result, printable};
+use crate::model::Result;
+use crate::sink::protocol::table::errors::changed;
 
 /// Holds for the policies that bind this role.
 pub const BINDS_ROLE: &str = "exists (select from unnest(polroles) r where case r when 0 then true else pg_has_role(r, 'usage') end)";
@@ -66,13 +67,6 @@ pub struct Guard {
     written: HashSet<String>,
     /// What a rollback restores, the oldest first.
     earlier: Vec<(String, Option<Vec<Part>>)>,
-}
-
-fn changed(what: &str) -> Error {
-    Error::transient(format!(
-        "{} has been dropped, truncated or altered, so the tables are checked again",
-        printable(what)
-    ))
 }
 
 impl Guard {

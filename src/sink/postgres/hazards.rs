@@ -32,41 +32,37 @@
 use super::catalog::{Action, Table, Target, contended_indexes};
 use super::{hypertable, partitions};
 use crate::database::ident;
-use crate::model::{Error, GID_COLUMN, printable};
-
-fn refusal(cause: String, remedy: String) -> Error {
-    Error::definite(printable(&cause)).remedy(printable(&remedy))
-}
+use crate::model::{Error, GID_COLUMN};
 
 pub fn of_table(table: &Table) -> Vec<Error> {
     let (name, details, mut problems) = (&table.name, &table.details, Vec::new());
     if !details.missing_privileges.is_empty() {
         let privileges = details.missing_privileges.join(", ");
-        problems.push(refusal(
+        problems.push(Error::refusal(
             format!("the sink's role lacks {privileges} on it"),
             format!("GRANT {privileges} ON {name} TO {}", details.role),
         ));
     }
     problems.extend(details.unlogged.iter().map(|part| {
-        refusal(
+        Error::refusal(
             format!("{part} is UNLOGGED, so a crash would empty it"),
             format!("ALTER TABLE {part} SET LOGGED"),
         )
     }));
     problems.extend(details.foreign_partitions.iter().map(|part| {
-        refusal(
+        Error::refusal(
             format!("its partition {part} is a foreign table, which commits apart from it"),
-            "replace that partition with a local one".into(),
+            "replace that partition with a local one",
         )
     }));
     problems.extend(details.children.iter().map(|child| {
-        refusal(
+        Error::refusal(
             format!("{child} inherits from it, and its key does not cover that table's rows"),
             format!("ALTER TABLE {child} NO INHERIT {name}"),
         )
     }));
     problems.extend(details.rules.iter().map(|rule| {
-        refusal(
+        Error::refusal(
             format!("its rule `{rule}` rewrites graphtap's statements"),
             format!(
                 "DROP RULE {} ON {name}; a trigger can do its job",
@@ -86,7 +82,7 @@ fn row_security(table: &Table) -> Option<Error> {
         .iter()
         .find(|p| !p.permissive && p.shows_all == Some(false));
     if let Some(policy) = hides {
-        return Some(refusal(
+        return Some(Error::refusal(
             format!(
                 "its row security policy `{}` could hide rows from {role}",
                 policy.name
@@ -109,7 +105,7 @@ fn row_security(table: &Table) -> Option<Error> {
     });
     let barred = Vec::from_iter(barred.map(|(_, command)| command)).join(", ");
     (!barred.is_empty()).then(|| {
-        refusal(
+        Error::refusal(
             format!("it has row security, and no policy lets {role} {barred} every row"),
             format!("CREATE POLICY graphtap ON {name} TO {role} USING (true) WITH CHECK (true)"),
         )
@@ -122,7 +118,7 @@ pub fn of_target(target: &Target) -> Vec<Error> {
     problems.extend(partitions::hazards(target).or_else(|| hypertable::hazard(target)));
     let identifying = |column: &&String| key.contains(column) || *column == GID_COLUMN;
     for column in details.loosely_collated.iter().filter(identifying) {
-        problems.push(refusal(
+        problems.push(Error::refusal(
             format!("its column `{column}` has a nondeterministic collation, so different keys would be one row"),
             format!("ALTER TABLE {name} ALTER COLUMN {} TYPE text COLLATE \"default\"", ident(column)),
         ));
@@ -132,9 +128,9 @@ pub fn of_target(target: &Target) -> Vec<Error> {
         .iter()
         .filter(|index| index.loosely_collated);
     for index in loose.filter(|index| index.columns == key && details.loosely_collated.is_empty()) {
-        problems.push(refusal(
+        problems.push(Error::refusal(
             format!("its index `{}` has a nondeterministic collation, so different keys would be one row", index.name),
-            "make that index again, without COLLATE".into(),
+            "make that index again, without COLLATE",
         ));
     }
     for foreign in &details.foreign_keys {
@@ -153,7 +149,7 @@ pub fn of_target(target: &Target) -> Vec<Error> {
                 "the foreign key `{constraint}` has ON {event} {action}, so a change or a reorg \
                  in one table would remove or change rows of {referring} for good"
             );
-            problems.push(refusal(cause, remedy));
+            problems.push(Error::refusal(cause, remedy));
         } else if let Some(index) = contended_indexes(target).next()
             && !foreign.outgoing
             && foreign.on_delete == Action::Restrict
@@ -164,7 +160,7 @@ pub fn of_target(target: &Target) -> Vec<Error> {
                 index.name
             );
             let remedy = format!("make that index a DEFERRABLE constraint; or {remedy}");
-            problems.push(refusal(cause, remedy));
+            problems.push(Error::refusal(cause, remedy));
         }
     }
     problems
@@ -182,10 +178,9 @@ fn changes_rows(action: Action) -> Option<&'static str> {
 /// For a write that was read back, and was not there.
 pub fn overruled(target: &Target) -> Error {
     let triggers = target.table.details.triggers.join("`, `");
-    refusal(
+    Error::refusal(
         format!("a trigger (of `{triggers}`) has skipped or changed a row that graphtap wrote"),
         "let triggers change only columns that graphtap does not write; \
-         filter and change rows in a transform"
-            .into(),
+         filter and change rows in a transform",
     )
 }

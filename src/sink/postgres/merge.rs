@@ -161,8 +161,7 @@ impl Merge {
         let vanished = format!("not exists (select from {source} where {})", sql.same_key);
         let mut before = vec![WORK_MEM.into(), format!("analyze {staging}")];
 
-        let writable = |name: &&String| target.table.column(name).is_some_and(|c| !c.generated);
-        let dropped: Vec<_> = dropped.iter().filter(writable).map(|n| ident(n)).collect();
+        let dropped = target.writable(dropped);
         if !dropped.is_empty() {
             let set = join(dropped.iter().map(|name| format!("{name} = null")), ", ");
             let any = format!("num_nonnulls({}) > 0", dropped.join(", "));

@@ -7,7 +7,7 @@ use serde::Deserialize;
 use crate::checkpoint::Spell;
 use crate::config::{Columns, Node, Problem};
 use crate::model::{Column, Scalar, Type};
-use crate::sink::{AnyOptions, BytesAs, OptionsFormat, Preset, SinkOptions, TargetQuestion};
+use crate::sink::{AnyOptions, OptionsFormat, Preset, SinkOptions, TargetQuestion};
 
 pub const PRESET: Preset = Preset {
     name: "postgres",
@@ -53,6 +53,16 @@ pub struct PostgresOptions {
     rewrite_batched_inserts: Option<bool>,
     #[serde(skip)]
     pub hypertable: Option<Hypertable>,
+}
+
+/// How a table holds Bytes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+enum BytesAs {
+    /// In the database's binary type.
+    Raw,
+    /// As text: `0x` and lower-case hex.
+    Hex,
 }
 
 #[derive(Debug, Clone, PartialEq)]

@@ -120,11 +120,11 @@ async fn fetch_all(
 /// The text that is equal for a foreign row and the row that adopts it.
 fn adoption_key(target: &Target, value: impl Fn(&Assignment) -> String, chain: &str) -> String {
     let columns = assignments_to(target, &target.adoption_key());
-    let by_chain = target.key_has_gid() && target.table.column(CHAIN_COLUMN).is_some();
+
     let values = columns
         .iter()
         .map(value)
-        .chain(by_chain.then(|| chain.into()));
+        .chain(target.adopts_by_chain().then(|| chain.into()));
     format!("row({})::text", join(values, ", "))
 }
 

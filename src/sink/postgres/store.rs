@@ -290,11 +290,7 @@ impl Tables for PostgresStore {
             .await
     }
 
-    async fn create(&mut self, feed: &Feed, overrides: &Overrides) -> Result<()> {
-        self.create_all(&[(feed, overrides)]).await
-    }
-
-    async fn create_all(&mut self, tables: &[(&Feed, &Overrides)]) -> Result<()> {
+    async fn create(&mut self, tables: &[(&Feed, &Overrides)]) -> Result<()> {
         ddl::create(&mut self.session, tables).await
     }
 
@@ -312,19 +308,7 @@ impl Tables for PostgresStore {
         self.guard.renew(session, &tables).await
     }
 
-    async fn open_staging(&mut self, feed: &Feed, create: bool) -> Result<Option<u64>> {
-        Ok(self
-            .open_all_staging(&[feed], create)
-            .await?
-            .pop()
-            .flatten())
-    }
-
-    async fn open_all_staging(
-        &mut self,
-        feeds: &[&Feed],
-        create: bool,
-    ) -> Result<Vec<Option<u64>>> {
+    async fn open_staging(&mut self, feeds: &[&Feed], create: bool) -> Result<Vec<Option<u64>>> {
         let session = self.session.at(place_of_all(feeds));
         staging::open(session, &mut self.guard, feeds, create).await
     }

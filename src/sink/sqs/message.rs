@@ -5,6 +5,7 @@ use std::collections::HashSet;
 
 use serde::Serialize;
 
+use crate::sink::batches::batches;
 use crate::sink::protocol::events::Event;
 
 const MESSAGES_PER_REQUEST: usize = 10;
@@ -85,20 +86,9 @@ pub fn requests<'a, 'e>(
     unsent: impl Iterator<Item = &'a Event<'e>>,
     is_fifo: bool,
 ) -> Vec<Vec<&'a Event<'e>>> {
-    let (mut requests, mut groups) = (Vec::<Vec<_>>::new(), HashSet::new());
-    let mut bytes = 0;
-    for event in unsent.filter(|event| !is_fifo || groups.insert(group(event))) {
-        let size = event.json.len() + ATTRIBUTE_BYTES;
-        bytes += size;
-        match requests.last_mut() {
-            Some(last) if last.len() < MESSAGES_PER_REQUEST && bytes <= BYTES_PER_REQUEST => {
-                last.push(event);
-            }
-            _ => {
-                requests.push(vec![event]);
-                bytes = size;
-            }
-        }
-    }
-    requests
+    let mut groups = HashSet::new();
+    let ready = unsent.filter(|event| !is_fifo || groups.insert(group(event)));
+    batches(ready, MESSAGES_PER_REQUEST, BYTES_PER_REQUEST, |event| {
+        event.json.len() + ATTRIBUTE_BYTES
+    })
 }

@@ -6,7 +6,7 @@ use std::fmt;
 use futures_util::future::join_all;
 use serde::Serialize;
 use tokio_postgres::Row;
-use tokio_postgres::types::Type;
+use tokio_postgres::types::{FromSqlOwned, ToSql, Type};
 
 use super::query::query;
 use super::shards::Shards;
@@ -134,14 +134,14 @@ pub async fn indexing(shards: &Shards, keys: &[&DeploymentKey]) -> Vec<Result<Op
 
 async fn assignments(shards: &Shards) -> Result<Assignments> {
     let sql = "SELECT id, paused_at IS NOT NULL FROM subgraphs.subgraph_deployment_assignment";
-    pairs(shards.primary(), sql).await
+    pairs(shards.primary(), sql, &[]).await
 }
 
 /// A chain is kept in any one shard, so those that answer are all asked.
 async fn chain_heads(shards: &Shards) -> HashMap<String, i64> {
     let sql = "SELECT name::text, head_block_number FROM public.ethereum_networks
                WHERE head_block_number IS NOT NULL";
-    let answers = join_all(shards.all().map(|(_, link)| pairs(link, sql))).await;
+    let answers = join_all(shards.all().map(|(_, link)| pairs(link, sql, &[]))).await;
     answers.into_iter().flatten().flatten().collect()
 }
 
@@ -149,25 +149,26 @@ pub async fn estimated_rows(
     shards: &Shards,
     deployment: &Deployment,
 ) -> Result<HashMap<String, i64>> {
-    let rows = query(
+    pairs(
         shards.get(&deployment.key.shard)?,
         "SELECT c.relname::text, greatest(c.reltuples::int8, pg_stat_get_live_tuples(c.oid))
          FROM pg_catalog.pg_class c JOIN pg_catalog.pg_namespace n ON n.oid = c.relnamespace
          WHERE n.nspname = $1 AND c.relkind = 'r'",
         &[(&deployment.schema, Type::TEXT)],
     )
-    .await?;
-    rows.iter()
-        .map(|row| Ok((column(row, 0)?, column(row, 1)?)))
-        .collect()
+    .await
 }
 
-async fn pairs<K, V>(link: &Link, sql: &str) -> Result<HashMap<K, V>>
+async fn pairs<K, V>(
+    link: &Link,
+    sql: &str,
+    params: &[(&(dyn ToSql + Sync), Type)],
+) -> Result<HashMap<K, V>>
 where
-    K: tokio_postgres::types::FromSqlOwned + Eq + std::hash::Hash,
-    V: tokio_postgres::types::FromSqlOwned,
+    K: FromSqlOwned + Eq + std::hash::Hash,
+    V: FromSqlOwned,
 {
-    let rows = query(link, sql, &[]).await?;
+    let rows = query(link, sql, params).await?;
     rows.iter()
         .map(|row| Ok((column(row, 0)?, column(row, 1)?)))
         .collect()

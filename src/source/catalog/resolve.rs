@@ -1,9 +1,10 @@
 //! From the names in a pipeline file to deployments.
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use futures_util::future::join_all;
+use parking_lot::Mutex;
 use tokio_postgres::Row;
 use tokio_postgres::types::Type;
 
@@ -181,7 +182,7 @@ impl Catalog {
             shard: column(row, 2)?,
             network: column(row, 3)?,
         };
-        let known = self.layouts().get(&key).cloned();
+        let known = self.layouts.lock().get(&key).cloned();
         match known {
             Some(deployment) => Ok(deployment),
             None => self.deployment(&key).await?.ok_or_else(|| {
@@ -231,15 +232,15 @@ impl Catalog {
         .await?
         .is_empty()
         {
-            self.layouts().remove(key);
+            self.layouts.lock().remove(key);
             return Ok(None);
         }
-        if let Some(known) = self.layouts().get(key) {
+        if let Some(known) = self.layouts.lock().get(key) {
             return Ok(Some(known.clone()));
         }
         let deployment = read_layout(shard, key).await?.map(Arc::new);
         if let Some(deployment) = &deployment {
-            self.layouts().insert(key.clone(), deployment.clone());
+            self.layouts.lock().insert(key.clone(), deployment.clone());
         }
         Ok(deployment)
     }
@@ -269,9 +270,5 @@ impl Catalog {
     /// Postgres's estimate of each table's stored versions, by table name. It reads no table.
     pub async fn estimated_rows(&self, deployment: &Deployment) -> Result<HashMap<String, i64>> {
         inventory::estimated_rows(&self.shards, deployment).await
-    }
-
-    fn layouts(&self) -> MutexGuard<'_, HashMap<DeploymentKey, Arc<Deployment>>> {
-        self.layouts.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -26,8 +26,6 @@ struct Config {
 }
 
 impl Shards {
-    pub const PRIMARY: &str = PRIMARY;
-
     pub fn single(source: &Secret) -> Result<Self> {
         Ok(Self {
             primary: link(source).map_err(|error| error.at("the source"))?,

@@ -9,9 +9,10 @@
 //!   [`TRUSTED`] ago. The monotonic clock runs on while a process is stopped.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use tokio_postgres::Client;
 use tokio_postgres::types::Type;
 
@@ -44,19 +45,19 @@ pub struct LockSession {
 
 impl LockSession {
     fn is_trusted(&self) -> bool {
-        !self.client.is_closed() && locked(&self.confirmed).elapsed() < TRUSTED
+        !self.client.is_closed() && self.confirmed.lock().elapsed() < TRUSTED
     }
 
     /// Returns the number of the new claim.
     pub fn claim(&self, destination: &str) -> u64 {
-        let mut claims = locked(&self.claims);
+        let mut claims = self.claims.lock();
         let latest = claims.entry(destination.into()).or_default();
         *latest += 1;
         *latest
     }
 
     pub fn is_latest_claim(&self, destination: &str, claim: u64) -> bool {
-        locked(&self.claims).get(destination) == Some(&claim)
+        self.claims.lock().get(destination) == Some(&claim)
     }
 }
 
@@ -76,7 +77,7 @@ async fn heartbeat(session: Weak<LockSession>) {
         };
         let sent = Instant::now();
         match (client.check_connection().await, session.upgrade()) {
-            (Ok(()), Some(session)) => *locked(&session.confirmed) = sent,
+            (Ok(()), Some(session)) => *session.confirmed.lock() = sent,
             _ => return,
         }
     }
@@ -100,7 +101,7 @@ impl Locker {
 
     /// The session that holds the lock for this process. It costs no round trip.
     pub fn session(&self) -> Result<Arc<LockSession>> {
-        trusted(&locked(&self.current))
+        trusted(&self.current.lock())
     }
 
     /// `None` while another process holds the lock.
@@ -130,7 +131,7 @@ impl Locker {
             confirmed: Mutex::new(sent),
             claims: Mutex::default(),
         });
-        *locked(&self.current) = Arc::downgrade(&session);
+        *self.current.lock() = Arc::downgrade(&session);
         tokio::spawn(heartbeat(Arc::downgrade(&session)));
         Ok(Some(PipelineLock(session)))
     }
@@ -167,8 +168,4 @@ impl Locker {
         let row = self.db.query(&sql, &[&self.pipeline]).await?.pop();
         row.map(|row| column(&row, 0)).transpose()
     }
-}
-
-fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -6,7 +6,7 @@ use tokio_postgres::{Client, Statement};
 
 use super::relation::{Relation, UPPER};
 use super::survey;
-use super::transaction::{SPLITTABLE, begin, copy_and_end, end, prepare};
+use super::transaction::{BY_INDEX, SPLITTABLE, begin, copy_and_end, end, prepare};
 use crate::database::classify;
 use crate::interpret::VersionEvent;
 use crate::model::{Block, Result};
@@ -30,7 +30,7 @@ pub async fn read(client: &Client, request: &BlockRangeRequest) -> Result<BlockR
     let relations = Vec::from_iter(&relations);
     let splittable = through - after > 1;
     let limit = if splittable { SPLITTABLE } else { "" };
-    let settings = format!("set local enable_sort = off; {limit};");
+    let settings = format!("{BY_INDEX} {limit};");
     let state = begin(client, &request.deployment, &relations, &settings);
     let (state, copies) = join(state, copies(client, request, &relations)).await;
     let (state, copies) = (state?, copies?);

@@ -6,7 +6,7 @@ use futures_util::future::join3;
 use tokio_postgres::Client;
 
 use super::relation::{Relation, wanted};
-use super::transaction::{begin, end};
+use super::transaction::{BY_INDEX, begin, end};
 use crate::database::{classify, column, digest_of, ident, literal};
 use crate::model::{Block, Deployment, Result};
 use crate::source::connections::Connections;
@@ -92,12 +92,7 @@ async fn ask<T: tokio_postgres::types::FromSqlOwned>(
     sql: &str,
 ) -> Result<(Option<T>, SourceState)> {
     let relations = [relation];
-    let state = begin(
-        client,
-        deployment,
-        &relations,
-        "set local enable_sort = off;",
-    );
+    let state = begin(client, deployment, &relations, BY_INDEX);
     let (state, rows, ended) = join3(state, client.query_typed(sql, &[]), end(client)).await;
     let (state, row) = (state?, rows.map_err(classify)?.pop());
     ended?;

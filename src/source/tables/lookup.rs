@@ -6,9 +6,9 @@ use futures_util::future::join;
 use tokio_postgres::Client;
 
 use super::relation::{Relation, malformed};
-use super::transaction::{begin, copy_and_end, prepare};
+use super::transaction::{begin, cancelled, copy_and_end, prepare};
 use crate::database::literal;
-use crate::model::{Deployment, Error, Result, Row, Value, Xid};
+use crate::model::{Deployment, Result, Row, Value, Xid};
 use crate::source::{Ending, Found, SourceState};
 
 const MOST_BYTES: usize = 8 << 20;
@@ -69,9 +69,7 @@ pub async fn still_live(
         Ok(())
     });
     if !is_whole.await? {
-        return Err(Error::transient(
-            "the source cancelled a read of its tables",
-        ));
+        return Err(cancelled());
     }
     Ok((bytes <= MOST_BYTES).then_some((state, found)))
 }

@@ -2,6 +2,7 @@
 
 pub mod block_range;
 pub mod digest;
+pub mod give_way;
 pub mod head;
 pub mod lookup;
 mod range;

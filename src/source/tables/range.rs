@@ -10,10 +10,10 @@ use tokio_postgres::types::Type;
 use super::head;
 use super::readers::{Reader, Readers};
 use super::relation::{Relation, wanted};
-use super::transaction::{begin, copy_and_end};
+use super::transaction::{BY_INDEX, begin, cancelled, copy_and_end};
 use crate::database::{classify, column};
 use crate::interpret::Version;
-use crate::model::{Error, Result, ScanCursor};
+use crate::model::{Result, ScanCursor};
 use crate::source::{Chunk, Scan, SourceState};
 
 const CHUNK_BYTES: usize = 2 << 20;
@@ -100,12 +100,7 @@ impl Range {
 
         let (mut versions, mut bytes, mut is_cut) = (Vec::new(), 0, false);
         let (relations, splittable) = ([&relation], rows != Some(1));
-        let state = begin(
-            &client,
-            &scan.deployment,
-            &relations,
-            "set local enable_sort = off;",
-        );
+        let state = begin(&client, &scan.deployment, &relations, BY_INDEX);
         let copy = copy_and_end(&client, &statements, splittable, |_, version| {
             is_cut = bytes > MOST_CHUNK_BYTES;
             if !is_cut {
@@ -118,9 +113,7 @@ impl Range {
             join3(state, client.query_typed_one(&bounds, &parameters), copy).await;
         let (state, bounds, is_whole) = (state?, bounds.map_err(classify)?, is_whole?);
         if !is_whole && !splittable {
-            return Err(Error::transient(
-                "the source cancelled a read of its tables",
-            ));
+            return Err(cancelled());
         }
         let mut next = column::<Option<i64>>(&bounds, 0)?.or(self.next);
         let rows = rows.or(self.rows).unwrap_or(1);

@@ -1,7 +1,8 @@
 //! The connections on which a pipeline's scans read one database.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 use tokio_postgres::{Client, Statement};
 
@@ -53,10 +54,6 @@ impl Readers {
         }
     }
 
-    fn pool(&self) -> MutexGuard<'_, Pool> {
-        self.pool.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// Lends a connection for whole transactions. It is closed if `read` fails or is dropped.
     pub async fn lend<T, F>(&self, read: impl FnOnce(Reader) -> F) -> Result<T>
     where
@@ -66,7 +63,8 @@ impl Readers {
             let permit = self.permits.acquire().await;
             let permit = permit.map_err(|error| Error::transient(error.to_string()))?;
             let idle = self
-                .pool()
+                .pool
+                .lock()
                 .idle
                 .pop()
                 .filter(|idle| !idle.client.is_closed());
@@ -87,13 +85,13 @@ impl Readers {
                 },
             };
             let (reader, answer) = read(reader).await?;
-            self.pool().idle.push(reader);
+            self.pool.lock().idle.push(reader);
             return Ok(answer);
         }
     }
 
     fn shrink(&self) -> bool {
-        let mut pool = self.pool();
+        let mut pool = self.pool.lock();
         let shrinks = pool.size > 1;
         pool.size -= usize::from(shrinks);
         shrinks
@@ -102,7 +100,7 @@ impl Readers {
 
 impl Drop for Readers {
     fn drop(&mut self) {
-        for reader in std::mem::take(&mut self.pool().idle) {
+        for reader in std::mem::take(&mut self.pool.lock().idle) {
             self.db.give_back(reader.client);
         }
     }

@@ -16,7 +16,7 @@ use tokio_postgres::types::Type;
 use super::range::{Range, TableScan};
 use super::readers::{MOST_READERS, Readers};
 use super::relation::Relation;
-use super::transaction::{end, lock};
+use super::transaction::{BY_INDEX, end, lock};
 use crate::database::{classify, column};
 use crate::model::{Error, Result};
 use crate::source::{Chunk, Scan, SourceState};
@@ -26,10 +26,10 @@ const RANGES_AHEAD: u32 = MOST_READERS as u32 + 2;
 const FIRST_RANGE_ROWS: i64 = 4096;
 /// For a table whose rows may be of any size.
 const FIRST_WIDE_CHUNK_ROWS: i64 = 256;
-const TABLES_SURVEYED_AT_ONCE: usize = 64;
+const EXTENTS_AT_ONCE: usize = 64;
 
-/// What a look at a table finds.
-struct Survey {
+/// Where a table begins and ends, and where to cut it.
+struct Extent {
     /// Its lowest and highest vid. Whatever is written later comes through the log.
     vids: (i64, i64),
     /// It has values that are stored out of line, so its rows may be of any size.
@@ -145,22 +145,22 @@ async fn start_ranges(
     };
     let first_rows = fixed_rows.unwrap_or(FIRST_RANGE_ROWS);
     let indexes = Vec::from_iter(scan.from.table..scan.tables.len());
-    // Connections take longer to open than the first survey takes.
+    // Connections take longer to open than the first query takes.
     for _ in 1..indexes.len().min(MOST_READERS) {
         let readers = readers.clone();
         tokio::spawn(async move { readers.lend(|reader| async { Ok((reader, ())) }).await });
     }
-    for some in indexes.chunks(TABLES_SURVEYED_AT_ONCE) {
+    for some in indexes.chunks(EXTENTS_AT_ONCE) {
         let asked = Vec::from_iter(some.iter().map(|index| (*index, first_vid(*index))));
-        for (&index, survey) in some
+        for (&index, extent) in some
             .iter()
-            .zip(survey_all(&readers, &scan, &asked, first_rows).await?)
+            .zip(read_extents(&readers, &scan, &asked, first_rows).await?)
         {
-            let Survey {
+            let Extent {
                 vids,
                 is_wide,
                 mut starts,
-            } = survey?;
+            } = extent?;
             let rows = if is_wide {
                 FIRST_WIDE_CHUNK_ROWS
             } else {
@@ -197,12 +197,12 @@ async fn start_ranges(
                     break;
                 }
                 rows = table.rows.load(Relaxed);
-                let found = survey_all(&readers, &scan, &[(index, first)], rows).await?;
+                let found = read_extents(&readers, &scan, &[(index, first)], rows).await?;
                 starts = found
                     .into_iter()
                     .next()
                     .transpose()?
-                    .map_or(Vec::new(), |survey| survey.starts);
+                    .map_or(Vec::new(), |extent| extent.starts);
             }
             start(range(first, None, Some(rows)), 1).await?;
         }
@@ -212,32 +212,32 @@ async fn start_ranges(
 
 /// Each table, by its index in the scan, from a vid on and in ranges of so many `rows`. All take one
 /// round trip.
-async fn survey_all(
+async fn read_extents(
     readers: &Readers,
     scan: &Scan,
     tables: &[(usize, i64)],
     rows: i64,
-) -> Result<Vec<Result<Survey>>> {
+) -> Result<Vec<Result<Extent>>> {
     readers
         .lend(|reader| async move {
-            let surveys = tables
+            let extents = tables
                 .iter()
-                .map(|(index, from)| survey(&reader.client, scan, *index, *from, rows));
-            let surveys = join_all(surveys).await;
-            Ok((reader, surveys))
+                .map(|(index, from)| read_extent(&reader.client, scan, *index, *from, rows));
+            let extents = join_all(extents).await;
+            Ok((reader, extents))
         })
         .await
 }
 
-async fn survey(
+async fn read_extent(
     client: &Client,
     scan: &Scan,
     index: usize,
     from: i64,
     rows: i64,
-) -> Result<Survey> {
+) -> Result<Extent> {
     if scan.reads_nothing_of(index) {
-        return Ok(Survey {
+        return Ok(Extent {
             vids: (0, 0),
             is_wide: false,
             starts: Vec::new(),
@@ -257,14 +257,14 @@ async fn survey(
     );
     let parameters = [(&from as _, Type::INT8), (&relation.name as _, Type::TEXT)];
     let (locked, row, ended) = join3(
-        lock(client, &[&relation], "set local enable_sort = off;"),
+        lock(client, &[&relation], BY_INDEX),
         client.query_typed_one(&sql, &parameters),
         end(client),
     )
     .await;
     let row = locked.and(row.map_err(classify))?;
     ended?;
-    Ok(Survey {
+    Ok(Extent {
         vids: (column(&row, 0)?, column(&row, 1)?),
         is_wide: column(&row, 2)?,
         starts: column(&row, 3)?,

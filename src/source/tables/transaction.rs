@@ -20,6 +20,14 @@ use crate::source::SourceState;
 /// How long a read that could be split may keep its tables locked.
 pub(super) const SPLITTABLE: &str = "set local statement_timeout = '5s'";
 
+/// Makes the planner take an order from an index, and so read by that index.
+pub(super) const BY_INDEX: &str = "set local enable_sort = off;";
+
+/// For a read that [`copy_and_end`] left unfinished, and that cannot be made smaller.
+pub(super) fn cancelled() -> Error {
+    Error::transient("the source cancelled a read of its tables")
+}
+
 /// Begins a transaction, and returns the deployment's state in its snapshot.
 pub(super) async fn begin(
     client: &Client,

@@ -5,9 +5,9 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::fmt;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use futures_util::future::join_all;
+use parking_lot::{Mutex, MutexGuard};
 use tokio_postgres::Row;
 use tokio_postgres::error::SqlState;
 use tokio_postgres::types::ToSql;
@@ -97,7 +97,7 @@ pub struct Verified(Mutex<HashMap<Tapped, String>>);
 
 impl Verified {
     fn versions(&self) -> MutexGuard<'_, HashMap<Tapped, String>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.lock()
     }
 
     pub(super) fn is(&self, table: &Tapped, version: &str) -> bool {

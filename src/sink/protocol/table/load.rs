@@ -61,7 +61,7 @@ pub async fn begin<S: Store>(
     }
     if !staged.is_empty() {
         let feeds = Vec::from_iter(staged.iter().map(|target| &*target.feed));
-        let files = store.open_all_staging(&feeds, true).await?;
+        let files = store.open_staging(&feeds, true).await?;
         for (target, file) in staged.into_iter().zip(files) {
             record_start(store, target, load, LoadPath::Staged, file).await?;
         }
@@ -128,7 +128,7 @@ pub async fn resumes<S: Store>(
         return Ok(true);
     }
     let mut files = store
-        .open_all_staging(&staged, false)
+        .open_staging(&staged, false)
         .await?
         .into_iter()
         .zip(known_files);

@@ -6,11 +6,7 @@
 
 use super::description::{Dialect, TableColumn};
 use super::target::Target;
-use crate::model::{Column, Error, GID_COLUMN, printable};
-
-fn refusal(cause: String, remedy: String) -> Error {
-    Error::definite(printable(&cause)).remedy(printable(&remedy))
-}
+use crate::model::{Column, Error, GID_COLUMN};
 
 fn listed(parts: impl IntoIterator<Item = String>) -> String {
     parts.into_iter().collect::<Vec<_>>().join(", ")
@@ -23,7 +19,7 @@ pub fn of_columns<D: Dialect>(target: &Target<D>) -> Vec<Error> {
         if !may_retype(target, column, stored) {
             let (name, wanted) = (&column.name, target.wanted_type(column));
             let (has, needs, retype) = (&stored.ty.full, &wanted.full, D::retype(column, &wanted));
-            problems.push(refusal(
+            problems.push(Error::refusal(
                 format!("its column `{name}` is {has}, but the values are {needs}"),
                 format!(
                     "ALTER TABLE {} {retype}; or have them cast, \
@@ -37,14 +33,14 @@ pub fn of_columns<D: Dialect>(target: &Target<D>) -> Vec<Error> {
     for stored in &table.columns {
         let (name, fed) = (&stored.name, target.feed.shape.position(&stored.name));
         if fed.is_some() && stored.generated {
-            problems.push(refusal(
+            problems.push(Error::refusal(
                 format!("its column `{name}` is generated, so it cannot be written"),
-                "make it a plain column, or leave it out with a transform".into(),
+                "make it a plain column, or leave it out with a transform",
             ));
         } else if fed.is_none() && stored.required && !rekeyed {
-            problems.push(refusal(
+            problems.push(Error::refusal(
                 format!("its column `{name}` is NOT NULL, but the stream has no such column"),
-                "give it a default, or allow NULL".into(),
+                "give it a default, or allow NULL",
             ));
         }
     }
@@ -66,7 +62,7 @@ fn missing_columns<D: Dialect>(target: &Target<D>) -> Vec<Error> {
         };
         match table.columns.iter().find(|now| now.id == *id) {
             None => absent.push(column),
-            Some(now) => problems.push(refusal(
+            Some(now) => problems.push(Error::refusal(
                 format!("its column `{name}` has been renamed to `{}`", now.name),
                 format!(
                     "ALTER TABLE {} RENAME COLUMN {} TO {}; or give it the new name in a transform",
@@ -85,7 +81,7 @@ fn missing_columns<D: Dialect>(target: &Target<D>) -> Vec<Error> {
                 .iter()
                 .map(|c| format!("ADD COLUMN {}", definition(c))),
         );
-        problems.push(refusal(
+        problems.push(Error::refusal(
             format!("it has no column {names}"),
             format!("ALTER TABLE {} {added}", table.name),
         ));
@@ -130,12 +126,12 @@ pub fn of_key<D: Dialect>(target: &Target<D>) -> Option<Error> {
         listed(wanted.iter().map(|name| D::quote(name)))
     );
     Some(match (target.shared(), table.has_gid()) {
-        (true, false) => refusal(
+        (true, false) => Error::refusal(
             format!("{others}, but it has no column `{GID_COLUMN}` to tell their rows apart"),
             format!("add `{GID_COLUMN} text`, and {remedy}"),
         ),
-        (true, true) => refusal(format!("{others}, but {has}"), remedy),
-        (false, _) => refusal(
+        (true, true) => Error::refusal(format!("{others}, but {has}"), remedy),
+        (false, _) => Error::refusal(
             format!("{has}, but the stream's key is ({})", wanted.join(", ")),
             remedy,
         ),

@@ -24,6 +24,7 @@
 mod background;
 mod copied_keys;
 mod description;
+pub mod errors;
 mod load;
 mod misfits;
 mod progress;

@@ -116,7 +116,7 @@ pub async fn problems<S: Store>(store: &mut S, target: &Target<S::Details>) -> R
     ))
 }
 
-/// Whether the feed has yet to take over rows that no pipeline wrote, which it needs leave for.
+/// Whether the feed has yet to take over rows that no pipeline wrote, which takes `--adopt`.
 async fn adopts<S: Store>(store: &mut S, target: &Target<S::Details>, may: bool) -> Result<bool> {
     let unsettled = target.registration().is_none_or(|own| own.adopting);
     let adopts = unsettled && store.has_rows(target, target.foreign_rows()).await?;
@@ -250,7 +250,7 @@ pub async fn prepare<S: Store>(
     let mut created = Vec::new().into_iter();
     if !absent.is_empty() {
         let tables = Vec::from_iter(absent.iter().map(|feed| &**feed).zip(&overrides));
-        store.create_all(&tables).await?;
+        store.create(&tables).await?;
         created = find_all(store, &context.pipeline, &absent)
             .await?
             .into_iter();
@@ -265,14 +265,14 @@ pub async fn prepare<S: Store>(
                 watch(store, feed, created.next().unwrap_or(Ok(None))?)?,
             ),
         };
-        enrol(store, &mut target, created_table, adopting).await?;
+        register_feed(store, &mut target, created_table, adopting).await?;
         targets.push(target);
     }
     Ok(targets)
 }
 
 /// Registers the feed on its table as that is now, and makes room in a shared table's key.
-async fn enrol<S: Store>(
+async fn register_feed<S: Store>(
     store: &mut S,
     target: &mut Target<S::Details>,
     created_table: bool,

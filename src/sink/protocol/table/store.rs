@@ -78,8 +78,8 @@ pub struct Loan {
 
 /// The feeds' tables. A staging table has a feed's columns and each row's vid.
 ///
-/// A method for many feeds is never given none. It has a default that takes one after another, which
-/// a database replaces to save round trips.
+/// A method for many feeds is never given none. Where it has a default, that takes one after
+/// another, and a database replaces it to save round trips.
 #[async_trait]
 pub trait Tables: Send {
     type Details: Dialect;
@@ -129,37 +129,22 @@ pub trait Tables: Send {
 
     /// Whether this part of the table's storage, which has a new file, is known to hold the rows
     /// that it had when it was last watched.
-    async fn moved_intact(&mut self, target: &Target<Self::Details>, part: u64) -> Result<bool>;
-
-    /// For a table that has no baseline: whether it was emptied or its columns altered meanwhile.
-    async fn altered_unwatched(&mut self, target: &Target<Self::Details>) -> Result<bool>;
-
-    async fn create(&mut self, feed: &Feed, overrides: &Overrides) -> Result<()>;
-
-    async fn create_all(&mut self, tables: &[(&Feed, &Overrides)]) -> Result<()> {
-        for (feed, overrides) in tables {
-            self.create(feed, overrides).await?;
-        }
-        Ok(())
+    async fn moved_intact(&mut self, _target: &Target<Self::Details>, _part: u64) -> Result<bool> {
+        Ok(false)
     }
+
+    /// For a table that has no baseline: whether it may have been emptied or altered meanwhile.
+    async fn altered_unwatched(&mut self, _target: &Target<Self::Details>) -> Result<bool> {
+        Ok(true)
+    }
+
+    async fn create(&mut self, tables: &[(&Feed, &Overrides)]) -> Result<()>;
 
     /// Alters the table, and watches it as it then is.
     async fn alter(&mut self, target: &Target<Self::Details>, what: Alteration<'_>) -> Result<()>;
 
-    /// Watches the feed's staging table, which with `create` is new, and returns its file.
-    async fn open_staging(&mut self, feed: &Feed, create: bool) -> Result<Option<u64>>;
-
-    async fn open_all_staging(
-        &mut self,
-        feeds: &[&Feed],
-        create: bool,
-    ) -> Result<Vec<Option<u64>>> {
-        let mut files = Vec::new();
-        for feed in feeds {
-            files.push(self.open_staging(feed, create).await?);
-        }
-        Ok(files)
-    }
+    /// Watches each feed's staging table, which with `create` is new, and returns its file.
+    async fn open_staging(&mut self, feeds: &[&Feed], create: bool) -> Result<Vec<Option<u64>>>;
 
     /// Gives it `_gs_gid` as its key, if it has none. Where one repeats, the highest vid stays.
     async fn key_staging(&mut self, feed: &Feed) -> Result<()>;

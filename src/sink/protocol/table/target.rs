@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::description::{Dialect, Overrides, SqlType, Table, TableColumn};
 use super::registration::{Baseline, LoadPath, Registration};
-use crate::model::{Column, Error, FeedId, GID_COLUMN, Result, Shape, printable};
+use crate::model::{CHAIN_COLUMN, Column, Error, FeedId, GID_COLUMN, Result, Shape, printable};
 use crate::sink::Feed;
 
 pub struct Target<D> {
@@ -183,6 +183,21 @@ impl<D: Dialect> Target<D> {
         key.extend(key.is_empty().then(|| own.to_owned()));
         key.retain(|name| shape.position(name).is_some() && self.table.column(name).is_some());
         key
+    }
+
+    /// Whether a foreign row is matched by its `_gs_chain` too.
+    pub fn adopts_by_chain(&self) -> bool {
+        self.key_has_gid() && self.table.column(CHAIN_COLUMN).is_some()
+    }
+
+    /// Those of these columns that the table has and that can be set, quoted.
+    pub fn writable(&self, names: &[String]) -> Vec<String> {
+        let can_be_set = |name: &&String| self.table.column(name).is_some_and(|c| !c.generated);
+        names
+            .iter()
+            .filter(can_be_set)
+            .map(|name| D::quote(name))
+            .collect()
     }
 
     /// The networks whose foreign rows another feed may yet adopt. `adopting` has those of this run.
