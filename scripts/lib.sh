@@ -18,7 +18,7 @@ has() { command -v "$1" >/dev/null; }
 
 # Prints the comment that opens the running script.
 usage() {
-  sed -n '2,/^[^#]/s/^# \{0,1\}//p' "$0" >&2
+  sed -n '/^# shellcheck/q; /^[^#]/q; 2,$s/^# \{0,1\}//p' "$0" >&2
   exit 2
 }
 

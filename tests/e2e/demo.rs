@@ -56,3 +56,13 @@ fn the_demo_builds_only_the_sinks_that_it_uses() {
         );
     }
 }
+
+#[test]
+fn a_scripts_usage_is_its_opening_comment_without_the_linters_line() {
+    let output = script("install").output().unwrap();
+    let usage = String::from_utf8(output.stderr).unwrap();
+
+    assert_eq!(output.status.code(), Some(2));
+    assert!(usage.starts_with("Usage: scripts/install"), "{usage}");
+    assert!(!usage.contains("shellcheck"), "{usage}");
+}
