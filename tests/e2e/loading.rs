@@ -1,5 +1,7 @@
 //! Loads, and catching up from the tables, while the source does its worst.
 
+use std::time::Duration;
+
 use crate::support::*;
 
 const ACCOUNT: &[&str] = &["account"];
@@ -249,10 +251,19 @@ fn catching_up_from_the_tables_survives_kills_reorgs_and_prunes() {
 fn a_slot_lost_during_a_load_is_made_again_beside_a_sink_on_the_same_server() {
     let w = World::new();
     w.subgraph.bulk("account", 6000);
-    let mut run = w.tap(&mirror(ACCOUNT, &[])).chunk_rows(2).run();
+    // The delay keeps the load going until the slot is gone, however late this thread is run.
+    let proxy = Proxy::to(w.postgres.port);
+    proxy.delay(Duration::from_millis(20));
+    let tap = w.tap(&mirror(ACCOUNT, &[])).chunk_rows(2);
+    let mut run = tap.source(&w.source.url_via(&proxy)).run();
     part_loaded(&w, &mut run);
-    w.source
-        .run("select pg_drop_replication_slot(slot_name) from pg_replication_slots");
+    // graphtap holds the slot for a moment whenever it advances it.
+    run.until("the slot is dropped", || {
+        w.source
+            .has("(select pg_drop_replication_slot(slot_name) from pg_replication_slots) dropped")
+    });
+    assert_eq!(w.sink.progress(&w.subgraph.id), None);
+    proxy.delay(Duration::ZERO);
     run.until_logged("reloading");
     run.catch_up(&w.sink, &w.subgraph);
     w.assert_mirrored(ACCOUNT, &[]);

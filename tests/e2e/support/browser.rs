@@ -7,6 +7,7 @@ use base64::Engine;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
+use super::process::http;
 use super::{Process, free_port, install, temp_dir};
 
 pub struct Browser {
@@ -23,8 +24,7 @@ impl Browser {
         let mut command = Command::new("chromedriver");
         command.arg(format!("--port={port}"));
         let mut driver = Process::spawn("chromedriver", command.env("TMPDIR", profile.path()));
-        let client = reqwest::blocking::Client::builder().no_proxy();
-        let client = client.timeout(super::PATIENCE).build().unwrap();
+        let client = http();
         let url = format!("http://127.0.0.1:{port}");
         driver.until("it listens", || {
             client.get(format!("{url}/status")).send().is_ok()

@@ -1,12 +1,12 @@
 //! ClickHouse's engine, behind the HTTP front in `scripts/services`.
 
-use std::net::TcpStream;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use serde_json::Value;
 use tempfile::TempDir;
 
+use super::process::http;
 use super::{Process, free_port, install, script, temp_dir};
 
 static SERVER: LazyLock<(u16, Process, TempDir)> = LazyLock::new(|| {
@@ -14,9 +14,7 @@ static SERVER: LazyLock<(u16, Process, TempDir)> = LazyLock::new(|| {
     let (port, dir) = (free_port(), temp_dir());
     let mut command = script("services/clickhouse");
     let mut process = Process::spawn("clickhouse", command.arg(dir.path()).arg(port.to_string()));
-    process.until("it listens", || {
-        TcpStream::connect(("127.0.0.1", port)).is_ok()
-    });
+    process.until_listening(port);
     (port, process, dir)
 });
 
@@ -49,11 +47,7 @@ impl ClickHouse {
     /// `DB` in the statement stands for the database.
     pub fn try_rows(&self, sql: &str) -> Result<Vec<Value>, String> {
         let url = format!("http://127.0.0.1:{}/?default_format=JSONEachRow", self.port);
-        let client = reqwest::blocking::Client::builder()
-            .no_proxy()
-            .build()
-            .unwrap();
-        let request = client
+        let request = http()
             .post(url)
             .header("X-ClickHouse-User", "graphtap")
             .header("X-ClickHouse-Key", "graphtap-password");

@@ -1,6 +1,6 @@
 //! The real graph-node, indexing `tests/subgraph` on a local chain.
 
-use std::sync::{Mutex, Once};
+use std::sync::Mutex;
 
 use graphql_parser::schema::{Definition, Type, TypeDefinition};
 use inflector::Inflector;
@@ -8,7 +8,7 @@ use reqwest::blocking::Client;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use super::process::stdout_of;
+use super::process::{http, stdout_of};
 use super::{
     Db, Deployment, Process, assert_same_rows, deployment_id, free_port, ident, install, script,
     temp_dir,
@@ -44,17 +44,15 @@ impl GraphNode {
 
     /// Connecting by a URL, as for a role of its own, and with environment variables.
     pub fn with(db: &Db, url: &str, env: &[(&str, &str)]) -> Self {
-        static INSTALL: Once = Once::new();
-        INSTALL.call_once(|| install("graph-node"));
+        install("graph-node");
         let ports @ [chain_port, graphql_port, admin_port, _, _] =
             std::array::from_fn(|_| free_port());
-        let listening =
-            |port: u16| move || std::net::TcpStream::connect(("127.0.0.1", port)).is_ok();
+
         let mut chain = Process::spawn(
             "the chain",
             script("services/chain").arg(chain_port.to_string()),
         );
-        chain.until("the chain is up", listening(chain_port));
+        chain.until_listening(chain_port);
         let dir = temp_dir();
         let mut command = script("services/graph-node");
         command
@@ -66,7 +64,7 @@ impl GraphNode {
             command.env("GRAPH_LOG", "info").envs(env.iter().copied()),
         );
         node.until("graph-node is up", || db.has("subgraphs.subgraph_version"));
-        let http = Client::builder().no_proxy().build().unwrap();
+
         Self {
             db: db.clone(),
             node: node.into(),
@@ -74,7 +72,7 @@ impl GraphNode {
             chain_port,
             graphql_port,
             admin_port,
-            http,
+            http: http(),
             dir,
         }
     }

@@ -1,4 +1,4 @@
-//! The cast of the tests against the real graph-node.
+//! The databases of the tests against the real graph-node.
 
 use super::{Db, GraphNode, Postgres, Tap};
 

@@ -1,4 +1,4 @@
-//! What the end-to-end tests stand on. Everything blocks, panics on failure, and stops when dropped.
+//! The harness of the end-to-end tests. Everything blocks, panics on failure, and stops when dropped.
 //!
 //! ```ignore
 //! let w = World::new();                       // a Postgres, w.source, w.sink, and w.subgraph ("demo")
@@ -12,7 +12,7 @@
 //!
 //! | Type | Is | Chiefly |
 //! |---|---|---|
-//! | [`World`] | The usual cast | `new`, `on`, `tap`, `assert_mirrored`, `assert_untouched` |
+//! | [`World`] | A source, a sink and an imitated subgraph | `new`, `on`, `tap`, `assert_mirrored`, `assert_untouched` |
 //! | [`Live`] | The same with the real graph-node | `new`, `with`, `tap` |
 //! | [`Postgres`] | A cluster of its own | `start`, `with`, `with_tls`, `database`, `role`, `stop`, `crash`, `resume`, `restart`, `backup`, `restore`, `standby`, `fail_over_to` |
 //! | [`PgBouncer`] | A pooler in transaction mode | `to`, `with`, `url`, `client` |
@@ -41,6 +41,7 @@ mod deployment;
 mod graph_node;
 mod held_receiver;
 mod imitation;
+mod json_rows;
 mod kafka;
 mod lake;
 mod lifecycle;
@@ -48,14 +49,15 @@ mod live;
 mod manual;
 mod mysql;
 mod opensearch;
-mod ordeal;
 mod pgbouncer;
 mod postgres;
 mod process;
 mod proxy;
 mod receiver;
 mod registry;
-mod spelled;
+mod relay;
+mod s3;
+mod scenarios;
 mod sqs;
 mod tap;
 mod terminal;
@@ -70,20 +72,22 @@ pub use graph_node::GraphNode;
 pub use held_receiver::HeldReceiver;
 pub use imitation::{Imitation, Writer};
 pub use kafka::{Kafka, Record};
-pub use lake::{Lake, S3, duckdb};
+pub use lake::{Lake, duckdb};
 pub use lifecycle::Layout;
 pub use live::Live;
 pub use manual::examples;
 pub use mysql::{Flavor, MySql};
 pub use opensearch::OpenSearch;
-pub use ordeal::{
-    lose_slot, pipeline_to, through_a_reload, through_reorgs_and_kills, write_awkward_values,
-};
 pub use pgbouncer::PgBouncer;
-pub use process::{PATIENCE, Process, eventually, free_port, install, script, temp_dir};
+pub use process::{PATIENCE, Process, eventually, free_port, http, install, script, temp_dir};
 pub use proxy::Proxy;
 pub use receiver::{Receiver, rows_by_recipe};
 pub use registry::Registry;
+pub use relay::{forward, listen};
+pub use s3::S3;
+pub use scenarios::{
+    lose_slot, pipeline_to, through_a_reload, through_reorgs_and_kills, write_awkward_values,
+};
 pub use sqs::Queue;
 pub use tap::{Output, Running, Tap};
 pub use terminal::Terminal;

@@ -1,8 +1,6 @@
 //! A real MySQL and a real MariaDB, each read through its own command-line client.
 
-use std::io::{Read, Write};
-use std::net::{Shutdown, TcpListener, TcpStream};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -10,6 +8,8 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use serde_json::Value;
 use tempfile::TempDir;
 
+use super::process::tool;
+use super::relay::{forward, listen};
 use super::{Process, free_port, install, pipeline_to, script, temp_dir};
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -43,11 +43,11 @@ impl Server {
     }
 
     fn query(&self, database: &str, sql: &str) -> Result<Vec<String>, String> {
-        let client = match self.flavor {
-            Flavor::MySql => Path::new(env!("CARGO_MANIFEST_DIR")).join(".tools/mysql/bin/mysql"),
-            Flavor::MariaDb => "mariadb".into(),
+        let mut client = match self.flavor {
+            Flavor::MySql => tool("mysql/bin/mysql"),
+            Flavor::MariaDb => Command::new("mariadb"),
         };
-        let output = Command::new(client)
+        let output = client
             .args([
                 "--no-defaults",
                 "--default-character-set=utf8mb4",
@@ -108,28 +108,17 @@ impl MySql {
 
     /// A way to the server, whose greeting there offers no TLS.
     pub fn port_without_tls(&self) -> u16 {
-        let (listener, target) = (TcpListener::bind("127.0.0.1:0").unwrap(), self.port);
-        let port = listener.local_addr().unwrap().port();
-        let pump = |mut from: TcpStream, mut to: TcpStream| {
-            std::thread::spawn(move || {
-                std::io::copy(&mut from, &mut to).ok();
-                to.shutdown(Shutdown::Both).ok();
-            })
-        };
-        std::thread::spawn(move || {
-            for mut client in listener.incoming().flatten() {
-                let mut server = TcpStream::connect(("127.0.0.1", target)).unwrap();
-                let mut greeting = [0; 512];
-                let length = server.read(&mut greeting).unwrap();
-                // The flags follow the header, the version, an id, a salt and a filler.
-                let version = greeting[4..].iter().position(|&byte| byte == 0).unwrap();
-                greeting[4 + version + 15] &= !0x08;
-                client.write_all(&greeting[..length]).unwrap();
-                pump(client.try_clone().unwrap(), server.try_clone().unwrap());
-                pump(server, client);
-            }
-        });
-        port
+        let target = self.port;
+        listen(move |client| {
+            let mut is_greeting = true;
+            forward(client, target, |reply| {
+                if std::mem::take(&mut is_greeting) {
+                    // The flags follow the header, the version, an id, a salt and a filler.
+                    let version = reply[4..].iter().position(|&byte| byte == 0).unwrap();
+                    reply[4 + version + 15] &= !0x08;
+                }
+            });
+        })
     }
 
     pub fn authority(&self) -> PathBuf {

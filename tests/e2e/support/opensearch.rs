@@ -7,9 +7,10 @@ use reqwest::blocking::Client;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
+use super::process::http;
 use super::{Process, free_port, install, pipeline_to, script, temp_dir};
 
-static CLIENT: LazyLock<Client> = LazyLock::new(|| Client::builder().no_proxy().build().unwrap());
+static CLIENT: LazyLock<Client> = LazyLock::new(http);
 
 static SERVER: LazyLock<(u16, Process, TempDir)> = LazyLock::new(|| {
     install("opensearch");

@@ -1,8 +1,5 @@
 //! A real connection pooler in front of a [`Postgres`].
 
-use std::net::TcpStream;
-use std::sync::Once;
-
 use postgres::{Client, NoTls};
 use tempfile::TempDir;
 
@@ -22,8 +19,7 @@ impl PgBouncer {
 
     /// With settings such as `pool_mode=session` or `default_pool_size=1`.
     pub fn with(postgres: &Postgres, settings: &[&str]) -> Self {
-        static INSTALL: Once = Once::new();
-        INSTALL.call_once(|| install("pgbouncer"));
+        install("pgbouncer");
         let (port, dir) = (free_port(), temp_dir());
         let mut command = script("services/pgbouncer");
         command
@@ -31,9 +27,7 @@ impl PgBouncer {
             .args([port, postgres.port].map(|port| port.to_string()))
             .args(settings);
         let mut process = Process::spawn("PgBouncer", &mut command);
-        process.until("PgBouncer listens", || {
-            TcpStream::connect(("127.0.0.1", port)).is_ok()
-        });
+        process.until_listening(port);
         Self {
             port,
             process,

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::{Arc, Mutex, Once};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use postgres::{Client, NoTls, SimpleQueryMessage};
@@ -36,8 +36,7 @@ impl Postgres {
 
     /// With settings such as `wal_level=replica`.
     pub fn with(settings: &[&str]) -> Self {
-        static INSTALL: Once = Once::new();
-        INSTALL.call_once(|| install("postgres"));
+        install("postgres");
         let mut postgres = Self::stopped(None, settings);
         postgres.resume();
         postgres

@@ -1,7 +1,7 @@
 //! Child processes, ports and folders that never outlive the test binary.
 
 use std::fs::{self, File};
-use std::net::TcpListener;
+use std::net::{TcpListener, TcpStream};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -94,9 +94,28 @@ pub fn script(name: &str) -> Command {
     )
 }
 
-/// Runs `scripts/install TOOL`, which is quick when there is nothing to do.
+/// A program that `scripts/install` has put under `.tools/`.
+pub fn tool(path: &str) -> Command {
+    Command::new(
+        Path::new(env!("CARGO_MANIFEST_DIR"))
+            .join(".tools")
+            .join(path),
+    )
+}
+
+/// Runs `scripts/install TOOL`, unless this test binary already has.
 pub fn install(tool: &str) {
-    stdout_of(script("install").arg(tool));
+    static INSTALLED: Mutex<Vec<String>> = Mutex::new(Vec::new());
+    if !INSTALLED.lock().unwrap().iter().any(|known| known == tool) {
+        stdout_of(script("install").arg(tool));
+        INSTALLED.lock().unwrap().push(tool.into());
+    }
+}
+
+/// A client for servers on loopback.
+pub fn http() -> reqwest::blocking::Client {
+    let client = reqwest::blocking::Client::builder().no_proxy();
+    client.timeout(PATIENCE).build().unwrap()
 }
 
 /// Runs a command to its end, which must be a success.
@@ -177,6 +196,13 @@ impl Process {
     pub fn wait(&mut self) -> ExitStatus {
         eventually(&format!("{} ends", self.name), || self.status().is_some());
         self.status().unwrap()
+    }
+
+    #[track_caller]
+    pub fn until_listening(&mut self, port: u16) {
+        self.until("it listens", || {
+            TcpStream::connect(("127.0.0.1", port)).is_ok()
+        });
     }
 
     /// Waits until the condition holds, and fails at once if the process ends first.

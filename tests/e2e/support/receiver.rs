@@ -12,6 +12,7 @@ use axum::response::AppendHeaders;
 use serde_json::Value;
 use tokio::runtime::Runtime;
 
+use super::manual::examples;
 use super::process::stdout_of;
 use super::temp_dir;
 
@@ -136,10 +137,7 @@ impl Receiver {
 
 /// The rows that the receiver in `docs/events.md` holds after these events.
 pub fn rows_by_recipe(events: &[Value]) -> Vec<Value> {
-    let (_, recipe) = include_str!("../../../docs/events.md")
-        .split_once("```python")
-        .unwrap();
-    let (recipe, _) = recipe.split_once("```").unwrap();
+    let recipe = &examples("events.md", "Keeping the current state", "python")[0];
     let program = format!(
         "{recipe}
 import json, sys

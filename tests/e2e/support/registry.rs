@@ -1,11 +1,10 @@
 //! A stand-in for a schema registry, and Confluent's client as the reader of Avro topics.
 
-use std::net::TcpStream;
 use std::process::Command;
 
 use serde_json::{Value, json};
 
-use super::process::stdout_of;
+use super::process::{http, stdout_of, tool};
 use super::{Kafka, Process, free_port, install};
 
 pub struct Registry {
@@ -14,10 +13,7 @@ pub struct Registry {
 }
 
 fn python(program: &str) -> Command {
-    let mut python = Command::new(concat!(
-        env!("CARGO_MANIFEST_DIR"),
-        "/.tools/avro/bin/python"
-    ));
+    let mut python = tool("avro/bin/python");
     python.env_clear().args(["-c", program]);
     python
 }
@@ -30,9 +26,7 @@ impl Registry {
         let (port, mut command) = (free_port(), python(include_str!("registry.py")));
         command.args([port.to_string(), format!("me:{}", Self::PASSWORD)]);
         let mut process = Process::spawn("the registry", &mut command);
-        process.until("it listens", || {
-            TcpStream::connect(("127.0.0.1", port)).is_ok()
-        });
+        process.until_listening(port);
         Self {
             port,
             _process: process,
@@ -54,8 +48,7 @@ impl Registry {
     }
 
     pub fn subjects(&self) -> Vec<String> {
-        let client = reqwest::blocking::Client::builder().no_proxy().build();
-        let request = client.unwrap().get(self.url() + "/subjects");
+        let request = http().get(self.url() + "/subjects");
         let request = request.basic_auth("me", Some(Self::PASSWORD));
         request.send().unwrap().json().unwrap()
     }

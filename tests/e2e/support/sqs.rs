@@ -1,23 +1,21 @@
 //! A queue on ElasticMQ, and its consumer.
 
 use std::collections::BTreeMap;
-use std::net::TcpStream;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{LazyLock, Mutex};
 
 use reqwest::blocking::Client;
 use serde_json::{Value, json};
 
+use super::process::http;
 use super::{Process, free_port, install, script};
 
 static SERVER: LazyLock<(u16, Client, Process)> = LazyLock::new(|| {
     install("sqs");
     let port = free_port();
     let mut process = Process::spawn("ElasticMQ", script("services/sqs").arg(port.to_string()));
-    process.until("it listens", || {
-        TcpStream::connect(("127.0.0.1", port)).is_ok()
-    });
-    (port, Client::builder().no_proxy().build().unwrap(), process)
+    process.until_listening(port);
+    (port, http(), process)
 });
 
 pub struct Queue {

@@ -1,4 +1,4 @@
-//! The cast of most tests, and the pipeline that most of them run.
+//! The databases of most tests, and the pipeline that most of them run.
 
 use super::{Db, Imitation, Layout, Postgres, Tap};
 

@@ -3,7 +3,7 @@
 use std::io::{Read, Write};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use super::{accounts, forward, listen, refuses, streams, url_at};
+use super::{accounts, refuses, streams, url_at};
 use crate::support::*;
 
 #[test]

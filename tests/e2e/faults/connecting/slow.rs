@@ -4,12 +4,19 @@ use std::process::Command;
 use std::thread::{scope, sleep};
 use std::time::{Duration, Instant};
 
-use super::{forward, listen, url_at};
+use super::url_at;
 use crate::support::*;
 
 /// Longer than any of graphtap's limits on silence.
 const SLOW: Duration = Duration::from_secs(55);
 const ROW_BYTES: u32 = 20_000_000;
+/// Lets the stopped process `$1` have half a millisecond of CPU time. On a busy machine it might get
+/// none in a pause by the clock, and would then truly be silent.
+const RUN_FOR_A_MOMENT: &str = "
+    read -r before _ </proc/$1/schedstat
+    kill -CONT $1
+    while read -r now _ </proc/$1/schedstat && ((now - before < 500000 && SECONDS < 5)); do :; done
+    kill -STOP $1";
 
 #[derive(Clone, Copy, PartialEq)]
 enum Leg {
@@ -59,6 +66,8 @@ fn one_row_crosses_a_slow_network(leg: Leg) {
     let body = "x".repeat(ROW_BYTES as usize);
     w.subgraph.block(&[set("note", "large").with("body", body)]);
     let mut run = early.unwrap_or_else(|| tap.run());
+    // The row takes this long by design, which must not use up the wait.
+    sleep(SLOW);
     run.catch_up(&w.sink, &w.subgraph);
     assert_eq!(w.sink.count("note"), 2);
     assert!(!run.stderr().contains("retrying"));
@@ -89,8 +98,8 @@ fn a_sender_skips_a_huge_transaction() {
     writer.batch_execute("commit").unwrap();
     let started = Instant::now();
     while started.elapsed() < SLOW {
-        signal("kill -CONT $1; for _ in {1..100}; do :; done; kill -STOP $1").unwrap();
-        sleep(Duration::from_secs(2));
+        signal(RUN_FOR_A_MOMENT).unwrap();
+        sleep(Duration::from_secs(3));
     }
     signal("kill -CONT $1").unwrap();
     w.subgraph.block(&[set("note", "later")]);

@@ -4,7 +4,7 @@ use std::io::{Read, Write};
 use std::process::Command;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use super::{accounts, admit, forward, listen, refuses, streams, url_at};
+use super::{accounts, admit, refuses, streams, url_at};
 use crate::support::*;
 
 /// As in Postgres's manual: the host's name is only a common name, and OpenSSL before 3.2 makes

@@ -1,4 +1,4 @@
-//! What every sink is put through.
+//! The scenarios that the tests of every sink run.
 
 use super::{
     Db, Deployment, GraphNode, Imitation, Postgres, Tap, World, eventually, mirror_of, remove, set,
@@ -51,9 +51,7 @@ pub fn through_reorgs_and_kills(
         node.reorg(depth);
         node.sync(&demo);
         run.kill();
-        eventually("the slot is free", || {
-            !db.has("pg_replication_slots where active")
-        });
+        until_slot_is_free(&db);
     }
     tap.once().succeeds();
     check(&demo);
@@ -73,11 +71,15 @@ pub fn through_a_reload(w: &World, tap: &Tap) {
     tap.once().succeeds();
 }
 
-/// Makes the next run reload.
-pub fn lose_slot(source: &Db) {
+fn until_slot_is_free(source: &Db) {
     eventually("the slot is free", || {
         !source.has("pg_replication_slots where active")
     });
+}
+
+/// Makes the next run reload.
+pub fn lose_slot(source: &Db) {
+    until_slot_is_free(source);
     source.run("select pg_drop_replication_slot(slot_name) from pg_replication_slots");
 }
 
