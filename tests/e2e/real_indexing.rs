@@ -1,6 +1,8 @@
 //! The real graph-node indexes, reverts and prunes, and a Postgres sink stays exact. Latest state
 //! is judged by GraphQL, and history by a twin deployment that is never pruned.
 
+use serde_json::Value;
+
 use crate::support::*;
 
 impl Live {
@@ -174,5 +176,34 @@ fn without_the_guard_latest_state_is_exact_and_history_is_exact_or_names_its_gap
         live.assert_history(&twin, &archive);
     } else {
         history.wait().fails(1, &["prun", "block", "--accept-loss"]);
+    }
+}
+
+#[test]
+fn events_go_back_no_further_than_a_reorg_that_no_slot_saw_and_miss_none_of_its_versions() {
+    let live = Live::new();
+    let demo = live.node.deploy("demo", &[]);
+    let tap = live.tap(&pipeline_to("type: print", &["account"], &[]));
+    for _ in 0..2 {
+        live.node.mine(15);
+        live.node.sync(&demo);
+        tap.once().succeeds();
+    }
+    let fork = demo.head().unwrap() - 10;
+    lose_slot(&live.source);
+    live.node.reorg(10);
+    live.node.sync(&demo);
+
+    let events = tap.once().succeeds().json_lines();
+    let went_back = |event: &Value| event["source"]["block"].as_i64() < Some(fork.into());
+    assert!(!events.iter().any(went_back));
+    let table = demo.table("account");
+    let versions = format!("select vid from {table} where lower(block_range) > {fork}");
+    let closed =
+        format!("{table} where lower(block_range) > {fork} and not upper_inf(block_range)");
+    assert!(live.source.has(&closed), "no version came and went");
+    for vid in live.source.column(&versions) {
+        let is_sent = events.iter().any(|event| event["after"]["vid"] == vid);
+        assert!(is_sent, "version {vid} is missing");
     }
 }
