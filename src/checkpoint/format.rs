@@ -51,6 +51,8 @@ struct Stored {
     source: Option<Source>,
     tracks: Vec<Track>,
     retired: Vec<Retired>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    state_token: Option<u32>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -176,6 +178,7 @@ impl From<Checkpoint> for Stored {
             source: own.source.map(Into::into),
             tracks: own.streams.into_iter().map(track).collect(),
             retired: own.retired.into_iter().map(retired).collect(),
+            state_token: own.state_token,
         }
     }
 }
@@ -202,6 +205,7 @@ impl From<Stored> for Checkpoint {
             source: stored.source.map(Into::into),
             streams: stored.tracks.into_iter().map(stream).collect(),
             retired: stored.retired.into_iter().map(retired).collect(),
+            state_token: stored.state_token,
         }
     }
 }

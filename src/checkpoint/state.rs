@@ -1,7 +1,7 @@
 use super::sent::Sent;
 use crate::model::{
-    Block, ChainVersion, DeploymentKey, Error, FeedId, Position, Result, ScanCursor, StreamKey,
-    Xid, printable,
+    Block, ChainVersion, DeploymentKey, Error, FeedId, Position, Result, STATE_TARGET, ScanCursor,
+    StreamKey, Xid, printable,
 };
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -14,6 +14,8 @@ pub struct Checkpoint {
     pub source: Option<SourceId>,
     pub streams: Vec<StreamRecord>,
     pub retired: Vec<RetiredFeed>,
+    /// Tells the state of the queries from an earlier copy of it, if the sink has no transactions.
+    pub state_token: Option<u32>,
 }
 
 /// Tells one graph-node's database from another's.
@@ -172,6 +174,10 @@ impl StreamRecord {
 }
 
 impl FeedRecord {
+    pub fn is_input(&self) -> bool {
+        self.target == STATE_TARGET
+    }
+
     /// Whether a load must leave out what `block` did to the version `vid`.
     pub fn has_sent(&self, block: Block, vid: i64) -> bool {
         self.sent.as_ref().is_some_and(|sent| sent.has(block, vid))

@@ -35,7 +35,7 @@ pub async fn check(
         if replica
             .writer
             .sink
-            .overview()
+            .query_loads()
             .holds_replay(&stream.feeds.sink_feeds())
             && !stream.serves()
         {

@@ -11,7 +11,7 @@ use crate::checkpoint::{Checkpoint, Phase, StreamRecord};
 use crate::interpret::ReloadReason;
 use crate::model::{Block, DeploymentKey, FeedId, StreamKey};
 use crate::plan::{Binding, BoundPlan};
-use crate::sink::{Capabilities, STATE_TARGET};
+use crate::sink::Capabilities;
 use crate::source::{SnapshotPoint, WalCoverage};
 
 /// The source as a run would find it.
@@ -90,7 +90,8 @@ impl Forecast {
             forecast
                 .losses
                 .extend(source.losses(&gate, record, binding));
-            forecast.steps.extend(record.feeds.iter().map(|feed| Step {
+            let feeds = record.feeds.iter().filter(|feed| !feed.is_input());
+            forecast.steps.extend(feeds.map(|feed| Step {
                 feed: feed.id.clone(),
                 target: feed.target.clone(),
                 subgraph: record.key.subgraph.clone(),
@@ -123,7 +124,6 @@ impl Forecast {
                 action,
             });
         }
-        forecast.steps.retain(|step| step.target != STATE_TARGET);
         forecast
     }
 }

@@ -300,7 +300,7 @@ pub async fn finish_loads(replica: &mut Replica) -> Result<bool> {
             || !replica
                 .writer
                 .sink
-                .overview()
+                .query_loads()
                 .is_ready(&stream.feeds.sink_feeds())
             || !replica.streams.is_ready(index)
         {

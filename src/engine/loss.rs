@@ -20,7 +20,7 @@ use super::loss_cause::{Cause, list};
 use crate::checkpoint::{Checkpoint, FeedRecord, RetiredFeed, Sent};
 use crate::model::{Block, DeploymentKey, Position};
 use crate::plan::{Binding, BoundPlan, FeedMapping};
-use crate::sink::{Capabilities, Keep, STATE_TARGET};
+use crate::sink::{Capabilities, Keep};
 use crate::source::SourceState;
 
 /// A deployment that is missing here has been removed.
@@ -132,9 +132,9 @@ impl Gate<'_> {
         let serving = self.checkpoint.streams.iter().filter(|it| it.serves());
         let served = serving.flat_map(|it| it.feeds.iter().map(|feed| (&it.key, feed)));
         let retired = self.checkpoint.retired.iter().map(|it| (&it.key, &it.feed));
-        let inputs = served.chain(retired).filter(|(key, feed)| {
-            key.subgraph == binding.key.subgraph && feed.target == STATE_TARGET
-        });
+        let inputs = served
+            .chain(retired)
+            .filter(|(key, feed)| key.subgraph == binding.key.subgraph && feed.is_input());
         inputs.filter_map(|(_, feed)| feed.after).min()
     }
 

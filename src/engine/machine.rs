@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::consent::Loss;
 use super::event::{Event, Needs, Retain, Settings, WalRequest};
+use super::late_inputs::late_inputs;
 use super::reconcile::Invalid;
 use super::replica::{Due, Replica};
 use super::report::{Counters, StreamReport};
@@ -56,20 +57,7 @@ impl Engine {
             replica,
             source_error: None,
         };
-        engine
-            .replica
-            .writer
-            .sink
-            .set_plan(&engine.replica.streams.plan)?;
-        let lost = engine
-            .replica
-            .writer
-            .sink
-            .overview()
-            .lost_feeds()
-            .into_iter();
-        let lost = Vec::from_iter(lost.map(|(index, feed)| (index, Invalid::Feed(feed))));
-        engine.replica.reconcile_with(claimed, &lost).await?;
+        engine.replica.resume(claimed).await?;
         if engine.replica.settings.recovering {
             let begun = engine
                 .replica
@@ -270,7 +258,8 @@ impl Engine {
     }
 
     async fn reload_uncertain(&mut self) -> Result<()> {
-        let invalid = self.replica.streams.take_uncertain_feeds();
+        let mut invalid = self.replica.streams.take_uncertain_feeds();
+        invalid.extend(late_inputs(&self.replica.streams));
         match invalid.is_empty() {
             true => Ok(()),
             false => self.replica.reconcile(&invalid).await,

@@ -15,6 +15,7 @@
 //! | `continuity` | Whether a position still holds on this server, and how to go on from it |
 //! | `loss`, `loss_cause`, `consent` | Whether a step would lose something, what, and whether the user has accepted that |
 //! | `forward` | Where a sink that must get no block twice goes on |
+//! | `late_inputs` | Which loads of a query's `start_at: latest` a revert has overtaken |
 //! | `reverts` | Whether the tables can stand in for a backlog that has reverts |
 //! | `retention` | How much of the log the slot must keep |
 //! | `together` | Which streams' loads share a commit |
@@ -51,6 +52,7 @@ mod follower;
 mod forecast;
 mod forward;
 mod gap;
+mod late_inputs;
 mod load;
 mod loading;
 mod loss;

@@ -8,7 +8,7 @@ use crate::checkpoint::{Checkpoint, FeedRecord, Phase, RetiredFeed, StreamRecord
 use crate::interpret::ReloadReason;
 use crate::model::{FeedId, Position};
 use crate::plan::{Binding, BoundPlan, FeedMapping, StreamPlan};
-use crate::sink::{Capabilities, STATE_TARGET};
+use crate::sink::Capabilities;
 
 /// Why something that fits the plan must be loaded again all the same.
 #[derive(Debug, Clone)]
@@ -91,7 +91,7 @@ pub fn reconcile(
         result.streams.push((record, binding));
     }
     // An input that no query reads has left nothing behind.
-    (result.retired).retain(|old| old.feed.target != STATE_TARGET || plan.has_feed(&old.feed.id));
+    (result.retired).retain(|old| !old.feed.is_input() || plan.has_feed(&old.feed.id));
     result
 }
 
@@ -122,10 +122,13 @@ impl<'a> Candidate<'a> {
         self.lost.is_none() && !self.wrong_feeds.contains(&feed.id) && mapping.is_loaded_as(feed)
     }
 
-    /// A result stays only with the inputs that it has in its own stream. Otherwise a block that is
-    /// delivered again after a crash would give it other events than it did before.
-    /// If it goes forward, those stay only with it, or it would miss the blocks that they take meanwhile.
-    fn keeps_query(
+    /// Whether this stream keeps the feeds of the same query that `own` must be loaded with.
+    ///
+    /// - A result needs its inputs. Otherwise a block that is delivered again after a crash would give
+    ///   it other events than it did before.
+    /// - If a result goes forward, each of the query's feeds needs all the others. Otherwise the inputs
+    ///   would take blocks while the result loads, and it would never send those.
+    fn keeps_related_feeds(
         &self,
         own: &FeedMapping,
         binding: &Binding,
@@ -169,9 +172,9 @@ impl Reconciled {
         for feed in &record.feeds {
             let mut planned = binding.iter().flat_map(|binding| &binding.mappings);
             let planned = planned.find(|mapping| stream.fits(feed, mapping));
-            match planned
-                .filter(|it| binding.is_some_and(|own| stream.keeps_query(it, own, capabilities)))
-            {
+            match planned.filter(|it| {
+                binding.is_some_and(|own| stream.keeps_related_feeds(it, own, capabilities))
+            }) {
                 Some(mapping) => {
                     feeds.push(FeedRecord {
                         fields: mapping.fields.clone(),

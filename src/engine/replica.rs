@@ -44,11 +44,33 @@ impl Replica {
         self.due = self.due.max(Due::Check);
     }
 
-    /// Writes the batches, and makes sure that the log which was read carried all of the tables.
+    /// Takes up the streams that the sink has stored, and loads again what the queries' state lacks.
+    pub async fn resume(&mut self, claimed: &Checkpoint) -> Result<()> {
+        self.writer.sink.set_plan(&self.streams.plan)?;
+        let mut invalid = Vec::new();
+        for (index, feed) in self.writer.sink.query_loads().lost_feeds() {
+            if !feed.is_input() {
+                let target = &feed.target;
+                tracing::info!(
+                    "{target}: building its state again, since --state-dir does not have it"
+                );
+            }
+            invalid.push((index, Invalid::Feed(feed.id.clone())));
+        }
+        self.reconcile_with(claimed, &invalid).await?;
+        // The new `state_token` must be durable before any result is sent.
+        if self.writer.sink.has_queries() && !self.writer.capabilities().atomic {
+            self.commit(Flush::Final).await?;
+        }
+        Ok(())
+    }
+
+    /// Writes all changes so far, and makes sure that the log which was read carried all of the tables.
     async fn flush(&mut self, verify: Verify) -> Result<()> {
         let verified = coverage::verify(&*self.source, &mut self.streams.running, verify);
         let (verified, written) = join(verified, self.writer.write_batches()).await;
-        written.and(verified)
+        written.and(verified)?;
+        self.writer.write_results().await
     }
 
     pub async fn commit(&mut self, flush: Flush) -> Result<()> {
@@ -101,7 +123,7 @@ impl Replica {
             .await
     }
 
-    pub async fn reconcile_with(
+    async fn reconcile_with(
         &mut self,
         stored: &Checkpoint,
         invalid: &[(usize, Invalid)],

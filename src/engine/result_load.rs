@@ -15,7 +15,7 @@ pub async fn copy_result(replica: &mut Replica) -> Result<bool> {
         let awaited = replica
             .writer
             .sink
-            .overview()
+            .query_loads()
             .awaited(&stream.feeds.sink_feeds());
         if std::mem::replace(&mut stream.awaits_input, awaited.is_some()) && awaited.is_none() {
             stream.waiting = None;
@@ -26,7 +26,7 @@ pub async fn copy_result(replica: &mut Replica) -> Result<bool> {
             ));
         }
     }
-    let Some(step) = replica.writer.sink.overview().next_step() else {
+    let Some(step) = replica.writer.sink.query_loads().next_step() else {
         let has_garbage = replica.writer.sink.has_garbage();
         if has_garbage {
             replica.writer.sink.collect_garbage()?;
@@ -42,8 +42,7 @@ pub async fn copy_result(replica: &mut Replica) -> Result<bool> {
         replica.commit(flush).await?;
     }
     // That commit may have ended a load.
-    if replica.writer.sink.overview().next_step() == Some(step) {
-        replica.writer.sink.take_step().await?;
+    if replica.writer.sink.take_step(step).await? {
         replica.writer.changed(Uncommitted::Load);
     }
     if step != ResultStep::Chunk {

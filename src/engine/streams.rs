@@ -38,6 +38,7 @@ impl StreamSet {
             source: Some(self.source.clone()),
             streams: self.running.iter().map(SubgraphStream::record).collect(),
             retired: self.retired.clone(),
+            state_token: None,
         }
     }
 

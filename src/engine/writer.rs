@@ -102,6 +102,17 @@ impl SinkWriter {
     }
 
     /// The batches must have been written.
+    pub async fn write_results(&mut self) -> Result<()> {
+        let before = self.sink.changes();
+        self.sink.write_results().await?;
+        // A backlog is sent although no stream has moved.
+        if self.sink.changes() > before {
+            self.changed(Uncommitted::Load);
+        }
+        Ok(())
+    }
+
+    /// The batches and the results must have been written.
     pub async fn commit(&mut self, mut checkpoint: Checkpoint, flush: Flush) -> Result<()> {
         self.sequence += 1;
         checkpoint.sequence = self.sequence;

@@ -4,6 +4,9 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+/// The target of the feeds that bring the inputs of queries, which no sink is given.
+pub const STATE_TARGET: &str = "the state of joins and aggregates";
+
 /// Names one feed of a table or topic. Every `_gs_gid` of its rows starts with this and a dash.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct FeedId(pub String);

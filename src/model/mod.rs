@@ -15,7 +15,7 @@ pub use block_range::BlockRange;
 pub use change::{Cause, Change, EventId, Op};
 pub use deployment::{Deployment, DeploymentKey, Table, short_hash};
 pub use error::{Error, ErrorKind, Origin, Result};
-pub use ids::{FeedId, StreamKey};
+pub use ids::{FeedId, STATE_TARGET, StreamKey};
 pub use position::{
     Block, BlockProgress, ChainVersion, EventNumbering, Head, Lsn, Position, ScanCursor,
     ServerIdentity, WalCursor, Xid,

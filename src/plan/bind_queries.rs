@@ -7,9 +7,11 @@ use super::inputs::{Deployments, input_columns, source_tables};
 use super::query_plan::{InputFeedPlan, QueryPlan, STATE_FORMAT};
 use super::role::Role;
 use super::table_mapping::{Placed, table_mapping};
-use crate::model::{Column, Error, GID_COLUMN, Result, Scalar, Shape, StreamKey, Type, digest};
+use crate::model::{
+    Column, Error, GID_COLUMN, Result, STATE_TARGET, Scalar, Shape, StreamKey, Type, digest,
+};
 use crate::pipeline::Plan;
-use crate::sink::{Feed, STATE_TARGET, SinkPlan};
+use crate::sink::{Feed, SinkPlan};
 use crate::transform::StatefulStream;
 use crate::transform::dataflow::{Dataflow, Wanted, build};
 

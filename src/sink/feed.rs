@@ -2,10 +2,9 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::options::{AnyOptions, SinkOptions};
-use crate::model::{Change, DeploymentKey, Error, FeedId, Result, Shape, nearest, printable};
-
-/// The target of the feeds that bring the inputs of queries, which no sink is given.
-pub const STATE_TARGET: &str = "the state of joins and aggregates";
+use crate::model::{
+    Change, DeploymentKey, Error, FeedId, Result, STATE_TARGET, Shape, nearest, printable,
+};
 
 /// The rows that one entity of one deployment contributes to one table, topic, path or endpoint.
 #[derive(Debug, Clone, PartialEq)]

@@ -42,7 +42,7 @@ pub use blackhole::blackhole;
 pub use context::Context;
 pub use contract::{Capabilities, Flush, Keep, Load, LoadStep, LoadedFeed, Sink, Stage};
 pub use destination::{Destination, SinkPlan, SinkType};
-pub use feed::{Feed, STATE_TARGET, unknown_columns, unused_overrides};
+pub use feed::{Feed, unknown_columns, unused_overrides};
 pub use handler::Handler;
 pub use json::inert;
 pub use options::{

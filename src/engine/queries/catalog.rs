@@ -104,6 +104,11 @@ impl Catalog {
     }
 }
 
+/// For a step of a load that the state does not expect. Opening the state again mends that.
+pub fn out_of_step() -> Error {
+    Error::transient("a query's load is out of step")
+}
+
 fn unreadable(error: serde_json::Error) -> Error {
     Error::definite(format!("the state of a query cannot be read: {error}"))
         .remedy("remove the folder of --state-dir, which is then built again")

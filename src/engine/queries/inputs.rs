@@ -1,7 +1,7 @@
 //! Loads a query's inputs into their tables, and passes their changes to its operators.
 
-use super::catalog::{Catalog, Loaded};
-use crate::model::{Change, Error, FeedId, Op, Result, Row};
+use super::catalog::{Catalog, Loaded, out_of_step};
+use crate::model::{Change, FeedId, Op, Result, Row};
 use crate::plan::input_row;
 use crate::state::{Store, Table};
 use crate::transform::dataflow::Executor;
@@ -48,7 +48,7 @@ impl InputFeed<'_> {
             return (self.executor).upsert(self.store, self.input, &live.table.key(&[&key]), row);
         }
         let staged = tables.staged.as_ref().filter(is_own);
-        let staged = staged.ok_or_else(|| Error::transient("a query's load is out of step"))?;
+        let staged = staged.ok_or_else(out_of_step)?;
         self.store
             .put(&staged.table.key(&[&key]), row.map(Row::encoded))
     }

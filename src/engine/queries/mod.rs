@@ -17,6 +17,9 @@
 //!   once all its inputs have been copied.
 //! - A result is loaded again with any input of its own stream, so that the two share their blocks.
 //! - A state that is not the checkpoint's is emptied. Its feeds are then missing, and are loaded again.
+//! - A sink without transactions keeps what it got after its checkpoint, and only the state's notes
+//!   say what that was. So each connection first commits a new `state_token`, and an earlier copy of
+//!   the state, which lacks the later notes, is no longer the checkpoint's.
 //!
 //! Each destination has a state of its own. With a shared one, a blocked sink would hold up the others,
 //! or a result could not commit with its inputs' tables: two destinations pass the blocks of two
@@ -24,8 +27,9 @@
 
 mod catalog;
 mod inputs;
+mod loads;
+mod mappings;
 mod output;
-mod overview;
 mod query;
 mod sink;
 

@@ -51,9 +51,10 @@ fn commit_for(plan: &QueryPlan, checkpoint: &Checkpoint) -> Commit {
             )
         })
     };
+    let token = checkpoint.state_token.map(|token| token.to_string());
     Commit {
         sequence: checkpoint.sequence,
-        tag: digest(checkpoint.streams.iter().filter_map(part), 32),
+        tag: digest(checkpoint.streams.iter().filter_map(part).chain(token), 32),
     }
 }
 

@@ -1,15 +1,16 @@
 //! The sink as the engine sees it: with the state of the destination's queries before it.
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use tokio::task::block_in_place;
 
-use super::catalog::stream_of;
+use super::catalog::{out_of_step, stream_of};
+use super::loads::QueryLoads;
+use super::mappings::Mappings;
 use super::output::{Moment, Output, OutputPhase, ResultStep};
-use super::overview::Overview;
 use super::query::Query;
 use crate::checkpoint::{Checkpoint, Incarnation};
 use crate::engine::batches::Batches;
@@ -26,10 +27,11 @@ pub struct QuerySink {
     folder: Option<PathBuf>,
     database: Option<Database>,
     queries: BTreeMap<String, Query>,
-    /// The feeds of queries, by id and deployment.
-    mappings: HashMap<(FeedId, i32), Arc<FeedMapping>>,
+    mappings: Mappings,
     /// As last committed.
     checkpoint: Checkpoint,
+    /// What this connection's checkpoints have.
+    state_token: Option<u32>,
     /// Changes of inputs, in order, those of one block together.
     queue: VecDeque<(Moment, Arc<FeedMapping>, Vec<Change>)>,
     queue_bytes: usize,
@@ -49,8 +51,9 @@ impl QuerySink {
             folder,
             database: None,
             queries: BTreeMap::new(),
-            mappings: HashMap::new(),
+            mappings: Mappings::default(),
             checkpoint: claimed.clone(),
+            state_token: (!capabilities.atomic).then(|| fastrand::u32(..)),
             queue: VecDeque::new(),
             queue_bytes: 0,
             batches: Batches::new(capabilities),
@@ -59,16 +62,9 @@ impl QuerySink {
 
     /// Opens the state of the plan's queries, and removes any other. Their changes must be committed.
     pub fn set_plan(&mut self, plan: &BoundPlan) -> Result<()> {
-        let mappings = plan.bindings().flat_map(|binding| &binding.mappings);
-        let mappings = mappings.filter(|mapping| mapping.role.query().is_some());
-        let key = |feed: &Feed| (feed.id.clone(), feed.deployment.id);
-        self.mappings = mappings.map(|it| (key(&it.feed), it.clone())).collect();
-        let plans = self
-            .mappings
-            .values()
-            .filter_map(|mapping| mapping.role.query());
-        let plans = BTreeMap::from_iter(plans.map(|plan| (&plan.id, plan)));
-        self.queries.retain(|id, _| plans.contains_key(id));
+        self.mappings = Mappings::new(plan);
+        let plans = self.mappings.queries();
+        self.queries.retain(|id, _| plans.contains_key(id.as_str()));
         if plans.is_empty() {
             self.database = None;
             // Usually there is none, and one that cannot be removed does no harm.
@@ -84,11 +80,11 @@ impl QuerySink {
                 Some(database) => database,
                 unopened => unopened.insert(Database::open(folder)?),
             };
-            database.retain(|id| plans.contains_key(&id.to_owned()))?;
+            database.retain(|id| plans.contains_key(id))?;
             for (id, plan) in plans {
                 if !self.queries.contains_key(id) {
                     let query = Query::open(database, plan.clone(), &self.checkpoint)?;
-                    self.queries.insert(id.clone(), query);
+                    self.queries.insert(id.into(), query);
                 }
             }
             Ok(())
@@ -108,24 +104,8 @@ impl QuerySink {
         self.batches.changes
     }
 
-    fn mapping(&self, feed: &Feed) -> Option<Arc<FeedMapping>> {
-        let known = self
-            .has_queries()
-            .then(|| self.mappings.get(&(feed.id.clone(), feed.deployment.id)));
-        known.flatten().cloned()
-    }
-
-    /// The feeds of queries, and apart from them the others.
-    fn split(&self, feeds: &[Arc<Feed>]) -> (Vec<Arc<FeedMapping>>, Vec<Arc<Feed>>) {
-        let others = feeds.iter().filter(|feed| self.mapping(feed).is_none());
-        (
-            feeds.iter().filter_map(|feed| self.mapping(feed)).collect(),
-            others.cloned().collect(),
-        )
-    }
-
-    pub fn overview(&self) -> Overview<'_> {
-        Overview {
+    pub fn query_loads(&self) -> QueryLoads<'_> {
+        QueryLoads {
             queries: &self.queries,
             mappings: &self.mappings,
             checkpoint: &self.checkpoint,
@@ -133,27 +113,24 @@ impl QuerySink {
         }
     }
 
-    /// Does what [`Overview::next_step`] says. The changes of inputs must be committed.
-    pub async fn take_step(&mut self) -> Result<()> {
-        let Some((id, index, step)) = self.overview().next() else {
-            return Ok(());
+    /// Returns false if that is no longer the next step. The changes of inputs must be committed.
+    pub async fn take_step(&mut self, step: ResultStep) -> Result<bool> {
+        let Some(next) = self.query_loads().next().filter(|next| next.step == step) else {
+            return Ok(false);
         };
-        let goes_forward = self
-            .overview()
-            .goes_forward(&self.queries[&id].catalog.outputs[index]);
-        let query = self.queries.get_mut(&id).ok_or_else(out_of_step)?;
-        let output = &mut query.catalog.outputs[index];
+        let query = self.queries.get_mut(&next.query).ok_or_else(out_of_step)?;
+        let output = &mut query.catalog.outputs[next.output];
         let (feeds, load) = (Vec::from_iter(output.prepared.clone()), output.load());
         match step {
             ResultStep::Begin => {
                 self.sink.begin_load(&feeds, &load, false).await?;
-                output.phase = match goes_forward {
+                output.phase = match next.goes_forward {
                     true => OutputPhase::Copied,
                     false => OutputPhase::Copying(None),
                 };
             }
             ResultStep::Chunk => {
-                block_in_place(|| query.copy_chunk(index, &mut self.batches))?;
+                block_in_place(|| query.copy_chunk(next.output, &mut self.batches))?;
                 self.batches.write_to(&mut *self.sink).await?;
             }
             ResultStep::End => {
@@ -161,7 +138,7 @@ impl QuerySink {
                 output.phase = OutputPhase::Replaying;
             }
         }
-        Ok(())
+        Ok(true)
     }
 
     /// Whether a crash could take back changes of inputs, while the sink kept what was made of them.
@@ -201,8 +178,12 @@ impl QuerySink {
         }
     }
 
-    /// Writes all that the changes of inputs so far do to the results.
-    async fn write_results(&mut self) -> Result<()> {
+    /// Writes all that the changes of inputs so far do to the results. It must come before a commit
+    /// and before a load is abandoned, since both count every block so far as sent.
+    pub async fn write_results(&mut self) -> Result<()> {
+        if !self.has_queries() {
+            return Ok(());
+        }
         self.run(|own| {
             if !own.apply_queue()? {
                 return Ok(false);
@@ -259,10 +240,6 @@ impl QuerySink {
     }
 }
 
-fn out_of_step() -> Error {
-    Error::transient("a query's load is out of step")
-}
-
 fn query_of<'a>(
     queries: &'a mut BTreeMap<String, Query>,
     mapping: &FeedMapping,
@@ -300,7 +277,7 @@ impl Sink for QuerySink {
     async fn prepare(&mut self, feeds: &[Arc<Feed>]) -> Result<Vec<Incarnation>> {
         let own = [
             without_inputs(feeds),
-            self.overview().unprepared_results(feeds),
+            self.query_loads().unprepared_results(feeds),
         ]
         .concat();
         let mut incarnations = self
@@ -331,11 +308,11 @@ impl Sink for QuerySink {
     }
 
     async fn begin_load(&mut self, feeds: &[Arc<Feed>], load: &Load, resume: bool) -> Result<bool> {
-        let (own, mut others) = self.split(feeds);
+        let (own, mut others) = self.mappings.split(feeds);
         if resume {
-            let overview = self.overview();
-            let begun = overview
-                .loads(feeds)
+            let loads = self.query_loads();
+            let begun = loads
+                .of_results(feeds)
                 .filter(|(_, output)| output.has_begun());
             let begun = Vec::from_iter(begun.map(|(_, output)| &output.feed));
             others.extend(
@@ -369,7 +346,7 @@ impl Sink for QuerySink {
         if !feed.is_input() {
             return self.sink.write(feed, stage, changes).await;
         }
-        let mapping = self.mapping(feed).ok_or_else(out_of_step)?;
+        let mapping = self.mappings.get(feed).ok_or_else(out_of_step)?.clone();
         if let Some(last) = changes.last() {
             self.queue_bytes += changes.iter().map(Change::size).sum::<usize>();
             self.queue
@@ -382,7 +359,7 @@ impl Sink for QuerySink {
     }
 
     async fn run_ahead(&mut self, step: &LoadStep) -> Result<bool> {
-        match (step, self.split(&step.feeds())) {
+        match (step, self.mappings.split(&step.feeds())) {
             (_, (own, _)) if own.is_empty() => self.sink.run_ahead(step).await,
             (LoadStep::EndCopy(_), (_, others)) if !others.is_empty() => {
                 self.sink.run_ahead(&LoadStep::EndCopy(others)).await
@@ -393,7 +370,7 @@ impl Sink for QuerySink {
     }
 
     async fn end_copy(&mut self, feeds: &[Arc<Feed>], load: &Load) -> Result<()> {
-        let (own, others) = self.split(feeds);
+        let (own, others) = self.mappings.split(feeds);
         for mapping in own {
             let query = query_of(&mut self.queries, &mapping)?;
             let Role::Input(_, index) = mapping.role else {
@@ -424,7 +401,12 @@ impl Sink for QuerySink {
     }
 
     async fn finish_load(&mut self, feeds: &[LoadedFeed], load: &Load) -> Result<()> {
-        let own = Vec::from_iter(feeds.iter().filter_map(|it| self.mapping(&it.feed)));
+        let own = Vec::from_iter(
+            feeds
+                .iter()
+                .filter_map(|it| self.mappings.get(&it.feed))
+                .cloned(),
+        );
         for mapping in own {
             if let Role::Input(_, index) = mapping.role {
                 self.replace_input(&mapping, index, load)?;
@@ -446,10 +428,6 @@ impl Sink for QuerySink {
     }
 
     async fn abandon_load(&mut self, feed: &FeedId) -> Result<()> {
-        // The checkpoint counts every block that the load has replayed as sent.
-        if self.has_queries() {
-            self.write_results().await?;
-        }
         for query in self.queries.values_mut() {
             query
                 .catalog
@@ -466,8 +444,8 @@ impl Sink for QuerySink {
         if !self.has_queries() {
             return self.sink.commit(checkpoint, flush).await;
         }
-        self.write_results().await?;
         self.checkpoint.clone_from(checkpoint);
+        self.checkpoint.state_token = self.state_token;
         let streams = self.checkpoint.streams.iter_mut();
         for feed in streams.flat_map(|stream| &mut stream.feeds) {
             let mut outputs = self.queries.values().flat_map(|it| &it.catalog.outputs);

@@ -14,7 +14,7 @@ use bytes::{Buf, BufMut};
 use super::encoding::{self, Digest, canonical, digest_of};
 use super::errors;
 use super::graph::AggregateStep;
-use super::operator::{Emit, Held, Operator};
+use super::operator::{Emit, Operator, Unflushed};
 use crate::model::{Fields, List, Numeric, Result, Row, RowBuilder, Type};
 use crate::state::{Store, Table};
 use crate::transform::datum::{Datum, check_size};
@@ -27,7 +27,7 @@ pub struct Aggregate {
     /// By group, call and value: the value's count, and the value.
     index: Table,
     changed: BTreeMap<Digest, Group>,
-    held: Held,
+    unflushed: Unflushed,
     rows: RowBuilder,
 }
 
@@ -64,7 +64,7 @@ impl Aggregate {
             records: tables,
             index: tables.plus(1),
             changed: BTreeMap::new(),
-            held: Held::default(),
+            unflushed: Unflushed::default(),
             rows: RowBuilder::default(),
         }
     }
@@ -109,7 +109,7 @@ impl Aggregate {
             }
             group.before = Some(record.into());
         }
-        self.held.add(
+        self.unflushed.add(
             256 + 128 * calls.len() + group.values.len() + 2 * stored.map_or(0, |it| it.len()),
         );
         entry.insert(group);
@@ -300,7 +300,7 @@ impl Operator for Aggregate {
                 })?;
             }
         }
-        match self.held.is_too_much() {
+        match self.unflushed.is_too_much() {
             true => self.flush(store, emit),
             false => Ok(()),
         }
@@ -315,7 +315,7 @@ impl Operator for Aggregate {
                 self.open(store, key, Fields::over(&[]))?;
             }
         }
-        self.held = Held::default();
+        self.unflushed = Unflushed::default();
         for (key, group) in std::mem::take(&mut self.changed) {
             let (exists, mut record) = (is_global || group.rows != 0, Vec::new());
             record.put_i64(group.rows);

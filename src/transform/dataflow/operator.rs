@@ -6,14 +6,14 @@ use crate::state::Store;
 /// About what a result holds in memory. An operator may hold a few times as much between flushes.
 pub const HELD_BYTES: usize = 2 << 20;
 
-/// What an operator holds for its next flush.
+/// The size of the records that an operator keeps in memory until its next flush.
 #[derive(Default)]
-pub struct Held {
+pub struct Unflushed {
     bytes: usize,
     largest: usize,
 }
 
-impl Held {
+impl Unflushed {
     pub fn add(&mut self, bytes: usize) {
         (self.bytes, self.largest) = (self.bytes + bytes, self.largest.max(bytes));
     }

@@ -12,7 +12,7 @@ use bytes::{Buf, BufMut, Bytes};
 use super::encoding::{self, Digest, digest_of};
 use super::errors;
 use super::graph::RankStep;
-use super::operator::{Emit, Held, Operator};
+use super::operator::{Emit, Operator, Unflushed};
 use crate::model::{Fields, Result, Row, RowBuilder};
 use crate::state::{Store, Table};
 use crate::transform::datum::check_size;
@@ -24,7 +24,7 @@ pub struct Rank {
     /// By partition and place: the row's count, and the row.
     index: Table,
     changed: BTreeMap<Digest, Partition>,
-    held: Held,
+    unflushed: Unflushed,
     rows: RowBuilder,
 }
 
@@ -124,7 +124,7 @@ impl Rank {
             records: tables,
             index: tables.plus(1),
             changed: BTreeMap::new(),
-            held: Held::default(),
+            unflushed: Unflushed::default(),
             rows: RowBuilder::default(),
         }
     }
@@ -165,7 +165,7 @@ impl Operator for Rank {
                 let record = store.get(&self.records.key(&[&key]))?;
                 let record = record.as_deref().unwrap_or_default();
                 (!is_beyond(boundary_in(record))).then(|| {
-                    self.held.add(1024 + 3 * record.len());
+                    self.unflushed.add(1024 + 3 * record.len());
                     entry.insert(Partition::read(Bytes::copy_from_slice(record)))
                 })
             }
@@ -173,7 +173,7 @@ impl Operator for Rank {
         let Some(Partition { first, .. }) = partition else {
             return add_to_index(store, &self.index.key(&[&key, &place]), row, weight);
         };
-        self.held.add(256 + place.len() + row.len());
+        self.unflushed.add(256 + place.len() + row.len());
         let place = Bytes::from(place);
         let (count, _) =
             (first.entry(place.clone())).or_insert_with(|| (0, Bytes::copy_from_slice(row)));
@@ -181,14 +181,14 @@ impl Operator for Rank {
         if *count == 0 {
             first.remove(&place);
         }
-        match self.held.is_too_much() {
+        match self.unflushed.is_too_much() {
             true => self.flush(store, emit),
             false => Ok(()),
         }
     }
 
     fn flush(&mut self, store: &mut Store, emit: Emit<'_>) -> Result<()> {
-        self.held = Held::default();
+        self.unflushed = Unflushed::default();
         for (key, mut partition) in std::mem::take(&mut self.changed) {
             partition.balance(store, &self.index.key(&[&key]), self.step.limit)?;
             let record = partition.encoded();

@@ -1,49 +1,46 @@
 //! What a destination's queries lack, and how far the loads of their results have come.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::catalog::stream_of;
+use super::mappings::Mappings;
 use super::output::{Output, OutputPhase, ResultStep};
 use super::query::Query;
-use crate::checkpoint::{Checkpoint, Phase};
+use crate::checkpoint::{Checkpoint, FeedRecord, Phase};
 use crate::engine::forward::goes_forward;
-use crate::model::FeedId;
-use crate::plan::FeedMapping;
-use crate::sink::{Capabilities, Feed, STATE_TARGET};
+use crate::sink::{Capabilities, Feed};
 
-pub struct Overview<'a> {
+pub struct QueryLoads<'a> {
     pub(super) queries: &'a BTreeMap<String, Query>,
-    pub(super) mappings: &'a HashMap<(FeedId, i32), Arc<FeedMapping>>,
+    pub(super) mappings: &'a Mappings,
     /// As last committed.
     pub(super) checkpoint: &'a Checkpoint,
     pub(super) capabilities: Capabilities,
 }
 
-impl Overview<'_> {
+pub(super) struct NextStep {
+    pub step: ResultStep,
+    pub query: String,
+    /// An index into that query's.
+    pub output: usize,
+    pub goes_forward: bool,
+}
+
+impl QueryLoads<'_> {
     /// The feeds of queries that the checkpoint has and the state lacks, each with its stream's index.
-    pub fn lost_feeds(&self) -> Vec<(usize, FeedId)> {
-        let (streams, mut lost) = (self.checkpoint.streams.iter().enumerate(), Vec::new());
-        for (index, stream) in streams.filter(|(_, stream)| stream.phase != Phase::Wait) {
-            for feed in &stream.feeds {
-                let mut queries = self.queries.values();
-                if !queries.any(|query| query.plan.has(feed) && !query.catalog.has(feed)) {
-                    continue;
-                }
-                if feed.target != STATE_TARGET {
-                    let target = &feed.target;
-                    tracing::info!(
-                        "{target}: building its state again, since --state-dir does not have it"
-                    );
-                }
-                lost.push((index, feed.id.clone()));
-            }
-        }
-        lost
+    pub fn lost_feeds(&self) -> Vec<(usize, &FeedRecord)> {
+        let streams = self.checkpoint.streams.iter().enumerate();
+        let begun = streams.filter(|(_, stream)| stream.phase != Phase::Wait);
+        let feeds = begun.flat_map(|(index, it)| it.feeds.iter().map(move |feed| (index, feed)));
+        let lost = feeds.filter(|(_, feed)| {
+            (self.queries.values()).any(|query| query.plan.has(feed) && !query.catalog.has(feed))
+        });
+        lost.collect()
     }
 
     /// The loads of these feeds that are results.
-    pub(super) fn loads<'a>(
+    pub(super) fn of_results<'a>(
         &'a self,
         feeds: &'a [Arc<Feed>],
     ) -> impl Iterator<Item = (&'a Query, &'a Output)> {
@@ -59,24 +56,19 @@ impl Overview<'_> {
     /// Whether the replay of these feeds must wait: a result among them is being copied, or can begin
     /// to be. One that goes forward waits for its other inputs too, since it would miss those blocks.
     pub fn holds_replay(&self, feeds: &[Arc<Feed>]) -> bool {
-        self.loads(feeds).any(|(query, output)| {
+        self.of_results(feeds).any(|(query, output)| {
             query.next_step(output).is_some()
                 || output.phase == OutputPhase::Due && self.goes_forward(output)
         })
     }
 
-    fn mapping_of(&self, output: &Output) -> Option<&Arc<FeedMapping>> {
-        self.mappings.get(&(output.feed.clone(), output.deployment))
-    }
-
-    pub(super) fn goes_forward(&self, output: &Output) -> bool {
-        (self.mapping_of(output)).is_some_and(|it| goes_forward(self.capabilities, it))
+    fn goes_forward(&self, output: &Output) -> bool {
+        (self.mappings.of_output(output)).is_some_and(|it| goes_forward(self.capabilities, it))
     }
 
     /// The serving results of other streams that these feeds change, if the sink does not know them yet.
     pub(super) fn unprepared_results(&self, feeds: &[Arc<Feed>]) -> Vec<Arc<Feed>> {
-        let mapping = |feed: &Arc<Feed>| self.mappings.get(&(feed.id.clone(), feed.deployment.id));
-        let inputs = Vec::from_iter(feeds.iter().filter_map(mapping));
+        let inputs = Vec::from_iter(feeds.iter().filter_map(|feed| self.mappings.get(feed)));
         let outputs = self.queries.values().flat_map(|it| &it.catalog.outputs);
         let waiting = outputs.filter(|output| {
             output.prepared.is_none()
@@ -84,7 +76,7 @@ impl Overview<'_> {
                 && !feeds.iter().any(|feed| feed.id == output.feed)
                 && stream_of(self.checkpoint, &output.feed, output.epoch).is_some()
         });
-        let results = waiting.filter_map(|output| self.mapping_of(output));
+        let results = waiting.filter_map(|output| self.mappings.of_output(output));
         let results = results.filter(|it| inputs.iter().any(|input| it.role.reads(&input.role)));
         results.map(|result| result.feed.clone()).collect()
     }
@@ -92,27 +84,34 @@ impl Overview<'_> {
     /// Another subgraph that must be loaded before a result among these feeds can be.
     pub fn awaited(&self, feeds: &[Arc<Feed>]) -> Option<String> {
         let mut due = self
-            .loads(feeds)
+            .of_results(feeds)
             .filter(|(_, output)| output.phase == OutputPhase::Due);
         due.find_map(|(query, output)| query.lacking(output, |it| it.is_copied).map(str::to_owned))
     }
 
     /// Whether the loads of the results among these feeds may be finished.
     pub fn is_ready(&self, feeds: &[Arc<Feed>]) -> bool {
-        self.loads(feeds).all(|(query, output)| {
+        self.of_results(feeds).all(|(query, output)| {
             output.phase == OutputPhase::Replaying
                 && query.lacking(output, |it| it.is_exact).is_none()
         })
     }
 
-    pub(super) fn next(&self) -> Option<(String, usize, ResultStep)> {
+    pub(super) fn next(&self) -> Option<NextStep> {
         self.queries.iter().find_map(|(id, query)| {
             let mut outputs = query.catalog.outputs.iter().enumerate();
-            outputs.find_map(|(index, output)| Some((id.clone(), index, query.next_step(output)?)))
+            outputs.find_map(|(index, output)| {
+                Some(NextStep {
+                    step: query.next_step(output)?,
+                    query: id.clone(),
+                    output: index,
+                    goes_forward: self.goes_forward(output),
+                })
+            })
         })
     }
 
     pub fn next_step(&self) -> Option<ResultStep> {
-        self.next().map(|(_, _, step)| step)
+        self.next().map(|next| next.step)
     }
 }
