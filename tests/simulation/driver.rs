@@ -1,22 +1,19 @@
-//! Plays the runtime's part in a random order, with crashes, edits and disasters between the steps.
-//! It gives the engine any event at any time, and meets its needs no more than it must.
+//! Puts a pipeline of plain feeds through crashes, edits and disasters.
 
 use std::path::Path;
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use fastrand::Rng;
-use futures_util::FutureExt;
 use graphtap::checkpoint::Checkpoint;
-use graphtap::engine::{Engine, Event, Goals, Needs, Settings, WalRetention, losses_by_release};
-use graphtap::model::{Error, Result};
+use graphtap::engine::{Engine, Event, losses_by_release};
 use graphtap::pipeline::Plan;
 use graphtap::plan::{BoundPlan, Deployments};
-use graphtap::sink::Sink;
 
-use crate::database::{Database, SHARD, Tally};
-use crate::sink::{Contents, Kind, ModelSink, Store};
-use crate::source::Model;
+use crate::contents::Contents;
+use crate::database::{Database, Tally};
+use crate::oracle::Oracle;
+use crate::runtime::{Driver, Runtime};
+use crate::sink::Kind;
 use crate::subgraph::Subgraph;
 use crate::trace;
 
@@ -26,15 +23,9 @@ const STREAMS: [&str; 5] = ["account", "history", "transfer", "rich", "keyed"];
 const NAMES: [&str; 2] = ["demo", "alias"];
 
 struct Run {
-    model: Model,
-    random: Rng,
-    kind: Kind,
-    store: Arc<Mutex<Store>>,
+    runtime: Runtime<Oracle>,
     source_keys: String,
     plan: Plan,
-    settings: Settings,
-    max_retained_wal: u64,
-    engine: Option<(Engine, Needs)>,
     /// Indexes into the database's subgraphs.
     current: usize,
     pending: Option<usize>,
@@ -68,14 +59,6 @@ fn plan(source_keys: &str, random: &mut Rng) -> Plan {
     graphtap::pipeline::parse(&text, Path::new("simulated.yaml")).unwrap()
 }
 
-/// For a step that had none of the whole log.
-fn has_passed_revert(before: &Checkpoint, after: &Checkpoint) -> bool {
-    let mut streams = before.streams.iter().zip(&after.streams);
-    streams.any(|(old, new)| {
-        old.serves() && old.feeds == new.feeds && old.position.wal.reorgs < new.position.wal.reorgs
-    })
-}
-
 pub fn run(seed: u64, tally: &mut Tally) {
     let mut random = Rng::with_seed(seed);
     let kinds = [
@@ -91,175 +74,60 @@ pub fn run(seed: u64, tally: &mut Tally) {
         Kind::Forward => [latest, ["", "", confirmed][random.usize(..3)]].concat(),
         _ => ["", "", "", confirmed, latest][random.usize(..5)].to_owned(),
     };
-    trace!("{kind:?}");
+    let plan = plan(&source_keys, &mut random);
+    let max_retained_wal = [5, 50, u64::MAX][random.usize(..3)];
     let mut run = Run {
-        model: Model::new(random.fork()),
-        kind,
-        store: Arc::default(),
-        plan: plan(&source_keys, &mut random),
-        source_keys,
-        settings: Settings {
-            capabilities: kind.capabilities(),
-            catch_up_bytes: [0, 30, u64::MAX][random.usize(..3)],
-            ..Settings::default()
+        runtime: Runtime {
+            max_retained_wal,
+            ..Runtime::new(kind, random)
         },
-        max_retained_wal: [5, 50, u64::MAX][random.usize(..3)],
-        engine: None,
+        source_keys,
+        plan,
         current: 0,
         pending: None,
         backups: None,
-        random,
     };
-    run.restart();
-    (0..run.random.usize(..12)).for_each(|_| run.model.world().write());
-    for _ in 0..200 {
-        if run.random.u8(..25) == 0 {
-            run.disturb();
-        }
-        let action = run.random.u8(..16);
-        run.step(action);
-    }
-    run.settle();
-    for (path, count) in &run.model.world().tally {
-        *tally.entry(path).or_default() += count;
-    }
+    run.play(200, tally);
 }
 
-impl Run {
-    /// A new process, which knows nothing yet of what the sink needs.
-    fn restart(&mut self) {
-        let world = &mut *self.model.world();
-        world.slot.retention = WalRetention::new(1, self.max_retained_wal, world.slot.now);
-        (world.slot.loading, world.slot.released) = (false, false);
-        (self.engine, self.settings.recovering) = (None, false);
-    }
+impl Driver for Run {
+    type Oracle = Oracle;
 
-    fn step(&mut self, action: u8) {
-        match action {
-            _ if self.engine.is_none() => {
-                let opened = self.open().now_or_never().expect("the models never wait");
-                self.engine = opened.map_err(|error| self.fail(&error)).ok();
-                self.meet_needs(0);
-            }
-            0 | 1 => self.handle(Event::Tick),
-            2..8 => self.handle(Event::Continue),
-            8..13 => self.read_wal(),
-            13 => self.advance_slot(),
-            _ => self.model.world().write(),
-        }
-    }
-
-    async fn open(&mut self) -> Result<(Engine, Needs)> {
-        let mut sink = Box::new(ModelSink::new(self.kind, &self.model, &self.store));
-        let claimed = sink.claim().await?.unwrap_or_default();
-        let (source, plan) = (Arc::new(self.model.clone()), self.bind(&claimed));
-        Engine::open(source, sink, &claimed, plan, self.settings.clone()).await
-    }
-
-    fn handle(&mut self, event: Event) {
-        let Some((engine, needs)) = &mut self.engine else {
-            return;
-        };
-        let advances = engine.counters().advances;
-        let before = matches!(event, Event::Continue).then(|| engine.checkpoint());
-        match engine
-            .handle(event)
-            .now_or_never()
-            .expect("the models never wait")
-        {
-            Ok(next) => {
-                *needs = next;
-                if before.is_some_and(|before| has_passed_revert(&before, &engine.checkpoint())) {
-                    self.model.world().count("passed revert");
-                }
-                self.meet_needs(advances);
-            }
-            Err(error) => self.fail(&error),
-        }
-    }
-
-    fn meet_needs(&mut self, earlier_advances: u64) {
-        let (Some((engine, needs)), slot) = (&self.engine, &mut self.model.world().slot) else {
-            return;
-        };
-        slot.retention.retain(0, needs.retain.clone());
-        if engine.counters().advances > earlier_advances {
-            slot.retention.progressed(0, engine.is_loading(), slot.now);
-            slot.loading = engine.is_loading();
-        }
+    fn runtime(&mut self) -> &mut Runtime<Oracle> {
+        &mut self.runtime
     }
 
     /// The user accepts a loss only some of the times that it stops the pipeline, and never takes
     /// that back, so it must not cover a later one.
-    fn fail(&mut self, error: &Error) {
-        trace!("error: {error}");
-        let engine = self.engine.take();
-        self.settings.recovering = true;
-        if error.is_transient() {
-            return;
-        }
-        let (engine, _) = engine.expect("only a loss is definite");
-        assert!(!engine.losses().is_empty(), "{error}");
-        if self.random.bool() {
+    fn answer_losses(&mut self, engine: &Engine) {
+        let runtime = &mut self.runtime;
+        if runtime.random.bool() {
             for loss in engine.losses() {
-                self.settings.consent.0.insert(loss.id.clone());
-                let path = self
-                    .store
-                    .lock()
-                    .unwrap()
-                    .oracle
-                    .accept(loss, &engine.checkpoint());
-                self.model.world().count(path);
+                runtime.settings.consent.0.insert(loss.id.clone());
+                let oracle = &mut runtime.store.lock().unwrap().oracle;
+                let path = oracle.accept(loss, &engine.checkpoint());
+                runtime.model.world().count(path);
             }
         }
-        self.restart();
-    }
-
-    fn read_wal(&mut self) {
-        let Some(request) = self
-            .engine
-            .as_ref()
-            .and_then(|(_, needs)| needs.wal.get(SHARD))
-        else {
-            return;
-        };
-        let (shard, world) = (SHARD.to_owned(), self.model.world());
-        let slot = world.database.slot.as_ref();
-        let event = if slot.is_some_and(|(_, confirmed)| *confirmed <= request.from) {
-            let transaction = world.transaction(request.from).map(Arc::new);
-            let reached = transaction
-                .as_ref()
-                .map_or(world.database.end, |next| next.end);
-            trace!("log from {} to {reached}", request.from);
-            Event::Wal {
-                shard,
-                transaction,
-                reached,
-            }
-        } else {
-            let error = Error::transient("the slot has moved past the sink");
-            Event::WalFailed { shard, error }
-        };
-        drop(world);
-        self.handle(event);
     }
 
     /// Also releases an overdue sink's log, if the gate finds no loss in that.
     fn advance_slot(&mut self) {
         let plan = self.bind(&Checkpoint::default());
-        let world = &mut *self.model.world();
+        let world = &mut *self.runtime.model.world();
         world.advance_slot();
         if !world.slot.retention.awaits_release(0) {
             return;
         }
         let key = &plan.streams[0].current.deployment.key;
         let states = [(key.clone(), world.state(key))].into();
-        if !losses_by_release(&plan, self.kind.capabilities(), &states).is_empty() {
+        if !losses_by_release(&plan, self.runtime.kind.capabilities(), &states).is_empty() {
             return world.count("refused release");
         }
         let mut sinks = self.plan.sinks.iter().map(|sink| sink.from.as_str());
-        let needs_versions =
-            sinks.any(|from| from == "history" || self.kind.keeps_events() && from != "transfer");
+        let needs_versions = sinks.any(|from| {
+            from == "history" || self.runtime.kind.keeps_events() && from != "transfer"
+        });
         assert!(
             !(world.prunes && needs_versions),
             "the only copy of some versions was released"
@@ -270,7 +138,7 @@ impl Run {
     }
 
     fn bind(&self, checkpoint: &Checkpoint) -> BoundPlan {
-        let subgraphs = &self.model.world().database.subgraphs;
+        let subgraphs = &self.runtime.model.world().database.subgraphs;
         let named = |index: Option<usize>| -> Deployments {
             let names = index
                 .into_iter()
@@ -294,16 +162,13 @@ impl Run {
     }
 
     fn disturb(&mut self) {
-        let choice = self.random.u8(..18);
+        let choice = self.runtime.random.u8(..18);
         trace!("disturbance {choice}");
-        let model = self.model.clone();
+        let model = self.runtime.model.clone();
         match choice {
             // The sink crashes too.
-            0 => {
-                let mut store = self.store.lock().unwrap();
-                store.committed = store.durable.clone();
-            }
-            1 | 2 => self.plan = plan(&self.source_keys, &mut self.random),
+            0 => self.runtime.crash_sink(),
+            1 | 2 => self.plan = plan(&self.source_keys, &mut self.runtime.random),
             3 => model.world().database.slot = None,
             4 => {
                 let world = &mut *model.world();
@@ -317,7 +182,7 @@ impl Run {
             }
             5..8 => return self.new_version(),
             8 => {
-                let stored = self.engine.as_ref().map(|(engine, _)| engine.checkpoint());
+                let stored = self.runtime.checkpoint();
                 let feeds = stored
                     .iter()
                     .flat_map(|stored| &stored.streams)
@@ -332,16 +197,16 @@ impl Run {
             9..12 => self.back_up_or_restore(),
             // A start fails, or the sink is away for long, while the source goes on.
             12..15 => {
-                self.engine = None;
+                self.runtime.engine = None;
                 if choice == 12 {
-                    self.restart();
+                    self.runtime.restart();
                     let now = model.world().slot.now;
                     model.world().slot.retention.stopped(0, now);
                     model.world().count("failed start");
                 }
                 for _ in 0..4 {
                     let mut world = model.world();
-                    (0..self.random.usize(..5)).for_each(|_| world.write());
+                    (0..self.runtime.random.usize(..5)).for_each(|_| world.write());
                     let slot = &mut world.slot;
                     slot.retention.failed(0, slot.now);
                     (slot.now, slot.loading) = (slot.now + Duration::from_secs(20), false);
@@ -357,75 +222,23 @@ impl Run {
                 );
             }
             // graphtap is down for a while.
-            _ => (0..self.random.usize(..10)).for_each(|_| model.world().write()),
+            _ => self.runtime.write_some(10),
         }
-        self.restart();
+        self.runtime.restart();
     }
 
-    /// Deploys a version, perhaps as a graft; or makes it current, and perhaps removes the old one.
-    fn new_version(&mut self) {
-        let mut world = self.model.world();
-        let (id, renames) = (world.database.subgraphs.len(), self.random.u8(..4) == 0);
-        if let Some(pending) = self.pending.take() {
-            let old = std::mem::replace(&mut self.current, pending);
-            world.count("switch");
-            if self.random.bool() {
-                world.database.subgraphs[old].removed = true;
-                world.count("removed deployment");
-            }
-        } else {
-            let mut new = Subgraph::new(id as i32 + 1, if renames { "memo" } else { "note" });
-            if self.random.bool() {
-                new.graft(&world.database.subgraphs[self.current]);
-                world.count("graft");
-            }
-            world.database.subgraphs.push(new);
-            world.commit(id, Vec::new());
-            self.pending = Some(id);
-        }
-        drop(world);
-        self.backups = None;
-        match self.engine.as_ref().filter(|_| self.random.u8(..4) > 0) {
-            Some((engine, _)) => self.handle(Event::Plan(self.bind(&engine.checkpoint()))),
-            None => self.restart(),
-        }
-    }
-
-    fn back_up_or_restore(&mut self) {
-        let (mut world, mut store) = (self.model.world(), self.store.lock().unwrap());
-        let Some((database, contents)) = self.backups.take() else {
-            self.backups = Some((world.database.clone(), store.durable.clone()));
-            return;
-        };
-        (world.slot.was_restored, store.oracle.was_restored) = (true, true);
-        if self.random.bool() {
-            world.database = database;
-            world.server += 1;
-            // A cold copy keeps its timeline. It takes a shutdown, so it cannot fall between a
-            // sink's writes and their checkpoint.
-            world.timeline += i32::from(!self.kind.capabilities().atomic || self.random.bool());
-            world.count("restore");
-            (0..world.database.subgraphs.len()).for_each(|which| world.commit(which, Vec::new()));
-            (0..self.random.usize(..12)).for_each(|_| world.write());
-        } else {
-            (store.committed, store.durable) = (contents.clone(), contents);
-            store.events.clear();
-        }
-    }
-
-    /// With the storm over, the sink must come to hold all of the current version.
     fn settle(&mut self) {
         let confirmations = self.plan.sources[0].confirmations as i32;
         let checkpoint = self
+            .runtime
             .store
             .lock()
             .unwrap()
             .committed
             .checkpoint
-            .clone()
-            .unwrap_or_default();
+            .clone();
         let (key, head) = {
-            let world = &mut *self.model.world();
+            let world = &mut *self.runtime.model.world();
             world.stormy = false;
             let served = checkpoint
                 .streams
@@ -457,20 +270,13 @@ impl Run {
             world.commit(self.current, writes);
             goal
         };
-        let done = (0..3000).any(|turn| {
-            self.step(if turn % 12 == 0 { 0 } else { [8, 2][turn % 2] });
-            let delivered = |(engine, _): &(Engine, Needs)| engine.has_delivered(&mut Goals::new());
-            turn > 24 && self.engine.as_ref().is_some_and(delivered) && {
-                self.handle(Event::Stop);
-                self.engine.is_some()
-            }
-        });
-        assert!(done, "the sink never caught up");
-        let store = self.store.lock().unwrap();
+        self.catch_up();
+        let store = self.runtime.store.lock().unwrap();
+        let world = &mut *self.runtime.model.world();
         store
-            .durable
-            .assert_exact(self.kind, &self.model, &store.oracle);
-        let streams = &store.durable.checkpoint.as_ref().unwrap().streams;
+            .oracle
+            .assert_exact(self.runtime.kind, &store.durable, world);
+        let streams = &store.durable.checkpoint.streams;
         let serving = streams
             .iter()
             .find(|stream| stream.serves())
@@ -484,10 +290,65 @@ impl Run {
             head.block - confirmations
         );
         assert_eq!(serving.feeds.len(), self.plan.sinks.len());
-        if self.kind == Kind::Topic {
-            store
-                .oracle
-                .assert_no_event_missed(serving, &mut self.model.world());
+        if self.runtime.kind == Kind::Topic {
+            store.oracle.assert_no_event_missed(serving, world);
+        }
+    }
+}
+
+impl Run {
+    /// Deploys a version, perhaps as a graft; or makes it current, and perhaps removes the old one.
+    fn new_version(&mut self) {
+        let mut world = self.runtime.model.world();
+        let (id, renames) = (
+            world.database.subgraphs.len(),
+            self.runtime.random.u8(..4) == 0,
+        );
+        if let Some(pending) = self.pending.take() {
+            let old = std::mem::replace(&mut self.current, pending);
+            world.count("switch");
+            if self.runtime.random.bool() {
+                world.database.subgraphs[old].removed = true;
+                world.count("removed deployment");
+            }
+        } else {
+            let mut new = Subgraph::new(id as i32 + 1, if renames { "memo" } else { "note" });
+            if self.runtime.random.bool() {
+                new.graft(&world.database.subgraphs[self.current]);
+                world.count("graft");
+            }
+            world.database.subgraphs.push(new);
+            world.commit(id, Vec::new());
+            self.pending = Some(id);
+        }
+        drop(world);
+        self.backups = None;
+        self.rebind();
+    }
+
+    fn back_up_or_restore(&mut self) {
+        let (mut world, mut store) = (
+            self.runtime.model.world(),
+            self.runtime.store.lock().unwrap(),
+        );
+        let Some((database, contents)) = self.backups.take() else {
+            self.backups = Some((world.database.clone(), store.durable.clone()));
+            return;
+        };
+        (world.slot.was_restored, store.oracle.was_restored) = (true, true);
+        if self.runtime.random.bool() {
+            world.database = database;
+            world.server += 1;
+            // A cold copy keeps its timeline. It takes a shutdown, so it cannot fall between a
+            // sink's writes and their checkpoint.
+            world.timeline +=
+                i32::from(!self.runtime.kind.capabilities().atomic || self.runtime.random.bool());
+            world.count("restore");
+            (0..world.database.subgraphs.len()).for_each(|which| world.commit(which, Vec::new()));
+            (0..self.runtime.random.usize(..12)).for_each(|_| world.write());
+        } else {
+            (store.committed, store.durable) = (contents.clone(), contents);
+            store.events.clear();
         }
     }
 }

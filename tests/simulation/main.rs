@@ -3,12 +3,14 @@
 //! `GRAPHTAP_SEEDS=100000` runs more seeds, from `GRAPHTAP_FIRST_SEED` on, and `GRAPHTAP_SEED=17`
 //! just one, with a trace.
 
+mod contents;
 mod database;
 mod driver;
 mod interpreter;
 mod oracle;
 mod queries;
 mod repeats;
+mod runtime;
 mod sink;
 mod source;
 mod subgraph;
@@ -54,12 +56,16 @@ macro_rules! trace {
 static TRACING: std::sync::LazyLock<bool> =
     std::sync::LazyLock::new(|| std::env::var_os("GRAPHTAP_SEED").is_some());
 
-#[test]
-fn sinks_equal_the_source_at_every_commit() {
+fn show_logs() {
     if *TRACING {
         let logs = tracing_subscriber::fmt().without_time().with_test_writer();
         let _ = logs.try_init();
     }
+}
+
+#[test]
+fn sinks_equal_the_source_at_every_commit() {
+    show_logs();
     let mut seen = database::Tally::default();
     let seeds = seeds(1000);
     for seed in seeds.clone() {
@@ -110,10 +116,7 @@ fn sinks_equal_the_source_at_every_commit() {
 
 #[test]
 fn results_equal_their_queries_at_every_commit() {
-    if *TRACING {
-        let logs = tracing_subscriber::fmt().without_time().with_test_writer();
-        let _ = logs.try_init();
-    }
+    show_logs();
     let (mut seen, seeds) = (database::Tally::default(), seeds(40));
     // These reload an alert apart from an input, and give up its load just after a revert.
     let rare = [315, 963].into_iter().filter(|_| !*TRACING);
@@ -137,6 +140,15 @@ fn results_equal_their_queries_at_every_commit() {
             assert!(seen.get(path) > Some(&0), "no run had a {path}");
         }
     }
+}
+
+#[test]
+fn a_restored_state_is_not_trusted_by_a_sink_that_is_ahead_of_it() {
+    let changed = (0..6).filter(|seed| {
+        let _seed = Seed(*seed);
+        queries::run_with_restored_state(*seed)
+    });
+    assert!(changed.count() >= 3, "too few runs changed the result");
 }
 
 #[test]

@@ -1,15 +1,18 @@
-//! Judges, apart from the engine's own gate, whether anything went that the user had not accepted.
+//! Judges whether a sink equals the source and, apart from the engine's own gate, whether anything
+//! went that the user had not accepted.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use graphtap::checkpoint::{Checkpoint, FeedRecord, RetiredFeed, StreamRecord};
 use graphtap::engine::Loss;
-use graphtap::model::{Block, FeedId};
+use graphtap::model::{Block, FeedId, Op};
 use graphtap::sink::{Feed, Load};
 
+use crate::contents::Contents;
 use crate::database::World;
 use crate::repeats::Repeats;
-use crate::subgraph::{ACCOUNT, Stored};
+use crate::sink::{Commit, Judge, Kind};
+use crate::subgraph::{ACCOUNT, Stored, TRANSFER};
 
 const HISTORY: &str = "accepted history gap";
 const EVENTS: &str = "accepted event gap";
@@ -28,7 +31,7 @@ pub struct Oracle {
     published: BTreeSet<(FeedId, i32, Stored)>,
     /// Either side was, so that the past is no longer what it was.
     pub was_restored: bool,
-    pub repeats: Repeats,
+    repeats: Repeats,
     /// The kind of each accepted loss, with the deployment being loaded.
     kinds: BTreeSet<(&'static str, i32)>,
 }
@@ -46,6 +49,43 @@ fn held(checkpoint: &Checkpoint) -> impl Iterator<Item = RetiredFeed> {
 fn same_block(old: &RetiredFeed, feed: &FeedId, deployment: i32) -> Option<Block> {
     let same = old.feed.id == *feed && old.deployment.id == deployment;
     old.exact_at.filter(|_| same).map(|at| at.block)
+}
+
+impl Judge for Oracle {
+    fn load_begins(&mut self, feed: &Feed, load: &Load, stored: &Checkpoint, world: &World) {
+        let id = feed.deployment.id;
+        let old = held(stored).find(|old| same_block(old, &feed.id, id).is_some());
+        let subgraph = &world.database.subgraphs[id as usize - 1];
+        let from = self.events_from.entry(feed.id.clone()).or_default();
+        match old.and_then(|old| old.exact_at) {
+            Some(at) if self.accepted.contains(&(EVENTS, id, Some(at.block))) => {
+                *from = load.block.max(*from)
+            }
+            // A reorg that no slot saw may have replaced blocks that have since been pruned.
+            Some(at) if at.reorgs != subgraph.reorgs => {
+                *from = at.block.min(subgraph.earliest).max(*from);
+            }
+            Some(_) => {}
+            None => *from = load.block,
+        }
+    }
+
+    fn judge(&mut self, commit: &Commit<'_>, world: &mut World) {
+        let (kind, checkpoint) = (commit.kind, &commit.contents.checkpoint);
+        self.check_losses(commit.earlier, checkpoint);
+        if kind == Kind::Forward && !self.was_restored {
+            self.repeats.check_commit(checkpoint, commit.events, world);
+        }
+        if kind != Kind::Versioned {
+            self.assert_exact(kind, commit.contents, world);
+        }
+        for (_, feed, change) in commit.events {
+            if kind.keeps_events() && change.op != Op::Delete {
+                let row = Stored::parse(&change.row, ACCOUNT).unwrap();
+                (self.published).insert((feed.id.clone(), feed.deployment.id, row));
+            }
+        }
+    }
 }
 
 impl Oracle {
@@ -77,12 +117,12 @@ impl Oracle {
     }
 
     /// Whether the pruned part of the deployment's history may be from a fork that is gone.
-    pub fn accepts_rewind(&self, deployment: i32) -> bool {
+    fn accepts_rewind(&self, deployment: i32) -> bool {
         self.kinds.contains(&(REWIND, deployment))
     }
 
     /// Whether a sink that only goes forward has had every change since it began, of one chain.
-    pub fn is_unbroken(&self, world: &World) -> bool {
+    fn is_unbroken(&self, world: &World) -> bool {
         let is_gap = |(kind, _): &(&str, i32)| [EVENTS, FORK].contains(kind);
         let mut subgraphs = world.database.subgraphs.iter();
         !(self.was_restored
@@ -92,7 +132,7 @@ impl Oracle {
     }
 
     /// A history may begin later, and a field may go, only if that was accepted.
-    pub fn check_commit(&self, earlier: &Checkpoint, now: &Checkpoint) {
+    fn check_losses(&self, earlier: &Checkpoint, now: &Checkpoint) {
         for stream in now.streams.iter().filter(|stream| stream.serves()) {
             let id = stream.deployment.id;
             for (new, old) in stream
@@ -120,29 +160,6 @@ impl Oracle {
         }
     }
 
-    pub fn load_begins(&mut self, feed: &Feed, load: &Load, stored: &Checkpoint, world: &World) {
-        let id = feed.deployment.id;
-        let old = held(stored).find(|old| same_block(old, &feed.id, id).is_some());
-        let subgraph = &world.database.subgraphs[id as usize - 1];
-        let from = self.events_from.entry(feed.id.clone()).or_default();
-        match old.and_then(|old| old.exact_at) {
-            Some(at) if self.accepted.contains(&(EVENTS, id, Some(at.block))) => {
-                *from = load.block.max(*from)
-            }
-            // A reorg that no slot saw may have replaced blocks that have since been pruned.
-            Some(at) if at.reorgs != subgraph.reorgs => {
-                *from = at.block.min(subgraph.earliest).max(*from);
-            }
-            Some(_) => {}
-            None => *from = load.block,
-        }
-    }
-
-    pub fn publish(&mut self, feed: &Feed, row: Stored) {
-        self.published
-            .insert((feed.id.clone(), feed.deployment.id, row));
-    }
-
     /// Every version was published, even one that came and went while the sink was away.
     pub fn assert_no_event_missed(&self, serving: &StreamRecord, world: &mut World) {
         let feed = serving
@@ -167,4 +184,80 @@ impl Oracle {
             );
         }
     }
+
+    /// Every serving feed holds what the source did at the recorded block.
+    pub fn assert_exact(&self, kind: Kind, contents: &Contents, world: &mut World) {
+        if kind == Kind::Forward {
+            if !self.is_unbroken(world) {
+                return;
+            }
+            world.count("checked forward commit");
+        }
+        for stream in contents
+            .checkpoint
+            .streams
+            .iter()
+            .filter(|stream| stream.serves())
+        {
+            if stream.position.events.partial > 0 {
+                world.count("partial revert");
+                continue;
+            }
+            world.count("checked commit");
+            // The model's chain goes another way after a restore, which pruning can then hide for good.
+            let unknowable = match self.accepts_rewind(stream.deployment.id) {
+                true => world.database.subgraphs[stream.deployment.id as usize - 1].earliest,
+                false => world.pruned_since_restore(&stream.deployment),
+            };
+            for feed in &stream.feeds {
+                let table = if feed.target.ends_with("transfer") {
+                    TRANSFER
+                } else {
+                    ACCOUNT
+                };
+                let rows = contents.rows_of(&feed.id);
+                let held = Vec::from_iter(rows.map(|(_, row)| Stored::parse(row, table).unwrap()));
+                let differences: Vec<_> = world
+                    .chains(&stream.deployment, stream.position.wal.reorgs)
+                    .map(|chain| differ(stream, feed, table, &held, chain, unknowable))
+                    .collect();
+                assert!(
+                    differences.iter().any(Vec::is_empty),
+                    "{} differs at {:?} in {differences:?}",
+                    feed.target,
+                    stream.position
+                );
+            }
+        }
+    }
+}
+
+fn differ(
+    stream: &StreamRecord,
+    feed: &FeedRecord,
+    table: usize,
+    held: &[Stored],
+    chain: &[Stored],
+    unknowable: Block,
+) -> Vec<Stored> {
+    let history = feed.target.ends_with("history");
+    let matches = |row: &Stored| !feed.target.ends_with("rich") || row.value >= 40;
+    let seen = chain
+        .iter()
+        .filter(|row| row.table == table)
+        .filter_map(|row| row.seen_at(stream.position.blocks.delivered, history));
+    let expected: BTreeSet<Stored> = seen.filter(matches).collect();
+    let unique: BTreeSet<Stored> = held.iter().copied().collect();
+    assert_eq!(unique.len(), held.len(), "{} has a row twice", feed.target);
+    // Pruned history may be anything. Versions from before `start_at` may be absent, but not wrong.
+    let excused = |row: &&Stored| {
+        row.upper
+            .is_some_and(|upper| upper <= feed.history_from.unwrap_or(0).max(unknowable))
+            || Some(row.lower) <= feed.after && expected.contains(row)
+    };
+    expected
+        .symmetric_difference(&unique)
+        .filter(|row| !excused(row))
+        .copied()
+        .collect()
 }

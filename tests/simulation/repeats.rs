@@ -1,14 +1,12 @@
 //! Judges, apart from the engine's own record, whether a sink that only goes forward got a block twice.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
 
 use graphtap::checkpoint::{Checkpoint, Phase};
-use graphtap::model::{Block, Cause, Change, FeedId};
-use graphtap::sink::Feed;
+use graphtap::model::{Block, Cause, FeedId};
 
 use crate::database::World;
-use crate::sink::parse;
+use crate::sink::Event;
 use crate::subgraph::{ACCOUNT, Stored};
 
 #[derive(Default)]
@@ -44,12 +42,7 @@ impl Sent {
 }
 
 impl Repeats {
-    pub fn check_commit(
-        &mut self,
-        checkpoint: &Checkpoint,
-        events: &[(String, Arc<Feed>, Change)],
-        world: &mut World,
-    ) {
+    pub fn check_commit(&mut self, checkpoint: &Checkpoint, events: &[Event], world: &mut World) {
         // A commit may both send reverts and retire their feed.
         for old in &checkpoint.retired {
             let Some(sent) = self.feeds.get_mut(&old.feed.id) else {
@@ -58,9 +51,13 @@ impl Repeats {
             let served = old.exact_at.filter(|_| sent.epoch == old.feed.epoch);
             let loaded = old.feed.sent.as_ref();
             let loaded = loaded.filter(|it| it.deployment.id == sent.deployment);
-            let reorgs = (served.map(|at| at.reorgs)).max(loaded.and_then(|it| it.reorgs));
+            let subgraph = &world.database.subgraphs[sent.deployment as usize - 1];
+            // A truncate takes the count out of the record, but the log was followed up to it.
+            let mut truncates = subgraph.truncates.iter().copied();
+            let truncate = truncates.find(|reorgs| *reorgs >= sent.reorgs);
+            let loaded = loaded.and_then(|it| it.reorgs.or(truncate));
+            let reorgs = served.map(|at| at.reorgs).max(loaded);
             if let Some(reorgs) = reorgs.filter(|reorgs| *reorgs > sent.reorgs) {
-                let subgraph = &world.database.subgraphs[sent.deployment as usize - 1];
                 sent.revert_until(reorgs, &subgraph.revert_targets);
             }
         }
@@ -87,7 +84,7 @@ impl Repeats {
             }
             sent.revert_until(reorgs, &targets);
             for (event, _, change) in events.iter().filter(|(_, own, _)| own.id == feed.id) {
-                let row = parse(&change.row, ACCOUNT).unwrap();
+                let row = Stored::parse(&change.row, ACCOUNT).unwrap();
                 let is_new = match change.id.cause {
                     Cause::Revert => true,
                     Cause::Block => change.id.block > sent.earlier,

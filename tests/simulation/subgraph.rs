@@ -5,7 +5,7 @@ use std::sync::Arc;
 use fastrand::Rng;
 use graphtap::interpret::{DeploymentTransaction, Recorder, ReloadReason, Version};
 use graphtap::model::{
-    Block, Column, Deployment, DeploymentKey, Head, RowBuilder, Scalar, Table, Type,
+    Block, Column, Deployment, DeploymentKey, Head, Row, RowBuilder, Scalar, Table, Type,
 };
 use graphtap::spill::Sorter;
 
@@ -23,6 +23,22 @@ pub struct Stored {
 }
 
 impl Stored {
+    /// Reads back `vid, block_range or block, id, amount`.
+    pub fn parse(row: &Row, table: usize) -> Option<Self> {
+        let text = |index| std::str::from_utf8(row.field(index)?).ok();
+        let int = |index| Some(i32::from_be_bytes(row.field(index)?.try_into().ok()?));
+        let range =
+            text(1).and_then(|range| range.strip_prefix('[')?.strip_suffix(')')?.split_once(','));
+        Some(Self {
+            table,
+            vid: i64::from_be_bytes(row.field(0)?.try_into().ok()?),
+            id: text(2)?.parse().ok()?,
+            value: int(3)?,
+            lower: range.map_or_else(|| int(1), |(lower, _)| lower.parse().ok())?,
+            upper: range.and_then(|(_, upper)| upper.parse().ok()),
+        })
+    }
+
     pub fn version(&self) -> Version {
         let mut fields = RowBuilder::default();
         fields.push(Some(self.id.to_string().as_bytes()));
@@ -97,6 +113,8 @@ pub struct Subgraph {
     /// The block that each revert went to.
     pub revert_targets: Vec<Block>,
     pub was_truncated: bool,
+    /// The count of reverts before each truncate.
+    pub truncates: Vec<i32>,
     pub earliest: Block,
     pub removed: bool,
 }
@@ -134,6 +152,7 @@ impl Subgraph {
             hashes: vec![0],
             reorgs: 0,
             revert_targets: Vec::new(),
+            truncates: Vec::new(),
             was_truncated: false,
             earliest: 0,
             removed: false,
@@ -146,6 +165,7 @@ impl Subgraph {
             deployment: self.deployment.clone(),
             reorgs: 0,
             revert_targets: Vec::new(),
+            truncates: Vec::new(),
             ..base.clone()
         };
     }
@@ -237,6 +257,7 @@ impl Subgraph {
 
     pub fn truncate(&mut self, random: &mut Rng) -> Vec<Write> {
         self.was_truncated = true;
+        self.truncates.push(self.reorgs);
         let mut writes = self.revert(0, random);
         writes.retain(|write| write.table().is_none());
         writes.extend([Write::Truncate(ACCOUNT), Write::Truncate(TRANSFER)]);

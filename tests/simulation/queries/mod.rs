@@ -2,7 +2,6 @@
 
 mod driver;
 mod oracle;
-mod sink;
 mod sql;
 
-pub use driver::run;
+pub use driver::{run, run_with_restored_state};

@@ -4,16 +4,15 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use graphtap::checkpoint::{Checkpoint, FeedRecord, StreamRecord};
-use graphtap::model::{Block, Cause, Change, DeploymentKey, FeedId, Op, Value};
+use graphtap::model::{Block, Cause, DeploymentKey, FeedId, Op};
 use graphtap::plan::{BoundPlan, FeedMapping};
-use graphtap::sink::Feed;
 
-use super::sql::{Form, Line, SOURCES, Stream};
+use super::sql::{Form, SOURCES, Stream};
+use crate::contents::{Contents, line};
 use crate::database::World;
 use crate::repeats::Repeats;
+use crate::sink::{Commit, Event, Judge, Kind};
 use crate::subgraph::{ACCOUNT, Stored, TRANSFER};
-
-pub type Event = (String, Arc<Feed>, Change);
 
 #[derive(Default)]
 pub struct Oracle {
@@ -28,18 +27,6 @@ pub struct Oracle {
     pub has_gap: bool,
 }
 
-pub fn line(feed: &Feed, change: &Change) -> Line {
-    let columns = feed.shape.columns[..feed.shape.gid()].iter().enumerate();
-    let columns = columns.filter(|(_, column)| column.name != "_gs_chain");
-    let values = columns.filter_map(|(index, column)| {
-        let (field, mut text) = (change.row.field(index)?, String::new());
-        let value = Value::decode(column.ty, Some(field)).unwrap();
-        value.write_text(&mut text).unwrap();
-        Some(text)
-    });
-    values.collect()
-}
-
 fn table(chain: &[Stored], source: usize, block: Block, after: Option<Block>) -> Vec<Stored> {
     let table = [ACCOUNT, TRANSFER][usize::from(SOURCES[source].2 == "transfer")];
     let rows = (chain.iter()).filter(|row| row.table == table && Some(row.lower) > after);
@@ -52,6 +39,26 @@ type Place<'a> = (&'a DeploymentKey, i32, Block, Option<Block>);
 fn place<'a>(stream: &'a StreamRecord, feed: &FeedRecord) -> Place<'a> {
     let at = stream.position.delivered();
     (&stream.deployment, at.reorgs, at.block, feed.after)
+}
+
+impl Judge for Oracle {
+    fn judge(&mut self, commit: &Commit<'_>, world: &mut World) {
+        let checkpoint = &commit.contents.checkpoint;
+        match commit.kind {
+            Kind::Topic => self.check_blocks(checkpoint, commit.events, world),
+            Kind::Forward => {
+                self.check_alerts(checkpoint, commit.events, world);
+                self.check_abandoned(commit.contents);
+            }
+            Kind::Table | Kind::Versioned => {}
+        }
+        if commit.kind.capabilities().atomic {
+            self.assert_exact(commit.contents, world);
+        }
+        if commit.is_durable {
+            self.check_start(checkpoint);
+        }
+    }
 }
 
 impl Oracle {
@@ -89,13 +96,8 @@ impl Oracle {
 
     /// Each serving feed must hold its stream's rows, at the blocks that the checkpoint has. Returns
     /// how many it could judge.
-    pub fn assert_exact(
-        &self,
-        checkpoint: &Checkpoint,
-        rows: impl Fn(&FeedId) -> Vec<Line>,
-        world: &mut World,
-    ) -> usize {
-        let mut judged = 0;
+    pub fn assert_exact(&self, contents: &Contents, world: &mut World) -> usize {
+        let (checkpoint, mut judged) = (&contents.checkpoint, 0);
         let serving = checkpoint.streams.iter().filter(|it| it.serves());
         for own in serving.filter(|it| it.position.events.partial == 0) {
             for feed in &own.feeds {
@@ -114,7 +116,7 @@ impl Oracle {
                     continue;
                 };
                 let expected = stream.rows(&Vec::from_iter(tables.iter().map(|it| &it[..])));
-                let mut held = rows(&feed.id);
+                let mut held = contents.lines(&feed.id);
                 held.sort();
                 assert_eq!(held, Vec::from_iter(expected), "{stream:?}");
                 world.count(match stream.form {
@@ -129,7 +131,7 @@ impl Oracle {
     }
 
     /// No edit, new version or lost state may move the start of a query's `start_at: latest` on.
-    pub fn check_start(&mut self, checkpoint: &Checkpoint) {
+    fn check_start(&mut self, checkpoint: &Checkpoint) {
         let serving = checkpoint.streams.iter().filter(|it| it.serves());
         let inputs = serving.flat_map(|it| &it.feeds);
         let inputs = inputs.filter(|feed| self.known(feed).1.is_none());
@@ -146,7 +148,7 @@ impl Oracle {
     }
 
     /// A block gives a key of one subgraph's result one change, to a row that the block had.
-    pub fn check_blocks(&mut self, checkpoint: &Checkpoint, events: &[Event], world: &mut World) {
+    fn check_blocks(&mut self, checkpoint: &Checkpoint, events: &[Event], world: &mut World) {
         for (event, feed, change) in events.iter().filter(|it| it.2.id.cause == Cause::Block) {
             let Some((own, record)) = checkpoint.served(&feed.id) else {
                 continue;
@@ -172,7 +174,7 @@ impl Oracle {
                 let tables = stream.sources().iter();
                 let tables = Vec::from_iter(tables.map(|it| table(chain, *it, block, None)));
                 let rows = stream.rows(&Vec::from_iter(tables.iter().map(|it| &it[..])));
-                rows.contains(&line(feed, change)) != (change.op == Op::Delete)
+                rows.contains(&line(feed, &change.row)) != (change.op == Op::Delete)
             });
             assert!(is_whole, "{event} is of no whole block");
             drop(chains);
@@ -181,7 +183,7 @@ impl Oracle {
     }
 
     /// A sink that only goes forward may get no alert twice.
-    pub fn check_alerts(&mut self, checkpoint: &Checkpoint, events: &[Event], world: &mut World) {
+    fn check_alerts(&mut self, checkpoint: &Checkpoint, events: &[Event], world: &mut World) {
         // A truncate can end a load before any commit has shown `Repeats` its reverts.
         if world.database.subgraphs.iter().any(|it| it.was_truncated) {
             self.has_gap = true;
@@ -198,7 +200,8 @@ impl Oracle {
     }
 
     /// A load that is given up must have taken back the alerts of each block that it saw reverted.
-    pub fn check_abandoned(&self, checkpoint: &Checkpoint, rows: impl Fn(&FeedId) -> Vec<Line>) {
+    fn check_abandoned(&self, contents: &Contents) {
+        let checkpoint = &contents.checkpoint;
         for old in checkpoint.retired.iter().filter(|_| !self.has_gap) {
             let Some(sent) = old.feed.sent.as_ref().filter(|it| it.copied.is_empty()) else {
                 continue;
@@ -207,7 +210,7 @@ impl Oracle {
                 (stream.feeds.iter()).any(|it| it.id == old.feed.id && it.epoch > 0)
             };
             if !checkpoint.streams.iter().any(is_loading) {
-                for alert in rows(&old.feed.id) {
+                for alert in contents.lines(&old.feed.id) {
                     let block: Block = alert[1].parse().unwrap();
                     assert!(block <= sent.block, "{alert:?} was not taken back");
                 }

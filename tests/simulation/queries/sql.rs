@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use crate::contents::Line;
 use crate::subgraph::Stored;
 
 /// The sources, each with its subgraph and its entity. The last has `start_at: latest`.
@@ -11,9 +12,6 @@ pub const SOURCES: [(&str, &str, &str); 4] = [
     ("transfers", "demo", "transfer"),
     ("recent", "demo", "transfer"),
 ];
-
-/// A row's values as text, in order.
-pub type Line = Vec<String>;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Form {
