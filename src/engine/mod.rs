@@ -12,6 +12,7 @@
 //! | Free of I/O | Decides |
 //! |---|---|
 //! | `reconcile` | Which streams should exist, given the plan and the checkpoint |
+//! | `owner` | Whether a checkpoint is this pipeline's |
 //! | `continuity` | Whether a position still holds on this server, and how to go on from it |
 //! | `loss`, `loss_cause`, `consent` | Whether a step would lose something, what, and whether the user has accepted that |
 //! | `forward` | Where a sink that must get no block twice goes on |
@@ -59,6 +60,7 @@ mod loss;
 mod loss_cause;
 mod machine;
 mod older_versions;
+mod owner;
 mod queries;
 mod recent_reverts;
 mod reconcile;
@@ -75,12 +77,12 @@ mod together;
 mod writer;
 
 pub use consent::{Consent, Loss};
-pub use continuity::check_owner;
 pub use event::{Event, Needs, Retain, Settings, WalRequest};
 pub use forecast::{Action, Forecast, Observation, Step};
 pub use forward::goes_forward;
 pub use loss::{SourceStates, losses_by_release};
 pub use machine::Engine;
+pub use owner::check_owner;
 pub use report::{Counters, StreamPhase, StreamReport};
 pub use retention::WalRetention;
 pub use streams::{Goals, former_states};

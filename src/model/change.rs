@@ -109,6 +109,17 @@ pub struct Change {
 }
 
 impl Change {
+    /// A row that a load has found.
+    pub fn read(row: Row, id: EventId, unix_millis: i64) -> Self {
+        Self {
+            op: Op::Read,
+            row,
+            before: None,
+            id,
+            unix_millis,
+        }
+    }
+
     /// Appends the `event_id` that users see.
     pub fn write_event_id(&self, feed: &FeedId, out: &mut String) {
         let EventId {

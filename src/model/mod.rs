@@ -1,4 +1,4 @@
-//! The words every other module shares: shapes, rows, changes and positions.
+//! The types that every other module shares: shapes, rows, changes and positions.
 
 mod block_range;
 mod change;

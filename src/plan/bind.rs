@@ -57,23 +57,7 @@ pub fn bind(plan: &Plan, sinks: &[SinkPlan], deployments: &Deployments) -> Resul
 
     // Names of sinks and streams only break ties, so renaming them leaves the rows as they are.
     mappings.sort_by_cached_key(|own| own.mapping.feed.sink.clone());
-    let mut by_target: BTreeMap<&str, Vec<&FeedMapping>> = BTreeMap::new();
-    for Placed { mapping, .. } in &mappings {
-        by_target
-            .entry(&mapping.feed.target)
-            .or_default()
-            .push(mapping);
-    }
-    let sharing = Vec::from_iter(mappings.iter().map(|Placed { mapping, .. }| {
-        if mapping.feed.is_input() {
-            return (false, false);
-        }
-        let all = &by_target[&*mapping.feed.target];
-        (
-            all.len() > 1,
-            all.iter().any(|other| mapping.may_collide(other)),
-        )
-    }));
+    let sharing = sharing(&mappings);
     let mut taken = BTreeSet::new();
     let mut streams: BTreeMap<StreamKey, Binding> = BTreeMap::new();
     for (
@@ -86,7 +70,8 @@ pub fn bind(plan: &Plan, sinks: &[SinkPlan], deployments: &Deployments) -> Resul
     ) in mappings.into_iter().zip(sharing)
     {
         let feed = Arc::make_mut(&mut mapping.feed);
-        // Such an input remembers where it began, which no other may inherit.
+        // An edit may give one input's id to another. Those of `start_at: latest` have ids of their
+        // own, so that the record of where they began never passes to an input that has no start.
         let first = u32::from(feed.is_input() && mapping.start_at_latest) << 16;
         for ordinal in first.. {
             let parts = [
@@ -124,6 +109,27 @@ pub fn bind(plan: &Plan, sinks: &[SinkPlan], deployments: &Deployments) -> Resul
     Ok(streams.into_values().collect())
 }
 
+/// For each, whether it shares its target, and whether another feed of that may write its keys.
+fn sharing(mappings: &[Placed]) -> Vec<(bool, bool)> {
+    let mut by_target: BTreeMap<&str, Vec<&FeedMapping>> = BTreeMap::new();
+    for Placed { mapping, .. } in mappings {
+        by_target
+            .entry(&mapping.feed.target)
+            .or_default()
+            .push(mapping);
+    }
+    Vec::from_iter(mappings.iter().map(|Placed { mapping, .. }| {
+        if mapping.feed.is_input() {
+            return (false, false);
+        }
+        let all = &by_target[&*mapping.feed.target];
+        (
+            all.len() > 1,
+            all.iter().any(|other| mapping.may_collide(other)),
+        )
+    }))
+}
+
 /// The mappings into one sink, without their ids yet. `wildcard` is the entity that `*` stands for.
 fn sink_mappings(
     plan: &Plan,
@@ -158,17 +164,14 @@ fn sink_mappings(
             let mut placed = table_mapping(sink, source, table, &columns, rows);
             let feed = Arc::make_mut(&mut placed.mapping.feed);
             (feed.keyed_by_chain, feed.history) = (branch.key.chain.has_name(), stream.history);
-            let names = table.table.columns.iter().map(|column| column.name.clone());
+            let passes = |name: &String| sink.handlers.iter().all(|handler| handler.passes(name));
+            placed.mapping.fields.retain(passes);
             placed.mapping = FeedMapping {
                 key: branch.key.clone(),
                 range_column,
                 vid_column: stream.vid_column,
                 volatile: stream.volatile.clone(),
                 takes_every_field: stream.takes_every_field,
-                fields: names
-                    .filter(|name| stream.shape.position(name).is_some())
-                    .filter(|name| sink.handlers.iter().all(|handler| handler.passes(name)))
-                    .collect(),
                 ..placed.mapping
             };
             mappings.push(placed);

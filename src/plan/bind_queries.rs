@@ -77,10 +77,6 @@ fn inputs(
             let mut placed =
                 table_mapping(sink, source, table, &columns, (&shape, &input.transform));
             Arc::make_mut(&mut placed.mapping.feed).target = STATE_TARGET.into();
-            let names = table.table.columns.iter().map(|column| column.name.clone());
-            placed.mapping.fields = names
-                .filter(|name| shape.position(name).is_some())
-                .collect();
             placed.mapping.takes_every_field = dataflow.takes_every_field;
             feeds.push(InputFeedPlan {
                 input: index,

@@ -6,17 +6,8 @@ use std::sync::Arc;
 
 use super::bind::Binding;
 use super::feed_mapping::FeedMapping;
-use crate::checkpoint::{Checkpoint, FeedRecord};
+use crate::checkpoint::Checkpoint;
 use crate::model::{Error, printable};
-
-fn stored_feeds(checkpoint: &Checkpoint) -> impl Iterator<Item = &FeedRecord> {
-    let retired = checkpoint.retired.iter().map(|old| &old.feed);
-    checkpoint
-        .streams
-        .iter()
-        .flat_map(|stream| &stream.feeds)
-        .chain(retired)
-}
 
 /// For a subgraph that prunes. A reload must remove the versions that a reorg took and keep those
 /// that pruning took, and only a row's block range says which it is.
@@ -25,7 +16,9 @@ pub fn check_pruned_history(binding: &Binding, checkpoint: &Checkpoint) -> Vec<E
         mapping.keeps_pruned_versions()
             && mapping.range_column.is_none()
             && mapping.feed.options.target().is_some()
-            && stored_feeds(checkpoint).all(|feed| feed.id != mapping.feed.id)
+            && checkpoint
+                .all_feeds()
+                .all(|feed| feed.id != mapping.feed.id)
     });
     let refusal = |mapping: &Arc<FeedMapping>| {
         Error::definite(format!(
@@ -50,7 +43,9 @@ pub fn check_shared_keys<'a>(
     for mapping in bindings.into_iter().flat_map(|binding| &binding.mappings) {
         let feed = &mapping.feed;
         if feed.keys_overlap && feed.options.needs_distinct_keys() {
-            let is_new = !stored_feeds(checkpoint).any(|stored| mapping.is_loaded_as(stored));
+            let is_new = !checkpoint
+                .all_feeds()
+                .any(|stored| mapping.is_loaded_as(stored));
             targets
                 .entry(&feed.target)
                 .or_default()

@@ -8,7 +8,7 @@ use futures_util::stream::BoxStream;
 use super::bind::Binding;
 use super::feed_mapping::{Builders, FeedMapping};
 use crate::interpret::Version;
-use crate::model::{Block, Cause, Change, Error, EventId, Op, Result, ScanCursor};
+use crate::model::{Block, Change, Error, EventId, Result, ScanCursor};
 use crate::source::{Chunk, Scan, ScanTable, Source, SourceState};
 
 /// SQL can make rows far larger than the versions that a chunk was sized by.
@@ -119,23 +119,10 @@ impl<'a> FeedRows<'a> {
             }
             Err(_) => return Ok(0),
         };
-        let id = EventId {
-            epoch: 0,
-            undone: 0,
-            block: self.block,
-            vid: version.vid,
-            item: 0,
-            cause: Cause::Load,
-        };
+        let id = EventId::of_load(0, self.block, version.vid);
         let mut bytes = 0;
         for row in rows {
-            let change = Change {
-                op: Op::Read,
-                row,
-                before: None,
-                id,
-                unix_millis: 0,
-            };
+            let change = Change::read(row, id, 0);
             bytes += change.size();
             match required {
                 true => batch.required.push(change),

@@ -9,7 +9,7 @@ use super::feed_mapping::FeedMapping;
 use super::feed_rows::FeedRows;
 use super::query_rows::{input_row, result_row};
 use super::role::Role;
-use crate::model::{Block, Change, Error, EventId, FeedId, Op, Result, printable};
+use crate::model::{Block, Change, Error, EventId, FeedId, Result, printable};
 use crate::source::{Source, SourceState};
 use crate::state::{Commit, Database, Scratch, Store};
 use crate::transform::dataflow::{Digest, Executor};
@@ -126,13 +126,11 @@ impl ResultRows {
             return Ok(None);
         };
         self.after = Some(*last);
-        let changes = rows.iter().map(|(key, row)| Change {
-            op: Op::Read,
-            row: result_row(&self.feed, key, row),
-            before: None,
-            id: EventId::of_load(0, 0, 0),
-            unix_millis: 0,
-        });
+        let id = EventId::of_load(0, 0, 0);
+        let rows = rows
+            .iter()
+            .map(|(key, row)| result_row(&self.feed, key, row));
+        let changes = rows.map(|row| Change::read(row, id, 0));
         Ok(Some(changes.collect()))
     }
 }

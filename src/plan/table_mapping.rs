@@ -45,9 +45,11 @@ pub fn table_mapping(
         deployment: deployment.key.clone(),
         entity: table.name.clone(),
     };
+    // Without `vid` and the blocks before them, and `_gs_chain` and `_gs_gid` after.
     let fields = columns.get(2..columns.len() - 2).unwrap_or_default();
     let index_of = |field: &Column| table.columns.iter().position(|own| own.name == field.name);
     let field_indexes = Vec::from_iter(fields.iter().map(index_of));
+    let names = table.columns.iter().map(|column| column.name.clone());
     let mapping = FeedMapping {
         feed: Arc::new(feed),
         role: Role::Table,
@@ -64,7 +66,9 @@ pub fn table_mapping(
         start_at_latest: source.start_at_latest,
         clears_dropped_fields: source.clears_dropped_fields,
         takes_every_field: false,
-        fields: Vec::new(),
+        fields: names
+            .filter(|name| shape.position(name).is_some())
+            .collect(),
         fingerprint: String::new(),
     };
     Placed {

@@ -248,9 +248,9 @@ impl Driver for Run {
                 .retired
                 .iter()
                 .filter_map(|old| Some(old.exact_at?.block));
-            let loading = checkpoint.streams.iter().flat_map(|stream| &stream.feeds);
-            let feeds = loading.chain(checkpoint.retired.iter().map(|old| &old.feed));
-            let sent = feeds.filter_map(|feed| Some(feed.sent.as_ref()?.reach()));
+            let sent = checkpoint
+                .all_feeds()
+                .filter_map(|feed| Some(feed.sent.as_ref()?.reach()));
             let blocks = world.database.subgraphs.iter().map(Subgraph::block);
             let furthest = blocks
                 .chain(served)

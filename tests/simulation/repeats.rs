@@ -100,8 +100,6 @@ impl Repeats {
                 sent.through = sent.through.max(stream.position.blocks.delivered);
             }
         }
-        let streams = checkpoint.streams.iter().flat_map(|stream| &stream.feeds);
-        let known = streams.chain(checkpoint.retired.iter().map(|old| &old.feed));
-        (self.feeds).retain(|id, _| known.clone().any(|feed| feed.id == *id));
+        (self.feeds).retain(|id, _| checkpoint.all_feeds().any(|feed| feed.id == *id));
     }
 }

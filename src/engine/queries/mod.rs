@@ -29,6 +29,7 @@ mod catalog;
 mod inputs;
 mod loads;
 mod mappings;
+mod note;
 mod output;
 mod query;
 mod sink;

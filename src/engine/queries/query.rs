@@ -2,14 +2,13 @@
 
 use std::sync::Arc;
 
-use bytes::BufMut;
-
 use super::catalog::{Catalog, InputTables, stream_of};
 use super::inputs::{InputFeed, collect_garbage};
+use super::note::Note;
 use super::output::{Moment, Output, OutputPhase, ResultStep};
 use crate::checkpoint::{Checkpoint, FeedRecord, StreamRecord};
 use crate::engine::batches::Batches;
-use crate::model::{Cause, Change, EventId, Fields, Op, Result, Row, RowBuilder, digest};
+use crate::model::{Cause, Change, EventId, Result, Row, RowBuilder, digest};
 use crate::plan::{QueryPlan, result_row};
 use crate::sink::Stage;
 use crate::state::{Commit, Database, Store};
@@ -24,11 +23,9 @@ pub struct Query {
     executor: Executor,
     /// Of the changes whose events have not all been made.
     moment: Option<Moment>,
-    /// The keys that were sent since the last note, and whether any note is still needed. A sink
-    /// without transactions keeps what it got after its checkpoint. That is harmless if the same
-    /// events come again, as those of one subgraph's blocks do. Any others are noted first, so that
-    /// after a crash those keys can be sent again as they then are.
+    /// The notes that are not stored yet.
     sent: RowBuilder,
+    /// Whether any were made since the sink's last durable commit. Every later event then needs one.
     has_notes: bool,
     /// Where the scans of a backlog and of the garbage have come to.
     backlog_cursor: Option<Vec<u8>>,
@@ -68,18 +65,19 @@ impl Query {
         let executor = Executor::new(plan.dataflow.clone());
         let mut catalog = Catalog::read(&mut store, plan.feeds.len(), executor.first_free_table())?;
         let mut has_notes = false;
-        store.visit_notes(|store, note| {
-            let mut fields = Fields::over(note).flatten();
-            while let (Some(head), Some(row)) = (fields.next(), fields.next())
-                && let ([epoch, undone, ..], Some(key)) = (head.as_chunks().0, head.last_chunk())
-            {
+        store.visit_notes(|store, written| {
+            for note in Note::read_all(written) {
                 for index in 0..catalog.outputs.len() {
                     let output = &mut catalog.outputs[index];
-                    if output.epoch == u32::from_be_bytes(*epoch)
-                        && head[8..].starts_with(output.feed.0.as_bytes())
-                    {
-                        output.last.0 = output.last.0.max(u32::from_be_bytes(*undone) + 1);
-                        defer(store, &mut catalog, index, key, &Row::copied(row))?;
+                    if (output.epoch, output.feed.0.as_bytes()) == (note.epoch, note.feed) {
+                        output.last.0 = output.last.0.max(note.undone + 1);
+                        defer(
+                            store,
+                            &mut catalog,
+                            index,
+                            &note.key,
+                            &Row::copied(note.row),
+                        )?;
                     }
                 }
             }
@@ -197,14 +195,14 @@ impl Query {
             self.has_notes |=
                 !(batches.capabilities.atomic || is_repeatable && moment.stage == *stage);
             if self.has_notes {
-                self.sent.push_with(|head| {
-                    head.put_u32(output.epoch);
-                    head.put_u32(output.last.0);
-                    head.put_slice(output.feed.0.as_bytes());
-                    head.put_slice(&change.key);
-                });
-                self.sent
-                    .push(Some(change.after.as_ref().unwrap_or(row).encoded()));
+                let note = Note {
+                    epoch: output.epoch,
+                    undone: output.last.0,
+                    feed: output.feed.0.as_bytes(),
+                    key: change.key,
+                    row: change.after.as_ref().unwrap_or(row).encoded(),
+                };
+                note.write(&mut self.sent);
             }
         }
         Ok(())
@@ -300,14 +298,9 @@ impl Query {
                 {
                     self.store.put(&key, Some(row.encoded()))?;
                 }
-                let change = Change {
-                    op: Op::Read,
-                    row: result_row(&output.feed, &key, &row),
-                    before: None,
-                    id: EventId::of_load(output.epoch, output.start, 0),
-                    unix_millis,
-                };
-                batches.push(feed, Stage::Copy, change);
+                let row = result_row(&output.feed, &key, &row);
+                let id = EventId::of_load(output.epoch, output.start, 0);
+                batches.push(feed, Stage::Copy, Change::read(row, id, unix_millis));
             }
         }
         Ok(())

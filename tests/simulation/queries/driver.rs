@@ -68,8 +68,7 @@ pub fn run_with_restored_state(seed: u64) -> bool {
         let store = &mut *store.lock().unwrap();
         let last = std::mem::replace(&mut store.durable.checkpoint, checkpoint);
         store.committed = store.durable.clone();
-        let last_events =
-            |it: &Checkpoint| Vec::from_iter(it.prepared_feeds().map(|it| it.last_event));
+        let last_events = |it: &Checkpoint| Vec::from_iter(it.all_feeds().map(|it| it.last_event));
         last_events(&last) != last_events(&store.durable.checkpoint)
     };
     copy(&run.path("backup"), &run.path("state"));
