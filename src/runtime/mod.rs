@@ -23,7 +23,7 @@ mod worker;
 pub use adoption::Adoption;
 pub use forecast::DestinationForecast;
 pub use monitor::{DestinationReport, Monitor, Report};
-pub use pipeline::{Options, Pipeline, Resolution};
+pub use pipeline::{Options, Pipeline, Resolution, current_deployments};
 pub use preflight::{DestinationCheck, Preflight};
 pub use state_folder::StateFolder;
 pub use supervisor::run;

@@ -18,13 +18,18 @@ use crate::source::{Identity, PostgresSource, Source, SourceOptions, Store, regi
 /// What each subgraph of the plan resolves to, by its label.
 pub type Resolution = BTreeMap<String, Resolved>;
 
+pub fn current_deployments(resolution: &Resolution) -> Deployments {
+    let current = |(label, now): (&String, &Resolved)| (label.clone(), now.current.clone());
+    resolution.iter().map(current).collect()
+}
+
 #[derive(Debug, Clone)]
 pub struct Options {
     pub once: bool,
     pub adopt: bool,
     /// All that one `run` was given. Under `adopt`, each leaves the others their chains' rows.
     pub peers: Vec<Plan>,
-    /// The ids of the losses that may happen. None of them means those that the last run stopped at.
+    /// The ids of the losses that may happen. An empty list stands for those that the last run stopped at.
     pub accept_loss: Option<Vec<String>>,
     pub max_retained_wal: u64,
     /// False for a repair, which does not know the limit that the pipeline runs under.
@@ -113,6 +118,19 @@ impl Pipeline {
             .filter_map(|index| self.plan.sources.get(index))
     }
 
+    /// Fails unless every subgraph resolves.
+    pub async fn resolve(&self) -> Result<Resolution> {
+        self.catalog.check().await?;
+        let mut resolution = Resolution::new();
+        for subgraph in self.subgraphs() {
+            resolution.insert(
+                subgraph.label().into(),
+                self.catalog.resolve(subgraph).await?,
+            );
+        }
+        Ok(resolution)
+    }
+
     /// What the destination should hold. The checkpoint says which former versions still serve.
     pub async fn bind(
         &self,
@@ -120,10 +138,9 @@ impl Pipeline {
         resolution: &Resolution,
         checkpoint: &Checkpoint,
     ) -> Result<BoundPlan> {
-        let (mut current, mut pending, mut former) =
-            (Deployments::new(), Deployments::new(), Deployments::new());
+        let current = current_deployments(resolution);
+        let (mut pending, mut former) = (Deployments::new(), Deployments::new());
         for (label, now) in resolution {
-            current.insert(label.clone(), now.current.clone());
             pending.extend(now.pending.clone().map(|next| (label.clone(), next)));
         }
         for StreamRecord {

@@ -8,12 +8,12 @@ use futures_util::future::{join_all, try_join};
 
 use super::forecast::DestinationForecast;
 use super::former_fields;
-use super::pipeline::{Pipeline, Resolution};
+use super::pipeline::{Pipeline, Resolution, current_deployments};
 use crate::checkpoint::{Checkpoint, SourceId};
 use crate::engine::check_owner;
 use crate::model::{Error, Result};
 use crate::pipeline::Entities;
-use crate::plan::{Binding, BoundPlan, Deployments, bind, exactness, has_entity};
+use crate::plan::{Binding, BoundPlan, bind, exactness, has_entity};
 use crate::sink::Destination;
 use crate::source::{Findings, Identity, Source, SourceState, Tapped};
 
@@ -109,16 +109,9 @@ impl Preflight {
             .collect()
     }
 
-    fn current(&self) -> Deployments {
-        let resolved = self.resolution.iter();
-        resolved
-            .map(|(label, now)| (label.clone(), now.current.clone()))
-            .collect()
-    }
-
     /// By source, a name in `exclude` that no subgraph has, nor had at an earlier start.
     async fn check_exclusions(&mut self, pipeline: &Pipeline) -> Result<BTreeMap<String, Error>> {
-        let (current, mut typos) = (self.current(), BTreeMap::new());
+        let (current, mut typos) = (current_deployments(&self.resolution), BTreeMap::new());
         for source in &pipeline.plan.sources {
             let Entities::AllBut(names) = &source.entities else {
                 continue;
@@ -198,7 +191,7 @@ impl Preflight {
 
     /// Binds one sink at a time, to report every sink's problem.
     fn binding_problems(&self, pipeline: &Pipeline, destination: &Destination) -> Vec<Error> {
-        let current = self.current();
+        let current = current_deployments(&self.resolution);
         let sinks = destination.sinks.chunks(1).chain([&destination.sinks[..]]);
         sinks
             .filter_map(|sinks| bind(&pipeline.plan, sinks, &current).err())

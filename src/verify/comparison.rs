@@ -313,12 +313,8 @@ fn sink_position(
     if position.events.partial > 0 {
         return Err(Error::transient("a rewind is being delivered").into());
     }
-    let at = ChainVersion {
-        reorgs: position.wal.reorgs,
-        block: position.blocks.delivered,
-    };
     Ok(SinkPosition {
-        at,
+        at: position.delivered(),
         epoch: feed.epoch,
         after: feed.after,
     })

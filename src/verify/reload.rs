@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::targets::{Chosen, Targets, current_deployments};
+use super::targets::{Chosen, Targets};
 use crate::checkpoint::Checkpoint;
 use crate::model::{Error, FeedId, Result, printable};
 use crate::runtime::{self, Pipeline};
@@ -30,7 +30,7 @@ pub struct Reloader<'a>(pub &'a Arc<Pipeline>);
 impl Reloader<'_> {
     /// Returns the targets' feeds, once all are served again.
     pub async fn reload(&self, targets: &Targets) -> Result<Vec<Arc<Feed>>> {
-        let chosen = targets.choose(self.0, &current_deployments(self.0).await?)?;
+        let chosen = targets.choose(self.0, &self.0.resolve().await?)?;
         self.check_pipeline().await?;
         let (mut all, mut requests) = (Vec::new(), Vec::new());
         for Chosen { destination, feeds } in chosen {
@@ -80,7 +80,7 @@ impl Reloader<'_> {
         let mut said = None;
         loop {
             let ran = self.run_unless_running().await?;
-            self.strike_reloaded(&mut open).await?;
+            self.remove_fulfilled(&mut open).await?;
             if ran || open.is_empty() {
                 return Ok(open);
             }
@@ -149,7 +149,7 @@ impl Reloader<'_> {
         Ok(format!("waiting for the running pipeline{reason}"))
     }
 
-    async fn strike_reloaded(&self, open: &mut Vec<Request>) -> Result<()> {
+    async fn remove_fulfilled(&self, open: &mut Vec<Request>) -> Result<()> {
         for destination in &self.0.destinations {
             let is_own = |it: &Request| destination.sinks.iter().any(|own| own.name == it.sink);
             if !open.iter().any(is_own) {

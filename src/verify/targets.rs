@@ -1,8 +1,10 @@
 //! The part of a pipeline that a command is about.
 
+use std::sync::Arc;
+
 use crate::model::{Error, Result, nearest, printable};
-use crate::plan::{Deployments, bind};
-use crate::runtime::Pipeline;
+use crate::plan::bind;
+use crate::runtime::{Pipeline, Resolution, current_deployments};
 use crate::sink::{Destination, Feed};
 
 /// Tables, topics, paths and sinks, by name. None stands for all.
@@ -12,7 +14,7 @@ pub struct Targets(pub Vec<String>);
 /// The chosen feeds of one destination.
 pub struct Chosen<'a> {
     pub destination: &'a Destination,
-    pub feeds: Vec<std::sync::Arc<Feed>>,
+    pub feeds: Vec<Arc<Feed>>,
 }
 
 impl Targets {
@@ -25,11 +27,12 @@ impl Targets {
     pub fn choose<'a>(
         &self,
         pipeline: &'a Pipeline,
-        current: &Deployments,
+        resolution: &Resolution,
     ) -> Result<Vec<Chosen<'a>>> {
+        let current = current_deployments(resolution);
         let (mut chosen, mut known) = (Vec::new(), Vec::new());
         for destination in &pipeline.destinations {
-            let bindings = bind(&pipeline.plan, &destination.sinks, current)?;
+            let bindings = bind(&pipeline.plan, &destination.sinks, &current)?;
             let mappings = bindings.iter().flat_map(|binding| &binding.mappings);
             let mut feeds = Vec::from_iter(mappings.map(|mapping| mapping.feed.clone()));
             feeds.retain(|feed| !feed.is_input());
@@ -48,15 +51,4 @@ impl Targets {
         };
         Error::all(unknown.map(refusal).collect()).map(|()| chosen)
     }
-}
-
-/// What each subgraph of the pipeline stands for now.
-pub async fn current_deployments(pipeline: &Pipeline) -> Result<Deployments> {
-    pipeline.catalog.check().await?;
-    let mut current = Deployments::new();
-    for subgraph in pipeline.subgraphs() {
-        let now = pipeline.catalog.resolve(subgraph).await?;
-        current.insert(subgraph.label().into(), now.current);
-    }
-    Ok(current)
 }
