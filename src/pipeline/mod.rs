@@ -10,6 +10,7 @@ mod plan;
 mod report;
 mod schema;
 mod sink;
+mod source;
 #[cfg(test)]
 #[cfg(all(
     feature = "clickhouse",
@@ -20,6 +21,7 @@ mod sink;
 mod tests;
 mod transform;
 
-pub use parse::{is_deployment_id, parse, read};
+pub use parse::{parse, read};
 pub use plan::*;
 pub use schema::json_schema;
+pub use source::is_deployment_id;

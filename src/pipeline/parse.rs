@@ -4,13 +4,14 @@ use std::collections::{BTreeSet, HashSet};
 use std::io::Read;
 use std::path::Path;
 
-use super::format::{DroppedFields, EntityNames, EntitySource, HOSTING_KEYS, Source};
-use super::plan::{Entities, Plan, SourcePlan, SubgraphRef, TransformPlan};
+use super::format::{HOSTING_KEYS, Source};
+use super::plan::{Entities, Plan, SourcePlan, TransformPlan};
 use super::report::{MAX_PROBLEMS, report};
+use super::source::{self, VersionLabels};
 use super::{sink, transform};
 use crate::config::yaml::{self, MAX_BYTES};
 use crate::config::{Content, Entry, Node, Place, Problem, canonical};
-use crate::model::{Block, Error, Result, printable};
+use crate::model::{Error, Result, printable};
 use crate::sink::{ENTITY_PLACEHOLDER, SinkPlan};
 
 const TOP_KEYS: [&str; 6] = [
@@ -76,8 +77,7 @@ struct Reader {
     /// Also those whose definition has a problem, so that it is reported only once.
     streams: BTreeSet<String>,
     wildcards: HashSet<String>,
-    /// The version label of each subgraph name.
-    labels: indexmap::IndexMap<String, String>,
+    labels: VersionLabels,
 }
 
 impl Reader {
@@ -121,20 +121,8 @@ impl Reader {
             sources: sources.concat(),
             transforms,
             sinks,
-            notes: Vec::from_iter(self.note_on_labels()),
+            notes: Vec::from_iter(self.labels.note()),
         })
-    }
-
-    fn note_on_labels(&self) -> Option<String> {
-        let (name, label) = self.labels.first()?;
-        let others = match self.labels.len() - 1 {
-            0 => String::new(),
-            more => format!(", like {more} more with a label"),
-        };
-        Some(printable(&format!(
-            "graph-node has no version labels, so `version: {label}` has no effect: \
-             `{name}` follows its current version{others}"
-        )))
     }
 
     fn check_top_keys(&mut self, root: &Node) -> Result<(), Problem> {
@@ -223,7 +211,7 @@ impl Reader {
     fn source(&mut self, Item { name, node }: &Item) -> Result<Vec<SourcePlan>, Problem> {
         let mut names = Vec::from_iter(name.as_deref().map(|n| self.declare(n)).transpose()?);
         let Source::SubgraphEntity(source) = node.decode()?;
-        let entities = entities(&source, node)?;
+        let entities = source::entities(&source, node)?;
         let spaced = match (&source.namespace, &entities) {
             (None, _) => None,
             (Some(space), Entities::One(entity)) => Some(format!("{space}.{entity}")),
@@ -239,80 +227,12 @@ impl Reader {
             self.wildcards.extend(names.clone());
         }
 
-        let mut subgraphs = Vec::new();
-        for deployment in source.deployments.unwrap_or_default() {
-            subgraphs.push(SubgraphRef::Deployment(
-                node.filled("deployments", deployment.id)?,
-            ));
-        }
-        for subgraph in source.subgraphs.unwrap_or_default() {
-            let named = self.subgraph(node.filled("subgraphs", subgraph.name)?, subgraph.version);
-            subgraphs.push(named.map_err(|problem| problem.at(node.place_of("subgraphs")))?);
-        }
-        if subgraphs.is_empty() {
-            return Err(Problem::new("the source names no subgraph")
-                .remedy("add `subgraphs: [{name: …}]` or `deployments: [{id: …}]`"));
-        }
-        let mut seen = HashSet::new();
-        if let Some(twice) = subgraphs.iter().find(|subgraph| !seen.insert(*subgraph)) {
-            return Err(Problem::new(format!(
-                "the source lists `{}` twice",
-                twice.label()
-            )));
-        }
-
-        let start_at_latest = match source.start_at.as_deref() {
-            None | Some("earliest") => false,
-            Some("latest") => true,
-            Some(_) => {
-                return Err(Problem::new("`start_at` must be `earliest` or `latest`")
-                    .remedy("graphtap does not support a time or offsets; use a `filter`")
-                    .at(node.place_of("start_at")));
-            }
-        };
-        let confirmations = source.confirmations.unwrap_or(0);
-        if Block::try_from(confirmations).is_err() {
-            return Err(
-                Problem::new(format!("`confirmations` is above {}", Block::MAX))
-                    .at(node.place_of("confirmations")),
-            );
-        }
-        let plans = names.into_iter().map(|name| SourcePlan {
+        let plan = source::read(source, entities, node, &mut self.labels)?;
+        let named = |name| SourcePlan {
             name,
-            entities: entities.clone(),
-            subgraphs: subgraphs.clone(),
-            filter: source
-                .filter
-                .clone()
-                .filter(|filter| !filter.trim().is_empty()),
-            start_at_latest,
-            confirmations,
-            clears_dropped_fields: source.dropped_fields == Some(DroppedFields::Clear),
-        });
-        Ok(plans.collect())
-    }
-
-    fn subgraph(&mut self, name: String, version: Option<String>) -> Result<SubgraphRef, Problem> {
-        let Some(label) = version else {
-            return Ok(SubgraphRef::Name(name));
+            ..plan.clone()
         };
-        if is_deployment_id(&label) {
-            return Ok(SubgraphRef::Deployment(label));
-        }
-        match self.labels.get(&name) {
-            None => {
-                self.labels.insert(name.clone(), label);
-            }
-            Some(first) if *first == label => {}
-            Some(first) => {
-                return Err(Problem::new(format!(
-                    "`{name}` is used as version `{first}` and as `{label}`, but graph-node has no \
-                     version labels to tell them apart"
-                ))
-                .remedy("give each `version` as a deployment id"));
-            }
-        }
-        Ok(SubgraphRef::Name(name))
+        Ok(names.into_iter().map(named).collect())
     }
 
     fn transform(&mut self, Item { name, node }: &Item) -> Result<TransformPlan, Problem> {
@@ -343,36 +263,6 @@ impl Reader {
     }
 }
 
-fn entities(source: &EntitySource, node: &Node) -> Result<Entities, Problem> {
-    let entities = match (&source.name, &source.entity) {
-        (Some(EntityNames::One(name)), None) => Entities::One(node.filled("name", name.clone())?),
-        (Some(EntityNames::List(names)), None) => {
-            node.filled("name", names.concat())?;
-            Entities::Listed(names.clone())
-        }
-        (None, Some(entity)) => Entities::One(node.filled("entity", entity.name.clone())?),
-        _ => {
-            return Err(Problem::new("a source must name its entity once")
-                .remedy("give either `name` or `entity: {name}`"));
-        }
-    };
-    match (entities, source.exclude.clone()) {
-        (Entities::One(name), excluded) if name == "*" => {
-            Ok(Entities::AllBut(excluded.unwrap_or_default()))
-        }
-        (entities, None) => Ok(entities),
-        (_, Some(_)) => node.refuse(
-            "exclude",
-            "`exclude` goes with `name: \"*\"`",
-            "list only the entities that you want, or write that",
-        ),
-    }
-}
-
 fn unnamed() -> Problem {
     Problem::new("the key `referenceName` is missing")
-}
-
-pub fn is_deployment_id(text: &str) -> bool {
-    text.len() == 46 && text.starts_with("Qm") && text.chars().all(|c| c.is_ascii_alphanumeric())
 }

@@ -4,13 +4,13 @@
 use std::collections::HashMap;
 use std::rc::Rc;
 
-use super::project;
 use super::relation::Relation;
-use super::select::{Inputs, Planner};
+use super::select::{InputResolver, Planner};
 use super::source::{self, ColumnsOf};
 use super::stateful::Operators;
 use super::streams::{Body, StreamGraph};
 use super::syntax::{Input, Query};
+use super::union::unite;
 use crate::model::{Error, Result};
 
 /// Binds each stream and each WITH query once, however often it is read.
@@ -57,7 +57,7 @@ impl<'a, 'p> Flattener<'a, 'p> {
     }
 }
 
-impl Inputs for Flattener<'_, '_> {
+impl InputResolver for Flattener<'_, '_> {
     fn input(&mut self, operators: &Operators<'_>, input: &Input) -> Result<Rc<Relation>> {
         let query = match input {
             Input::Stream(name) => return self.stream(&name.text),
@@ -70,7 +70,7 @@ impl Inputs for Flattener<'_, '_> {
         for select in &query.selects {
             let relation = Planner::new(self, operators).select(select)?;
             union = Some(match union {
-                Some(union) => project::unite(operators.sql, select.at, union, relation)?,
+                Some(union) => unite(operators.sql, select.at, union, relation)?,
                 None => relation,
             });
         }

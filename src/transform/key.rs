@@ -4,7 +4,8 @@
 use super::chain_key::ChainKey;
 use super::datum::Datum;
 use super::expr::{Expr, Operation};
-use super::facts::{CHAIN, Facts, GID, ID, Inputs, VID, VOLATILE, position_in};
+use super::facts::{CHAIN, GID, ID, Inputs, VID, VOLATILE, position_in};
+use super::key_pattern::KeyPattern;
 use super::relation::{Arm, ID_INDEX, Origin, Relation, VID_INDEX};
 use crate::model::{Error, GID_COLUMN, Result, nearest, printable};
 use crate::pipeline::{Plan, SubgraphRef};
@@ -59,7 +60,7 @@ impl PrimaryKey {
                     && self.reads(arm) & self.reads(other) & CHAIN == 0
                     && !self.pattern(arm).differs_from(&self.pattern(other))
                 {
-                    let cause = "the subgraphs of two arms of the UNION ALL could share it";
+                    let cause = "the subgraphs of two selects of the UNION ALL could share it";
                     return Err(Error::invalid(cause).remedy("add `_gs_chain` to the key"));
                 }
             }
@@ -133,8 +134,9 @@ impl PrimaryKey {
             return self.check_positions(arm);
         }
         Err(
-            Error::invalid("it is made of `vid` in only some arms of the UNION ALL")
-                .remedy("use `vid` in every arm to keep all versions, or `id` to keep the latest"),
+            Error::invalid("it is made of `vid` in only some selects of the UNION ALL").remedy(
+                "use `vid` in every select to keep all versions, or `id` to keep the latest",
+            ),
         )
     }
 
@@ -176,8 +178,8 @@ impl PrimaryKey {
             return Ok(());
         }
         Err(
-            Error::invalid("two arms of the UNION ALL could share it").remedy(
-                "add `_gs_gid` to the key, or a column that is a different constant in each arm",
+            Error::invalid("two selects of the UNION ALL could share it").remedy(
+                "add `_gs_gid` to the key, or a column that is a different constant in each select",
             ),
         )
     }
@@ -187,34 +189,5 @@ fn subgraphs<'a>(plan: &'a Plan, arm: &Arm) -> &'a [SubgraphRef] {
     match arm.origin {
         Origin::Source(index) => &plan.sources[index].subgraphs,
         Origin::Operator(_) => &[],
-    }
-}
-
-/// What is known of a feed's keys before any row is seen.
-#[derive(Debug, Clone, Default)]
-pub struct KeyPattern {
-    /// For each column, its value if that is constant.
-    parts: Vec<(Option<Datum<'static>>, Facts)>,
-    /// In a shared target the key contains `_gs_gid`, which no other feed's can equal.
-    pub has_gid: bool,
-    pub chain: ChainKey,
-}
-
-impl KeyPattern {
-    /// For the result of an operator, which may hold the rows of any chain.
-    pub(super) fn with_gid(self, has_gid: bool) -> Self {
-        Self {
-            parts: self.parts,
-            has_gid,
-            chain: ChainKey::default(),
-        }
-    }
-
-    /// Whether a constant keeps every key of one apart from every key of the other.
-    pub fn differs_from(&self, other: &Self) -> bool {
-        self.parts.iter().zip(&other.parts).any(|pair| match pair {
-            ((Some(a), _), (Some(b), _)) => a.compare(b).is_ne(),
-            ((_, a), (_, b)) => a.excludes(b),
-        })
     }
 }

@@ -46,7 +46,7 @@ impl Relation {
     }
 }
 
-/// The rows that come from one origin by one way.
+/// The rows of one select of a UNION ALL, or all the rows if there is none. They have one origin.
 #[derive(Clone)]
 pub struct Arm {
     pub origin: Origin,

@@ -210,7 +210,7 @@ fn all_hold(filters: &[Expr], row: &[u8]) -> Result<bool> {
 
 impl fmt::Debug for RowTransform {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Mapping({})", self.0.fingerprint)
+        write!(f, "RowTransform({})", self.0.fingerprint)
     }
 }
 

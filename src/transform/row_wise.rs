@@ -2,7 +2,8 @@
 
 use super::expr::{Expr, Operation};
 use super::facts::VOLATILE;
-use super::key::{KeyPattern, PrimaryKey};
+use super::key::PrimaryKey;
+use super::key_pattern::KeyPattern;
 use super::relation::{Arm, BLOCK_INDEX, Origin, Relation, VID_INDEX};
 use super::row_transform::RowTransform;
 use crate::model::{Error, Result, Scalar, Shape, printable};

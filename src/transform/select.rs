@@ -13,20 +13,20 @@ use super::syntax::{Input, Join, JoinOn, Select, SyntaxNode, Table, Term};
 use super::{fingerprint, unnest};
 use crate::model::Result;
 
-/// What a select reads.
-pub trait Inputs {
+/// Gives the streams and the subqueries that a select reads.
+pub trait InputResolver {
     fn input(&mut self, operators: &Operators<'_>, input: &Input) -> Result<Rc<Relation>>;
 }
 
 pub struct Planner<'a> {
-    inputs: &'a mut dyn Inputs,
+    inputs: &'a mut dyn InputResolver,
     operators: &'a Operators<'a>,
     sql: &'a Sql,
     copied: Cell<usize>,
 }
 
 impl<'a> Planner<'a> {
-    pub fn new(inputs: &'a mut dyn Inputs, operators: &'a Operators<'a>) -> Self {
+    pub fn new(inputs: &'a mut dyn InputResolver, operators: &'a Operators<'a>) -> Self {
         Self {
             inputs,
             operators,

@@ -2,6 +2,7 @@
 
 use sqlparser::tokenizer::Location;
 
+use super::limits::ARMS;
 use crate::model::{Error, printable};
 
 /// How much of a long line an error shows on each side of its caret.
@@ -21,6 +22,14 @@ impl Sql {
 
     pub fn error(&self, at: Location, message: impl AsRef<str>) -> Error {
         self.point(at, Error::invalid(printable(message.as_ref())))
+    }
+
+    pub fn too_many_selects(&self, at: Location) -> Error {
+        self.error(at, format!("a stream unites more than {ARMS} selects"))
+    }
+
+    pub fn needs_constant_text(&self, at: Location, function: &str) -> Error {
+        self.error(at, format!("{function} needs a constant STRING here"))
     }
 
     pub fn no_equality(&self, at: Location) -> Error {

@@ -134,7 +134,7 @@ impl<'a> StreamGraph<'a> {
             parts.push(input.identity.clone());
             sources.extend(&input.sources);
             if sources.len() > ARMS {
-                return Err(sql.error(read.at, format!("a stream unites more than {ARMS} selects")));
+                return Err(sql.too_many_selects(read.at));
             }
         }
         Ok(ParsedStream {

@@ -15,6 +15,8 @@ use crate::transform::limits::{DEPTH, FOLDED_BYTES};
 use crate::transform::sql::Sql;
 use crate::transform::types::{Kind, SqlType};
 
+pub const SECONDS_TO_TIME: &str = "turn seconds into a time with TO_TIMESTAMP_LTZ(seconds, 0)";
+
 pub type Run = fn(Args<'_>) -> Outcome;
 
 pub struct Call<'a> {
@@ -50,7 +52,7 @@ impl Call<'_> {
         error.remedy(match (arg.ty.kind, arg.ty.list) {
             (_, true) => "take one item with [n], or use an array function",
             (Kind::Bytes, _) => "spell bytes as text with CONCAT('0x', LOWER(HEX(bytes))), or write a constant as x'1a2b'",
-            (kind, _) if kind.is_number() && (reads_time || wanted.contains("TIMESTAMP")) => "turn seconds into a time with TO_TIMESTAMP_LTZ(seconds, 0)",
+            (kind, _) if kind.is_number() && (reads_time || wanted.contains("TIMESTAMP")) => SECONDS_TO_TIME,
             _ => "convert it with CAST",
         })
     }
@@ -89,10 +91,7 @@ impl Call<'_> {
     pub fn constant_text(&self, arg: &Expr) -> Result<String> {
         match arg.value() {
             Some(Datum::Text(text)) => Ok(text.into_owned()),
-            _ => Err(self.sql.error(
-                arg.at,
-                format!("{} needs a constant STRING here", self.name),
-            )),
+            _ => Err(self.sql.needs_constant_text(arg.at, self.name)),
         }
     }
 

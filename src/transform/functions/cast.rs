@@ -1,6 +1,6 @@
 //! CAST and TRY_CAST: which casts there are. `convert` does them.
 
-use super::call::Call;
+use super::call::{Call, SECONDS_TO_TIME};
 use super::convert::convert;
 use crate::model::Result;
 use crate::transform::datum::Datum;
@@ -28,9 +28,7 @@ pub fn cast(call: &Call<'_>, arg: Expr, target: CastTarget, or_null: bool) -> Re
             .sql
             .error(arg.at, format!("{from} cannot be cast to {to}"))
             .remedy(match (from.kind, to.kind) {
-                (from, to) if from.is_number() && to.is_time() => {
-                    "turn seconds into a time with TO_TIMESTAMP_LTZ(seconds, 0)"
-                }
+                (from, to) if from.is_number() && to.is_time() => SECONDS_TO_TIME,
                 (from, to) if from.is_time() && to.is_number() => {
                     "count its seconds with EXTRACT(EPOCH FROM time)"
                 }

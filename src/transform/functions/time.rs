@@ -20,14 +20,14 @@ const DATE_AND_TIME: &str = "yyyy-MM-dd HH:mm:ss";
 pub const TABLE: &[Function] = &[
     custom("TO_TIMESTAMP_LTZ", &[Number, Number], from_epoch).optional(1),
     custom("FROM_UNIXTIME", &[Number, Text], |call, args| {
-        let pattern = pattern(call, &args)?.map_or_else(|| Pattern::new(DATE_AND_TIME), Ok)?;
+        let pattern = pattern_or_default(call, &args)?;
         call.strict(args, TEXT, move |args| {
             Ok(pattern.write(args.int(0)?.saturating_mul(SECOND))?.into())
         })
     })
     .optional(1),
     custom("DATE_FORMAT", &[Time, Text], |call, args| {
-        let pattern = pattern(call, &args)?.map_or_else(|| Pattern::new(DATE_AND_TIME), Ok)?;
+        let pattern = pattern_or_default(call, &args)?;
         call.strict(args, TEXT, move |args| {
             Ok(pattern.write(args.time(0)?)?.into())
         })
@@ -105,6 +105,10 @@ fn pattern(call: &Call<'_>, args: &[Expr]) -> Result<Option<Pattern>> {
         Pattern::new(&call.constant_text(arg)?).map_err(|error| call.sql.point(arg.at, error))
     };
     args.get(1).map(compile).transpose()
+}
+
+fn pattern_or_default(call: &Call<'_>, args: &[Expr]) -> Result<Pattern> {
+    pattern(call, args)?.map_or_else(|| Pattern::new(DATE_AND_TIME), Ok)
 }
 
 /// `result` gets `None` for text that is no time.

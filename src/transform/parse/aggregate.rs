@@ -8,7 +8,7 @@ use sqlparser::keywords::Keyword;
 use sqlparser::tokenizer::Location;
 
 use super::node::negate;
-use super::tokens::{IN_THE_SINK, Tokens};
+use super::tokens::{IN_THE_SINK, KEEP_THE_FIRST, Tokens};
 use crate::model::Result;
 use crate::transform::syntax::{Aggregate, AggregateFunction, Direction, SyntaxNode, Term};
 use crate::transform::types::{CastTarget, Kind};
@@ -57,9 +57,7 @@ impl AggregateReader<'_> {
         }
         if UNSUPPORTED.contains(&name) {
             let remedy = match name {
-                "FIRST_VALUE" | "LAST_VALUE" => {
-                    "number the rows with ROW_NUMBER() OVER (PARTITION BY … ORDER BY …), and keep the first"
-                }
+                "FIRST_VALUE" | "LAST_VALUE" => KEEP_THE_FIRST,
                 "COLLECT" | "JSON_ARRAYAGG" | "JSON_OBJECTAGG" => "use ARRAY_AGG or LISTAGG",
                 _ => "work it out from COUNT(x), SUM(x) and SUM(x * x)",
             };
@@ -162,8 +160,7 @@ impl AggregateReader<'_> {
             ("LISTAGG" | "STRING_AGG", [value, separator]) => match &separator.term {
                 Term::Text(text) => (value, AggregateFunction::Text(text.clone())),
                 _ => {
-                    let message = format!("{name} needs a constant STRING here");
-                    return Err(self.tokens.sql.error(separator.at, message));
+                    return Err(self.tokens.sql.needs_constant_text(separator.at, name));
                 }
             },
             _ => return Err(unusual()),

@@ -10,7 +10,7 @@ use sqlparser::keywords::Keyword;
 
 use super::aggregate::AggregateReader;
 use super::node::{cast, column, literal, negate, typed_literal, unit};
-use super::tokens::{Tokens, UNNEST_FORM, dotted};
+use super::tokens::{Tokens, dotted};
 use crate::model::{Error, Result};
 use crate::transform::functions;
 use crate::transform::limits::DEPTH;
@@ -242,7 +242,7 @@ impl ExpressionReader<'_> {
             _ => self
                 .tokens
                 .refuse(at, "this kind of expression")
-                .remedy("docs/sql.md lists those that are"),
+                .remedy("docs/sql.md lists the operators and functions"),
         }
     }
 
@@ -419,10 +419,7 @@ impl ExpressionReader<'_> {
             return Ok(node);
         }
         if name == "UNNEST" {
-            return Err(self
-                .tokens
-                .refuse(at, "this use of UNNEST")
-                .remedy(UNNEST_FORM));
+            return Err(self.tokens.refuse_unnest(at));
         }
         functions::check_name(&name).map_err(|error| self.tokens.sql.point(at, error))?;
         let unusual = || {

@@ -5,7 +5,7 @@ use sqlparser::keywords::Keyword;
 use sqlparser::tokenizer::Location;
 
 use super::expression::ExpressionReader;
-use super::tokens::{UNNEST_FORM, dotted};
+use super::tokens::dotted;
 use super::unnest;
 use crate::model::Result;
 use crate::transform::limits::OPERATORS;
@@ -68,7 +68,7 @@ impl FromReader<'_> {
         if let Some(unnest) = unnest::read(self.expressions, table)? {
             return match operator {
                 Op::CrossJoin(JoinConstraint::None) => Ok(Join::Unnest(unnest)),
-                _ => Err((tokens.refuse(unnest.list.at, "this use of UNNEST")).remedy(UNNEST_FORM)),
+                _ => Err(tokens.refuse_unnest(unnest.list.at)),
             };
         }
         let table = self.table(table)?;

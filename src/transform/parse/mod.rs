@@ -1,6 +1,7 @@
 //! Text into `syntax` trees, by way of sqlparser. What graphtap does not run is refused here.
 
 mod aggregate;
+mod dialect;
 mod expression;
 mod from;
 mod json;

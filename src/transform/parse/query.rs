@@ -14,7 +14,7 @@ use sqlparser::tokenizer::Location;
 use super::aggregate::AggregateReader;
 use super::expression::ExpressionReader;
 use super::from::FromReader;
-use super::tokens::{IN_THE_SINK, Tokens, dotted};
+use super::tokens::{IN_THE_SINK, KEEP_THE_FIRST, Tokens, dotted};
 use crate::model::Result;
 use crate::transform::limits::{ARMS, COLUMNS, NESTING, TOP_ROWS};
 use crate::transform::syntax::{
@@ -221,8 +221,7 @@ impl<'a> QueryReader<'a> {
         self.refuse_any(last_place(&arms), [refused])?;
         arms.extend(self.arms(right)?);
         if arms.len() > ARMS {
-            let message = format!("a stream unites more than {ARMS} selects");
-            return Err(self.tokens.sql.error(last_place(&arms), message));
+            return Err(self.tokens.sql.too_many_selects(last_place(&arms)));
         }
         Ok(match quantifier {
             SetQuantifier::All => arms,
@@ -251,9 +250,10 @@ impl<'a> QueryReader<'a> {
         )?;
         if let Some(Distinct::On(_)) = select.distinct {
             let distinct = self.tokens.find(Keyword::DISTINCT, at);
-            return Err(self.tokens.refuse(distinct, "DISTINCT ON").remedy(
-                "number the rows with ROW_NUMBER() OVER (PARTITION BY … ORDER BY …), and keep the first",
-            ));
+            return Err(self
+                .tokens
+                .refuse(distinct, "DISTINCT ON")
+                .remedy(KEEP_THE_FIRST));
         }
         let groups = match &select.group_by {
             GroupByExpr::Expressions(groups, modifiers) if modifiers.is_empty() => groups,

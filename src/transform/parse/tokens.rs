@@ -3,13 +3,12 @@
 use std::cell::Cell;
 use std::fmt::Display;
 
-use sqlparser::ast::{Expr, Ident, ObjectName, ObjectNamePart, Spanned, TableAlias};
-use sqlparser::dialect::Dialect;
+use sqlparser::ast::{Ident, ObjectName, ObjectNamePart, Spanned, TableAlias};
 use sqlparser::keywords::Keyword;
 use sqlparser::parser::{Parser, ParserError};
 use sqlparser::tokenizer::{Location, Token, TokenWithSpan, Tokenizer};
 
-use super::json;
+use super::dialect::Flink;
 use crate::model::{Error, Result};
 use crate::transform::limits::{DEPTH, NESTING, TOKENS};
 use crate::transform::sql::Sql;
@@ -17,47 +16,11 @@ use crate::transform::syntax::Name;
 
 pub const IN_THE_SINK: &str = "deliver the rows, and do this in a view in the sink";
 
+pub const KEEP_THE_FIRST: &str =
+    "number the rows with ROW_NUMBER() OVER (PARTITION BY … ORDER BY …), and keep the first";
+
 pub const UNNEST_FORM: &str =
     "write FROM stream CROSS JOIN UNNEST(array) WITH ORDINALITY AS u (item, n)";
-
-#[derive(Debug)]
-struct Flink;
-
-impl Dialect for Flink {
-    fn is_identifier_start(&self, c: char) -> bool {
-        c.is_alphabetic() || c == '_'
-    }
-
-    fn is_identifier_part(&self, c: char) -> bool {
-        c.is_alphanumeric() || c == '_' || c == '$'
-    }
-
-    /// A fault inside one of these is reported, rather than the word being tried as a name.
-    fn is_reserved_for_identifier(&self, word: Keyword) -> bool {
-        use Keyword::{CASE, CAST, NOT, TRIM, TRY_CAST};
-        matches!(word, NOT | CASE | CAST | TRY_CAST | TRIM)
-    }
-
-    fn parse_prefix(&self, parser: &mut Parser) -> Option<Result<Expr, ParserError>> {
-        json::call(parser)
-    }
-
-    fn require_interval_qualifier(&self) -> bool {
-        true
-    }
-
-    fn supports_filter_during_aggregation(&self) -> bool {
-        true
-    }
-
-    fn supports_window_function_null_treatment_arg(&self) -> bool {
-        true
-    }
-
-    fn supports_unicode_string_literal(&self) -> bool {
-        true
-    }
-}
 
 pub struct Tokens<'a> {
     pub sql: &'a Sql,
@@ -128,7 +91,7 @@ impl<'a> Tokens<'a> {
                 }
                 ("CROSS", "JOIN", "UNNEST") | ("," | "JOIN", "UNNEST", "(") => continue,
                 (_, "JOIN", "UNNEST") | (_, "UNNEST", "(") => {
-                    return Err(self.refuse(at, "this use of UNNEST").remedy(UNNEST_FORM));
+                    return Err(self.refuse_unnest(at));
                 }
                 (_, name @ "MATCH_RECOGNIZE", _) | (_, name @ ("ROLLUP" | "CUBE"), "(") => {
                     name.into()
@@ -207,6 +170,10 @@ impl<'a> Tokens<'a> {
 
     pub fn refuse(&self, at: Location, name: &str) -> Error {
         self.sql.error(at, format!("{name} is not supported"))
+    }
+
+    pub fn refuse_unnest(&self, at: Location) -> Error {
+        self.refuse(at, "this use of UNNEST").remedy(UNNEST_FORM)
     }
 
     pub fn column_name(&self, name: &Ident) -> Result<String> {

@@ -7,12 +7,13 @@ use sqlparser::tokenizer::Location;
 
 use super::keys::{Keys, Parts, smallest};
 use super::operators::{Operators, arm};
-use crate::model::Result;
+use crate::model::{Error, Result};
 use crate::transform::bind::Binder;
 use crate::transform::facts::{FIELD, Facts, Inputs, JoinedKey, KEY_PARTS, STATE};
 use crate::transform::relation::{OperatorInput, Relation, Rule};
 use crate::transform::rows::{Rows, resolved};
 use crate::transform::scope::Scope;
+use crate::transform::sql::Sql;
 use crate::transform::syntax::{JoinKind, Name, SyntaxNode, Term};
 use crate::transform::types::{Kind, SqlType};
 
@@ -41,7 +42,7 @@ pub fn using(
     for Name { text, at } in names {
         let find = |side: &Rows| {
             let index = side.scope.resolve(sql, None, text, *at)?;
-            index.ok_or_else(|| sql.error(*at, "a join cannot use `_gs_gid`"))
+            index.ok_or_else(|| refuse_gid(sql, *at))
         };
         pairs.push([find(&sides[0])?, width + find(&sides[1])?].map(|it| resolved(it, *at)));
     }
@@ -106,8 +107,7 @@ fn operator(
             .all()
             .find(|it| matches!(it.term, Term::Column { .. }))
         {
-            let error = sql.error(gid.at, "a join cannot use `_gs_gid`");
-            return Err(error.remedy("select it under another name in a subquery"));
+            return Err(refuse_gid(sql, gid.at));
         }
         Binder::new(sql, scope, &both).condition(condition)?;
         let own = |node: &SyntaxNode| own_side(node, passed[0]);
@@ -152,7 +152,12 @@ fn operator(
     operators.add((rule, inputs.collect()), fields, keys, at)
 }
 
-/// If the expression reads just one side, which, and the same over that side's own columns.
+fn refuse_gid(sql: &Sql, at: Location) -> Error {
+    let error = sql.error(at, "a join cannot use `_gs_gid`");
+    error.remedy("select it under another name in a subquery")
+}
+
+/// For an expression that reads just one side: that side, and the expression over its own columns.
 fn own_side(node: &SyntaxNode, width: usize) -> Option<(usize, SyntaxNode)> {
     let (mut node, mut sides) = (node.clone(), BTreeSet::new());
     let Ok(()) = node.rewrite::<Infallible>(&mut |node| {

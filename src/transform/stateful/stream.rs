@@ -3,7 +3,8 @@
 use super::keys::{Keys, Parts};
 use crate::model::{Error, Result, Shape, printable};
 use crate::pipeline::Plan;
-use crate::transform::key::{KeyPattern, PrimaryKey};
+use crate::transform::key::PrimaryKey;
+use crate::transform::key_pattern::KeyPattern;
 use crate::transform::relation::Relation;
 
 pub struct StatefulStream {

@@ -136,15 +136,15 @@ fn a_key_must_also_keep_subgraphs_and_arms_apart() {
             "id, _gs_chain FROM dex.swap",
             "id, _gs_chain",
         ),
-        "two arms",
+        "two selects",
     );
     assert_fails(
         union("'a' || id AS k FROM t", "'ab' || id FROM other", "k"),
-        "two arms",
+        "two selects",
     );
     assert_fails(
         union("CAST(vid AS STRING) AS k FROM t", "id FROM other", "k"),
-        "only some arms",
+        "only some selects",
     );
     assert!(
         transform(
