@@ -16,6 +16,7 @@ from pathlib import Path
 from . import workloads
 from .backlogs import backlog_of
 from .beside import beside
+from .commands import commands, sink_loads
 from .delays import confirmed, far_latency
 from .distance import distance
 from .idle import idle
@@ -60,6 +61,8 @@ WORKLOADS: dict[str, tuple[Workload, str]] = {
     "idle": (idle, "one subgraph moving beside 199 idle ones"),
     "distance": (distance, "30 tables, with the source or the sink far away"),
     "beside": (beside, "a live table, while one of 1,000,000 rows loads and reloads"),
+    "commands": (commands, "validate, verify, a repair, a new version and --adopt, near and far"),
+    "sink-loads": (sink_loads, "each other sink's load, reload and verify, near and far"),
     "queries": (queries, "five joins and aggregates, beside Flink"),
     "query-latency": (query_latency, "their commit to visible, on small and large tables"),
     "query-state": (query_state, "memory and restarts, with gigabytes of state"),
@@ -67,7 +70,7 @@ WORKLOADS: dict[str, tuple[Workload, str]] = {
 }
 # The others run the same code on other numbers.
 TINY = ["load", "backlog", "undone-small", "sinks", "latency", "memory", "wide", "idle", "distance", "indexing"]
-TINY += ["beside", "queries", "query-latency", "query-state"]
+TINY += ["beside", "commands", "queries", "query-latency", "query-state"]
 
 
 def arguments() -> argparse.Namespace:

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from .contenders import BuiltIn, Debezium, Graphtap
+from .contenders import BuiltIn, Debezium, Graphtap, GraphtapUntilVisible
 from .lab import Lab
 from .report import MEMORY, Section
 from .shapes import POOL, Shape
 from .source import Layout
-from .targets import Tables, Topic
+from .targets import Topic
 from .workloads import KAFKA, Entry, Options, attach, each, race, twin_sources
 
 BLOCKS_PER_REORG = 30
@@ -29,7 +29,7 @@ def backlog_of(
     if own_block:
         each((ours, theirs), lambda source: source.write_doomed_block(per_block))
     entries: list[Entry] = [
-        ("graphtap", lambda label: Graphtap(label, ours, Tables(lab))),
+        ("graphtap", lambda label: GraphtapUntilVisible(label, ours, lab)),
         ("built-in", lambda label: BuiltIn(label, theirs, lab)),
     ]
     kafka_entries: list[Entry] = [

@@ -6,9 +6,9 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from .lab import Failure, Lab, Process, http, post, wait_for
+from .lab import Failure, Lab, Process, background, http, post, wait_for
 from .source import Source
 from .targets import Blackhole, Tables, Target, Topic
 
@@ -18,6 +18,7 @@ class Cost:
     seconds: float = 0
     cpu_seconds: float | None = None
     megabytes: float | None = None
+    seconds_to_exit: float | None = None
 
 
 class Contender(ABC):
@@ -131,6 +132,20 @@ class Graphtap(Contender):
 
     def check(self) -> None:
         self.target.check(self.source, self.where or "true")
+
+
+class GraphtapUntilVisible(Graphtap):
+    """Into Postgres. Like the built-in's, its backlog is timed until the sink shows the last block."""
+
+    def __init__(self, label: str, source: Source, lab: Lab, where: str | None = None) -> None:
+        self.tables = Tables(lab)
+        super().__init__(label, source, self.tables, where)
+
+    def catch_up(self) -> Cost:
+        start, run = time.perf_counter(), background(self.load)
+        wait_for("graphtap to catch up", lambda: run.done() or self.tables.block() == self.source.head)
+        seconds, whole = time.perf_counter() - start, run.result()
+        return replace(whole, seconds=seconds, seconds_to_exit=whole.seconds)
 
 
 def publish(source: Source) -> None:

@@ -33,6 +33,7 @@ class Section:
     def add_cost(self, label: str, rows: int, cost: Cost) -> None:
         self.add(label, RATE, rows / cost.seconds)
         self.add(label, SECONDS, cost.seconds)
+        self.add(label, "seconds to exit", cost.seconds_to_exit)
         self.add(label, CPU, cost.cpu_seconds and cost.cpu_seconds * 1e6 / rows)
         self.add(label, MEMORY, cost.megabytes)
 

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
-from .contenders import BuiltIn, Contender, Cost, Debezium, Graphtap, Limit
+from .contenders import BuiltIn, Contender, Cost, Debezium, Graphtap, GraphtapUntilVisible, Limit
 from .lab import Lab, background
 from .report import MEMORY, SECONDS, Section
 from .source import Layout, Source
@@ -108,10 +108,10 @@ def backlog(
     updates = options.size(updates)
     ours, theirs = twin_sources(lab, Layout(1000 if hot else updates))
     entries: list[Entry] = [
-        ("graphtap", lambda label: Graphtap(label, ours, Tables(lab))),
+        ("graphtap", lambda label: GraphtapUntilVisible(label, ours, lab)),
         ("built-in", lambda label: BuiltIn(label, theirs, lab)),
         (LIMIT, lambda label: Limit(label, theirs, lab)),
-        ("graphtap with a filter", lambda label: Graphtap(label, ours, Tables(lab), FILTER)),
+        ("graphtap with a filter", lambda label: GraphtapUntilVisible(label, ours, lab, FILTER)),
     ]
     kafka_entries: list[Entry] = [
         (KAFKA, lambda label: Graphtap(label, ours, Topic(lab))),
