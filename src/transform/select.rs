@@ -170,14 +170,20 @@ impl<'a> Planner<'a> {
 
     fn table(&mut self, table: &Table) -> Result<Rows> {
         let relation = self.inputs.input(self.operators, &table.input)?;
-        Ok(Rows::new(&relation, &table.qualifiers))
+        self.join(Rows::new(&relation, &table.qualifiers), &table.joins, None)
     }
 
     fn from(&mut self, select: &Select) -> Result<Rows> {
-        let (sql, mut rows) = (self.sql, self.table(&select.from)?);
-        let filter = Vec::from_iter(select.filter.iter().flat_map(SyntaxNode::conjuncts));
+        let first = self.table(&select.from)?;
+        self.join(first, &select.joins, select.filter.as_ref())
+    }
+
+    /// `filter` is what WHERE will ask of the joined rows.
+    fn join(&mut self, mut rows: Rows, joins: &[Join], filter: Option<&SyntaxNode>) -> Result<Rows> {
+        let sql = self.sql;
+        let filter = Vec::from_iter(filter.into_iter().flat_map(SyntaxNode::conjuncts));
         let mut early = Vec::from_iter(filter.iter().copied().filter(|it| it.cannot_fail()));
-        for (index, step) in select.joins.iter().enumerate() {
+        for (index, step) in joins.iter().enumerate() {
             let (table, kind, on) = match step {
                 Join::Table { table, kind, on } => (table, *kind, on),
                 Join::Unnest(unnest) => {
@@ -188,7 +194,7 @@ impl<'a> Planner<'a> {
             let mut right = self.table(table)?;
             // A row that WHERE will drop need not be stored, unless its absence would show as NULLs.
             let pads = |join: &Join| matches!(join, Join::Table { kind, .. } if kind.keeps(1));
-            if !select.joins[index..].iter().any(pads) {
+            if !joins[index..].iter().any(pads) {
                 early.retain(|condition| {
                     rows.filter(sql, condition).is_err()
                         && (kind.keeps(0) || right.filter(sql, condition).is_err())

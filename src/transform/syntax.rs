@@ -61,6 +61,7 @@ impl Select {
             from: Table {
                 input: Input::Query(query),
                 qualifiers: Vec::new(),
+                joins: Vec::new(),
                 at,
             },
             joins: Vec::new(),
@@ -103,10 +104,12 @@ impl Select {
     /// All that it reads: in FROM, and in the subqueries of its expressions.
     pub fn inputs(&self) -> Vec<&Input> {
         let (mut inputs, mut nodes) = (vec![&self.from.input], Vec::new());
-        for join in &self.joins {
+        let mut joins = Vec::from_iter(self.joins.iter().rev());
+        while let Some(join) = joins.pop() {
             match join {
                 Join::Unnest(unnest) => nodes.push(&unnest.list),
                 Join::Table { table, on, .. } => {
+                    joins.extend(table.joins.iter().rev());
                     inputs.push(&table.input);
                     if let JoinOn::Condition(condition) = on {
                         nodes.push(condition);
@@ -130,6 +133,8 @@ pub struct Table {
     pub input: Input,
     /// What a column may be qualified with.
     pub qualifiers: Vec<String>,
+    /// Those that are in brackets with it.
+    pub joins: Vec<Join>,
     pub at: Location,
 }
 

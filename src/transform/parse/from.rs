@@ -26,7 +26,9 @@ impl FromReader<'_> {
             let error = sql.error(self.at, "this SELECT has no FROM");
             return Err(error.remedy("name the source or transform that it reads"));
         };
-        let (table, mut joins) = (self.table(&first.relation)?, Vec::new());
+        let mut table = self.table(&first.relation)?;
+        // Brackets around the first joins change nothing.
+        let mut joins = std::mem::take(&mut table.joins);
         let comma = JoinOperator::CrossJoin(JoinConstraint::None);
         for (index, item) in from.iter().enumerate() {
             if index > 0 {
@@ -120,6 +122,13 @@ impl FromReader<'_> {
                 let at = query.selects.first().map_or(self.at, |select| select.at);
                 (Input::Query(query), alias, Vec::new(), at)
             }
+            TableFactor::NestedJoin {
+                table_with_joins,
+                alias: None,
+            } => {
+                let (table, joins) = self.read(std::slice::from_ref(table_with_joins))?;
+                return Ok(Table { joins, ..table });
+            }
             _ => {
                 let at = tokens.find(Keyword::FROM, self.at);
                 return Err(tokens
@@ -134,6 +143,7 @@ impl FromReader<'_> {
         Ok(Table {
             input,
             qualifiers,
+            joins: Vec::new(),
             at,
         })
     }

@@ -18,6 +18,8 @@ const STEPS: &[&str] = &[
      {||| AND a.v < b.v| AND a.j <> b.j| AND a.j = 1| AND b.v > 0| AND (a.j = 0 OR b.j = 0)}\
      {||| WHERE a.j > 0| WHERE b.t IS NULL| WHERE a.v <= b.v| WHERE CASE WHEN a.j > 0 THEN 2 / a.j = 1 END}",
     "SELECT a.k, b.j, c.v, a.t FROM # a {|LEFT|FULL} JOIN # b ON a.k = b.k {|LEFT|RIGHT} JOIN one c ON c.k = b.j{| WHERE a.j = 1| WHERE b.v > 0}",
+    "SELECT a.k, b.j, c.v, c.t FROM {one|two} a {|LEFT|RIGHT|FULL} JOIN (# b {|LEFT|FULL} JOIN one c ON c.k = b.j) ON a.k = {b.k|c.j}{| WHERE c.v > 0| WHERE b.t IS NULL}",
+    "SELECT a.k, b.j, c.v, c.t FROM (one a {|LEFT|FULL} JOIN # b ON a.k = b.j) {|LEFT|RIGHT} JOIN two c ON c.k = b.k",
     "SELECT k, a.j, b.v, a.t FROM # a {|LEFT|RIGHT|FULL} JOIN # b USING (k)",
     "SELECT a.k, b.j, a.v, b.t FROM # a, # b WHERE a.j = b.k{| AND a.v <> b.v}",
     "WITH w AS # SELECT a.k, b.k AS j, b.v, a.t FROM w a {|LEFT|FULL} JOIN w b ON a.j = b.k",
