@@ -5,7 +5,7 @@ use fastrand::Rng;
 use super::{Transform, assert_results, create_views, pipeline, random_sql};
 use crate::support::*;
 
-const QUERIES: usize = 36;
+const QUERIES: usize = 40;
 const STEPS: usize = 40;
 const TABLES: [&str; 2] = ["one", "two"];
 
