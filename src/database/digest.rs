@@ -3,8 +3,9 @@
 /// What [`digest_of`] gives for no rows.
 pub const EMPTY_DIGEST: &str = "0:";
 
-/// An aggregate, as text, that is the same for the same values in any order of rows.
+/// An aggregate, as text, that is the same for the same values of the same types, in any order of
+/// rows. Their binary form takes less work than their text.
 pub fn digest_of(values: &[String]) -> String {
-    let row = format!("row({})::text", values.join(", "));
-    format!("concat(count(*), ':', sum(('x' || left(md5({row}), 16))::bit(64)::int8))")
+    let hash = format!("sha256(record_send(row({})))", values.join(", "));
+    format!("concat(count(*), ':', sum(('x' || left(encode({hash}, 'hex'), 16))::bit(64)::int8))")
 }

@@ -104,7 +104,7 @@ impl PostgresSource {
         vids: RangeInclusive<i64>,
     ) -> Result<(String, SourceState)> {
         let shard = self.shard(&selection.deployment.key.shard)?;
-        digest::digest(&shard.db, selection, vids).await
+        digest::digest(&shard.readers(), selection, vids).await
     }
 }
 

@@ -31,8 +31,8 @@ pub struct Cached {
 }
 
 impl Cached {
-    /// The bytes that it holds besides `stored`, if it has changed.
-    fn excess(&self) -> Option<usize> {
+    /// The size of its new value, if it has one that differs from `stored`.
+    fn changed_bytes(&self) -> Option<usize> {
         (self.value != self.stored).then(|| self.value.as_ref().map_or(0, |value| value.len()))
     }
 }
@@ -68,12 +68,12 @@ impl Cache {
         let Some(cached) = self.get(key) else {
             return false;
         };
-        let before = cached.excess();
+        let before = cached.changed_bytes();
         cached.value = match value == cached.stored.as_deref() {
             true => cached.stored.clone(),
             false => value.map(Value::from),
         };
-        let after = cached.excess();
+        let after = cached.changed_bytes();
         self.bytes = self.bytes + after.unwrap_or(0) - before.unwrap_or(0);
         if before.is_none()
             && after.is_some()

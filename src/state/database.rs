@@ -13,7 +13,7 @@ use fjall::{Keyspace, KeyspaceCreateOptions, LsmError, PersistMode};
 use super::cache::Value;
 use crate::model::{Error, Result, printable};
 
-const CACHE_BYTES: u64 = 32 << 20;
+const BLOCK_CACHE_BYTES: u64 = 32 << 20;
 const MEMTABLE_BYTES: u64 = 8 << 20;
 /// The least that fjall takes. A start reads it all.
 const JOURNAL_BYTES: u64 = 64 << 20;
@@ -23,7 +23,8 @@ const MOST_UNFLUSHED: usize = 2;
 const MOST_UNCOMPACTED: usize = 12;
 /// A write of more keys or bytes becomes a table at once, which is several times cheaper than going
 /// through the journal and the memtable.
-const JOURNAL_WRITE: (usize, usize) = (16_384, 4 << 20);
+const JOURNAL_WRITE_KEYS: usize = 16_384;
+const JOURNAL_WRITE_BYTES: usize = 4 << 20;
 
 #[derive(Clone)]
 pub struct Database {
@@ -40,7 +41,7 @@ impl Database {
                 .mode(0o700)
                 .create(folder)?;
             let builder = fjall::Database::builder(folder)
-                .cache_size(CACHE_BYTES)
+                .cache_size(BLOCK_CACHE_BYTES)
                 .max_journaling_size(JOURNAL_BYTES)
                 .max_cached_files(Some(128))
                 // With more, the first spins whenever a compaction is waiting.
@@ -90,7 +91,7 @@ impl Database {
         keyspaces.map(|it| it.disk_space()).sum::<u64>() + self.fjall.write_buffer_size()
     }
 
-    /// Every failure passes: the caller opens the folder again, which is empty if it was damaged.
+    /// Every failure is transient: the caller opens the folder again, which is empty if it was damaged.
     pub(super) fn check<T>(&self, result: fjall::Result<T>) -> Result<T> {
         result.map_err(|error| {
             let is_unexplained = matches!(error, fjall::Error::Poisoned);
@@ -123,8 +124,8 @@ impl Database {
             std::thread::sleep(Duration::from_millis(5));
         }
         let values = changes.iter().filter_map(|(_, value)| value.as_ref());
-        if changes.len() > JOURNAL_WRITE.0
-            || values.map(|it| it.len()).sum::<usize>() > JOURNAL_WRITE.1
+        if changes.len() > JOURNAL_WRITE_KEYS
+            || values.map(|it| it.len()).sum::<usize>() > JOURNAL_WRITE_BYTES
         {
             self.check(self.fjall.persist(PersistMode::Buffer))?;
             let mut table = self.check(keyspace.start_ingestion())?;

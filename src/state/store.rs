@@ -19,8 +19,9 @@ use super::log::{Commit, Entry};
 use super::table::Table;
 use crate::model::{Result, RowBuilder};
 
-/// What the stores of one database hold in memory together, and the least for one of them.
-const CACHE_BYTES: (usize, usize) = (40 << 20, 2 << 20);
+/// What the stores of one database hold in memory together.
+const ALL_CACHES_BYTES: usize = 40 << 20;
+const LEAST_CACHE_BYTES: usize = 2 << 20;
 const PAGE_BYTES: usize = 1 << 20;
 const UNDO_BYTES: usize = 256 << 10;
 
@@ -47,7 +48,7 @@ impl Store {
             database: database.clone(),
             keyspace: database.keyspace(name)?,
             cache: Cache::default(),
-            cache_limit: CACHE_BYTES.1,
+            cache_limit: LEAST_CACHE_BYTES,
             log: 0..0,
             needed: 0,
             committed: (Commit::default(), 0),
@@ -122,7 +123,7 @@ impl Store {
         }
         if self.cache.bytes > self.cache_limit {
             let stores = self.database.fjall.keyspace_count().max(1);
-            self.cache_limit = (CACHE_BYTES.0 / stores).max(CACHE_BYTES.1);
+            self.cache_limit = (ALL_CACHES_BYTES / stores).max(LEAST_CACHE_BYTES);
             if self.cache.bytes > self.cache_limit {
                 self.write(None)?;
             }

@@ -11,6 +11,8 @@
 use std::collections::HashSet;
 use std::ops::RangeInclusive;
 
+use futures_util::{StreamExt, TryFutureExt, TryStreamExt, stream};
+
 use super::finding::Verdict;
 use super::reorgs;
 use super::tally::{Pruned, Tally};
@@ -20,6 +22,9 @@ use crate::plan::{Binding, BoundFeed, FeedMapping, FeedRows, ResultRows};
 use crate::runtime::Pipeline;
 use crate::sink::inspect::{Inspect, Ranges, RowStatus, RowSummary, Rows, Scope};
 use crate::source::{ScanTable, Selection, Source, SourceState};
+
+/// Each keeps one of the source's cores busy.
+const DIGESTS_AT_ONCE: usize = 2;
 
 pub struct Comparison<'a> {
     pipeline: &'a Pipeline,
@@ -196,10 +201,13 @@ impl<'a> Comparison<'a> {
         let Some(ranges) = &mut self.scope.ranges else {
             return Ok(None);
         };
-        for index in ranges.open.clone() {
-            let (digest, state) = source
-                .digest(&selection, vids(ranges, index..=index))
-                .await?;
+        let selection = &selection;
+        let asked = Vec::from_iter(ranges.open.iter().map(|&index| {
+            let digest = source.digest(selection, vids(ranges, index..=index));
+            digest.map_ok(move |answer| (index, answer))
+        }));
+        let mut answers = stream::iter(asked).buffered(DIGESTS_AT_ONCE);
+        while let Some((index, (digest, state))) = answers.try_next().await? {
             check_readable(&state, at)?;
             if digests.get(index) == Some(&digest) {
                 ranges.open.retain(|open| *open != index);

@@ -10,27 +10,17 @@ use tokio_postgres::types::Type as PgType;
 use super::request::Param;
 use super::session::IN_TRANSACTION;
 use crate::model::{Change, Error, Op, Result, Scalar, Shape, Type, Value};
+use crate::sink::batches;
 
 /// One statement takes this much, or one row.
 const MAX_BYTES: usize = 2 << 20;
 
-/// Cuts changes into runs of at most `max_rows` and about [`MAX_BYTES`].
+/// Cuts changes into runs of at most `max_rows` and [`MAX_BYTES`].
 pub fn split<'a>(
     changes: impl IntoIterator<Item = &'a Change>,
     max_rows: usize,
 ) -> Vec<Vec<&'a Change>> {
-    let (mut runs, mut bytes) = (Vec::<Vec<_>>::new(), 0);
-    for change in changes {
-        match runs.last_mut() {
-            Some(run) if run.len() < max_rows && bytes < MAX_BYTES => run.push(change),
-            _ => {
-                runs.push(vec![change]);
-                bytes = 0;
-            }
-        }
-        bytes += change.row.encoded().len();
-    }
-    runs
+    batches(changes, max_rows, MAX_BYTES, |it| it.row.encoded().len())
 }
 
 pub fn copy_tuples(shape: &Shape, changes: &[&Change], with_vid: bool) -> Bytes {

@@ -36,7 +36,9 @@ pub fn staging_table(feed: &FeedId) -> String {
 /// Holds where `t` is among these rows, and is never NULL.
 pub fn among(rows: RowSet<'_>) -> String {
     let (gid, length) = (format!("t.{GID_COLUMN}::text"), FeedId::LENGTH);
-    let mirrored = format!("({gid} ~ '^[0-9a-f]{{{length}}}-[0-9a-f]{{32}}$')");
+    // One expression with counted repeats takes eight times as long.
+    let lengths = format!("{}-{}", "_".repeat(length), "_".repeat(32));
+    let mirrored = format!("({gid} like '{lengths}' and {gid} ~ '^[0-9a-f]*-[0-9a-f]*$')");
     match rows {
         RowSet::All => "true".into(),
         RowSet::Nothing => "false".into(),

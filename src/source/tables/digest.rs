@@ -5,6 +5,7 @@ use std::ops::RangeInclusive;
 use futures_util::future::join3;
 use tokio_postgres::Client;
 
+use super::readers::Readers;
 use super::relation::{Relation, wanted};
 use super::transaction::{BY_INDEX, begin, end};
 use crate::database::{classify, column, digest_of, ident, literal};
@@ -47,7 +48,7 @@ pub async fn range_starts(
 }
 
 pub async fn digest(
-    db: &Connections,
+    readers: &Readers,
     selection: &Selection<'_>,
     vids: RangeInclusive<i64>,
 ) -> Result<(String, SourceState)> {
@@ -69,9 +70,10 @@ pub async fn digest(
         .table
         .columns
         .iter()
-        .map(|field| ident(&field.name));
-    let values = ["vid".into(), blocks].into_iter().chain(fields);
-    let values: Vec<String> = values.chain([literal(&deployment.key.network)]).collect();
+        .map(|field| format!("{}::{}", ident(&field.name), field.ty.postgres_name()));
+    let values = ["vid::int8".into(), blocks].into_iter().chain(fields);
+    let network = format!("{}::text", literal(&deployment.key.network));
+    let values = Vec::from_iter(values.chain([network]));
     let sql = format!(
         "select {} from {} where vid between '{}'::int8 and '{}'::int8 and ({wanted}) is true",
         digest_of(&values),
@@ -79,9 +81,11 @@ pub async fn digest(
         vids.start(),
         vids.end(),
     );
-    let client = db.dedicated().await?;
-    let (digest, state) = ask(&client, deployment, &relation, &sql).await?;
-    db.give_back(client);
+    let read = readers.lend(|reader| async {
+        let answer = ask(&reader.client, deployment, &relation, &sql).await?;
+        Ok((reader, answer))
+    });
+    let (digest, state): (Option<String>, _) = read.await?;
     Ok((digest.unwrap_or_default(), state))
 }
 

@@ -1,4 +1,4 @@
-//! Has a far source say, after each block and unasked, that the log still carries its tables.
+//! Lets a far source confirm after each block, with no round trip, that the log still carries its tables.
 //!
 //! Asking would put a round trip between a block's arrival and its commit. So a few pairs of
 //! statements always wait on the server: the first ends when a watched head moves, and the second
