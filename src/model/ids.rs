@@ -14,6 +14,11 @@ pub struct FeedId(pub String);
 impl FeedId {
     pub const LENGTH: usize = 10;
 
+    /// A regular expression for any feed's `_gs_gid`.
+    pub fn gid_pattern() -> String {
+        format!("^[0-9a-f]{{{}}}-[0-9a-f]{{32}}$", Self::LENGTH)
+    }
+
     /// Names the feed in a request to reload it. The bare id also stands for its twins in other
     /// destinations, whose targets have the same name.
     pub fn in_sink(&self, sink: &str) -> Self {

@@ -179,7 +179,12 @@ impl<'a> Planner<'a> {
     }
 
     /// `filter` is what WHERE will ask of the joined rows.
-    fn join(&mut self, mut rows: Rows, joins: &[Join], filter: Option<&SyntaxNode>) -> Result<Rows> {
+    fn join(
+        &mut self,
+        mut rows: Rows,
+        joins: &[Join],
+        filter: Option<&SyntaxNode>,
+    ) -> Result<Rows> {
         let sql = self.sql;
         let filter = Vec::from_iter(filter.into_iter().flat_map(SyntaxNode::conjuncts));
         let mut early = Vec::from_iter(filter.iter().copied().filter(|it| it.cannot_fail()));

@@ -8,7 +8,7 @@ use super::server::{SCAN_TIMEOUT, Server, TIMEOUT};
 use super::sql::{ident, list, literal};
 use super::table::{NULL_LISTS, Slot, Table, belongs_to};
 use super::types::{ColumnType, default_name};
-use crate::model::{Error, GID_COLUMN, Result, printable};
+use crate::model::{Error, FeedId, GID_COLUMN, Result, printable};
 use crate::sink::Feed;
 use crate::sink::protocol::upsert::Placement;
 
@@ -235,7 +235,7 @@ impl<'a> Wanted<'a> {
                 .await
                 .map(|rows| !rows.is_empty())
         };
-        let foreign = format!("NOT match({GID_COLUMN}, '^[0-9a-f]{{10}}-[0-9a-f]{{32}}$')");
+        let foreign = format!("NOT match({GID_COLUMN}, '{}')", FeedId::gid_pattern());
         Ok(self.feed.keys_overlap
             || !any(&belongs_to(&self.feed.id)).await? && any(&foreign).await?)
     }

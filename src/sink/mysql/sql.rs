@@ -57,8 +57,7 @@ pub fn staging_table(feed: &FeedId) -> String {
 
 /// Holds where `t` is among these rows, and is never NULL.
 pub fn among(rows: RowSet<'_>) -> String {
-    let length = FeedId::LENGTH;
-    let mirrored = format!("(t.{GID_COLUMN} REGEXP '^[0-9a-f]{{{length}}}-[0-9a-f]{{32}}$')");
+    let mirrored = format!("(t.{GID_COLUMN} REGEXP '{}')", FeedId::gid_pattern());
     match rows {
         RowSet::All => "TRUE".into(),
         RowSet::Nothing => "FALSE".into(),

@@ -10,7 +10,7 @@ use tokio_postgres::types::Type as PgType;
 use super::request::Param;
 use super::session::IN_TRANSACTION;
 use crate::model::{Change, Error, Op, Result, Scalar, Shape, Type, Value};
-use crate::sink::batches;
+use crate::sink::batches::batches;
 
 /// One statement takes this much, or one row.
 const MAX_BYTES: usize = 2 << 20;

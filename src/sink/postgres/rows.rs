@@ -36,7 +36,7 @@ pub fn staging_table(feed: &FeedId) -> String {
 /// Holds where `t` is among these rows, and is never NULL.
 pub fn among(rows: RowSet<'_>) -> String {
     let (gid, length) = (format!("t.{GID_COLUMN}::text"), FeedId::LENGTH);
-    // One expression with counted repeats takes eight times as long.
+    // Postgres takes eight times as long over the counted repeats of `FeedId::gid_pattern`.
     let lengths = format!("{}-{}", "_".repeat(length), "_".repeat(32));
     let mirrored = format!("({gid} like '{lengths}' and {gid} ~ '^[0-9a-f]*-[0-9a-f]*$')");
     match rows {
