@@ -12,6 +12,7 @@ pub struct StateFolder(PathBuf);
 
 impl StateFolder {
     pub fn new(state_dir: &Path, source: &SourceId, pipeline: &str) -> Self {
+        // Without hyphens of its own, no name can be taken for that of a scratch folder.
         let letters = pipeline.chars().filter(char::is_ascii_alphanumeric);
         let name = String::from_iter(letters.take(40));
         Self(state_dir.join(format!("{name}-{}", digest([&source.name, pipeline], 12))))

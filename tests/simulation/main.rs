@@ -118,8 +118,8 @@ fn sinks_equal_the_source_at_every_commit() {
 fn results_equal_their_queries_at_every_commit() {
     show_logs();
     let (mut seen, seeds) = (database::Tally::default(), seeds(40));
-    // These reload an alert apart from an input, and give up its load just after a revert.
-    let rare = [315, 963].into_iter().filter(|_| !*TRACING);
+    // It fails if an alert is loaded again apart from one of its inputs.
+    let rare = (!*TRACING).then_some(2175);
     for seed in seeds.clone().chain(rare) {
         let _seed = Seed(seed);
         queries::run(seed, &mut seen);
@@ -140,15 +140,6 @@ fn results_equal_their_queries_at_every_commit() {
             assert!(seen.get(path) > Some(&0), "no run had a {path}");
         }
     }
-}
-
-#[test]
-fn a_restored_state_is_not_trusted_by_a_sink_that_is_ahead_of_it() {
-    let changed = (0..6).filter(|seed| {
-        let _seed = Seed(*seed);
-        queries::run_with_restored_state(*seed)
-    });
-    assert!(changed.count() >= 3, "too few runs changed the result");
 }
 
 #[test]

@@ -15,18 +15,18 @@ use tempfile::TempDir;
 use super::oracle::Oracle;
 use super::sql::{Form, SOURCES, Stream};
 use crate::database::Tally;
-use crate::runtime::{CONTINUE, Driver, READ_WAL, Runtime};
+use crate::runtime::{Driver, Runtime};
 use crate::sink::Kind;
 use crate::subgraph::Subgraph;
 use crate::trace;
 
 const NAMES: [&str; 2] = ["demo", "other"];
 
-struct Run {
-    runtime: Runtime<Oracle>,
+pub struct Run {
+    pub runtime: Runtime<Oracle>,
     /// For each name.
-    confirmations: [i32; 2],
-    streams: Vec<Stream>,
+    pub confirmations: [i32; 2],
+    pub streams: Vec<Stream>,
     /// For each name, indexes into the database's subgraphs.
     current: [usize; 2],
     pending: [Option<usize>; 2],
@@ -40,44 +40,7 @@ pub fn run(seed: u64, tally: &mut Tally) {
     run.play(300, tally);
 }
 
-/// A sink without transactions takes changes of two subgraphs, but no checkpoint. Then an earlier
-/// copy of the state is put back, and those changes come again in another order. Returns whether
-/// they changed the result.
-pub fn run_with_restored_state(seed: u64) -> bool {
-    let mut run = Run::new(Kind::Versioned, seed);
-    let (form, modulus) = (Form::Across, 3);
-    (run.streams, run.confirmations) = (vec![Stream { form, modulus }], [0; 2]);
-    run.runtime.settings.catch_up_bytes = u64::MAX;
-    run.settle();
-    run.runtime.restart();
-    copy(&run.path("state"), &run.path("backup"));
-
-    run.step(CONTINUE);
-    run.step(CONTINUE);
-    for index in [1, 0, 1, 0, 1, 0] {
-        let world = &mut *run.runtime.model.world();
-        let writes = world.database.subgraphs[index].advance(1, &mut world.random);
-        world.commit(index, writes);
-    }
-    (0..10).for_each(|_| run.step(READ_WAL));
-    let store = run.runtime.store.clone();
-    let checkpoint = store.lock().unwrap().durable.checkpoint.clone();
-    run.handle(Event::Stop);
-    run.runtime.restart();
-    let has_changes = {
-        let store = &mut *store.lock().unwrap();
-        let last = std::mem::replace(&mut store.durable.checkpoint, checkpoint);
-        store.committed = store.durable.clone();
-        let last_events = |it: &Checkpoint| Vec::from_iter(it.all_feeds().map(|it| it.last_event));
-        last_events(&last) != last_events(&store.durable.checkpoint)
-    };
-    copy(&run.path("backup"), &run.path("state"));
-    run.runtime.settings.catch_up_bytes = 0;
-    run.settle();
-    has_changes
-}
-
-fn copy(from: &Path, to: &Path) {
+pub fn copy(from: &Path, to: &Path) {
     let _ = std::fs::remove_dir_all(to);
     // The journal is a large file that is mostly a hole, which `cp` keeps.
     let status = Command::new("cp").arg("-R").args([from, to]).status();
@@ -85,7 +48,7 @@ fn copy(from: &Path, to: &Path) {
 }
 
 impl Run {
-    fn new(kind: Kind, seed: u64) -> Self {
+    pub fn new(kind: Kind, seed: u64) -> Self {
         let mut random = Rng::with_seed(seed);
         // In memory where possible, since each start of the store waits for its disk several times.
         let folder = TempDir::new_in("/dev/shm").or_else(|_| TempDir::new());
@@ -102,7 +65,7 @@ impl Run {
         run
     }
 
-    fn path(&self, name: &str) -> PathBuf {
+    pub fn path(&self, name: &str) -> PathBuf {
         self.folder.path().join(name)
     }
 

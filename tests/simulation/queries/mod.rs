@@ -2,6 +2,7 @@
 
 mod driver;
 mod oracle;
+mod scripted;
 mod sql;
 
-pub use driver::{run, run_with_restored_state};
+pub use driver::run;
