@@ -9,7 +9,7 @@ use super::inputs::{Deployments, input_columns, source_tables, wildcard_tables};
 use super::role::Role;
 use super::table_mapping::{Placed, table_mapping};
 use crate::checkpoint::Spell;
-use crate::model::{Deployment, FeedId, Result, StreamKey, digest};
+use crate::model::{Deployment, Error, FeedId, Result, StreamKey, digest};
 use crate::pipeline::Plan;
 use crate::sink::{Handler, SinkPlan};
 use crate::transform::{Compiled, CompiledStream, Compiler};
@@ -145,9 +145,9 @@ fn sink_mappings(
             .map(|table| table.deployment.key.network.as_str())
             .collect())
     });
-    stream
-        .check_networks(&networks.collect::<Result<Vec<_>>>()?)
-        .map_err(|error| error.at(format!("transform `{}`", sink.from)))?;
+    let networks = networks.collect::<Result<Vec<_>>>()?;
+    let at_transform = |error: Error| error.at(format!("transform `{}`", sink.from));
+    stream.check_networks(&networks).map_err(at_transform)?;
     let range_column = stream.range_column.filter(|index| {
         let name = &stream.shape.columns[*index].name;
         sink.handlers
@@ -155,12 +155,13 @@ fn sink_mappings(
             .all(|handler| handler.keeps_as_range(name))
     });
     let mut mappings = Vec::new();
-    for branch in &stream.branches {
+    for (index, branch) in stream.branches.iter().enumerate() {
         let source = &plan.sources[branch.source];
         let tables = source_tables(source, deployments, wildcard)?;
         let columns = input_columns(&tables)?.columns;
         for table in &tables {
-            let rows = (&stream.shape, &branch.transform);
+            let transform = stream.transform_on(index, &table.deployment.key.network, &networks);
+            let rows = (&stream.shape, &transform.map_err(at_transform)?);
             let mut placed = table_mapping(sink, source, table, &columns, rows);
             let feed = Arc::make_mut(&mut placed.mapping.feed);
             (feed.keyed_by_chain, feed.history) = (branch.key.chain.has_name(), stream.history);

@@ -2,18 +2,23 @@
 //! them is tried on each.
 
 use std::collections::HashSet;
-use std::sync::Arc;
 
+use super::concatenation::{Concatenation, Spelling};
 use super::datum::Datum;
 use super::expr::{Expr, Operation};
 use super::facts::CHAIN;
 use super::frame::Frame;
-use crate::model::RowBuilder;
+use super::key_guard::KeyGuard;
+use crate::model::{Result, RowBuilder};
 
 #[derive(Clone, Default)]
 pub struct ChainKey {
     /// The values in the key that depend on the network alone, and that every row's key shows.
     values: Vec<Expr>,
+    /// Those of them that are in no concatenation.
+    bare: Vec<Expr>,
+    /// The concatenations that have the others.
+    joined: Vec<Concatenation>,
     /// The conditions that depend on the network alone.
     filters: Vec<Expr>,
 }
@@ -21,22 +26,57 @@ pub struct ChainKey {
 impl ChainKey {
     pub fn new<'a>(key: impl Iterator<Item = &'a Expr>, filters: &'a [Expr]) -> Self {
         // A call that keeps ids apart, as a concatenation or a digest does, shows its arguments.
-        let shows =
-            |expr: &Expr| matches!(expr.op, Operation::Call { .. }) && expr.facts.determines != 0;
-        let is_and = |expr: &Expr| matches!(expr.op, Operation::Decided(false));
+        let shown = |expr: &'a Expr| {
+            let shows = matches!(expr.op, Operation::Call { .. }) && expr.facts.determines != 0;
+            Vec::from_iter(expr.args.iter().filter(|_| shows))
+        };
+        let conjuncts = |expr: &'a Expr| {
+            let is_and = matches!(expr.op, Operation::Decided(false));
+            Vec::from_iter(expr.args.iter().filter(|_| is_and))
+        };
+        let (key, mut joined) = (Vec::from_iter(key), Vec::new());
+        let bare = of_chain_alone(key.clone(), |expr| {
+            match Concatenation::of(expr).filter(|_| expr.facts.determines != 0) {
+                Some((concatenation, varying)) => {
+                    joined.extend(Some(concatenation).filter(Concatenation::has_chain));
+                    varying
+                }
+                None => shown(expr),
+            }
+        });
         Self {
-            values: of_chain_alone(key, shows),
-            filters: of_chain_alone(filters.iter(), is_and),
+            values: of_chain_alone(key, shown),
+            bare,
+            joined,
+            filters: of_chain_alone(Vec::from_iter(filters), conjuncts),
         }
     }
 
-    /// Whether a row of one network could have the key of a row of `other`, of another network.
+    /// Whether any row of one network could have the key of a row of `other`, of another network.
     pub fn confuses(&self, network: &str, other: &Self, other_network: &str) -> bool {
-        let both = self.values_on(network).zip(other.values_on(other_network));
-        both.is_some_and(|(a, b)| {
-            let is_same = |(a, b): (&Datum<'_>, &Datum<'_>)| a.compare(b).is_eq();
-            a.iter().zip(&b).all(is_same)
-        })
+        are_same(
+            self.values_on(&self.values, network),
+            other.values_on(&other.values, other_network),
+        )
+    }
+
+    /// For a key that does not confuse the two: what finds the rows that could all the same, because
+    /// what they join to one network's name makes it read as the other's.
+    pub fn guard(
+        &self,
+        network: &str,
+        other: &Self,
+        other_network: &str,
+    ) -> Result<Option<KeyGuard>> {
+        let (own, theirs) = (self.spellings(network), other.spellings(other_network));
+        if !are_same(
+            self.values_on(&self.bare, network),
+            other.values_on(&other.bare, other_network),
+        ) {
+            return Ok(None);
+        }
+        let values = self.joined.iter().map(|it| &it.whole);
+        KeyGuard::new(values, (network, &own), (other_network, &theirs))
     }
 
     /// Whether the key holds the name as it is, and so differs from such a key of any other network.
@@ -44,18 +84,29 @@ impl ChainKey {
         (self.values.iter()).any(|value| matches!(value.op, Operation::Field(..)))
     }
 
-    /// `None` if the network gives no rows: a filter leaves them out, or each would stop the sink.
-    fn values_on(&self, network: &str) -> Option<Vec<Datum<'static>>> {
-        // They read no other field, so it does not matter what those hold.
-        let last = Expr::fields(self.values.iter().chain(&self.filters)).pop_last();
-        let mut row = RowBuilder::default();
-        (0..=last.unwrap_or(0)).for_each(|_| row.push(Some(network.as_bytes())));
-        let row = row.finish();
-        let value = |expr: &Expr| Some(expr.eval(&mut Frame::new(row.encoded())).ok()?.owned());
-        let holds = |filter| value(filter).is_some_and(|value| value.is_true());
-        self.filters.iter().all(holds).then_some(())?;
-        self.values.iter().map(value).collect()
+    fn spellings(&self, network: &str) -> Vec<Spelling> {
+        let spelling = |it: &Concatenation| it.spelling(|part| value_on(part, network));
+        self.joined.iter().map(spelling).collect()
     }
+
+    /// `None` if the network gives no rows: a filter leaves them out, or each would stop the sink.
+    fn values_on(&self, values: &[Expr], network: &str) -> Option<Vec<Datum<'static>>> {
+        let holds = |filter| value_on(filter, network).is_some_and(|value| value.is_true());
+        self.filters.iter().all(holds).then_some(())?;
+        values.iter().map(|it| value_on(it, network)).collect()
+    }
+}
+
+/// The expression reads no other field, so it does not matter what those hold.
+fn value_on(expr: &Expr, network: &str) -> Option<Datum<'static>> {
+    let (last, mut row) = (Expr::fields([expr]).pop_last(), RowBuilder::default());
+    (0..=last.unwrap_or(0)).for_each(|_| row.push(Some(network.as_bytes())));
+    let row = row.finish();
+    Some(expr.eval(&mut Frame::new(row.encoded())).ok()?.owned())
+}
+
+fn are_same(a: Option<Vec<Datum<'_>>>, b: Option<Vec<Datum<'_>>>) -> bool {
+    (a.zip(b)).is_some_and(|(a, b)| a.iter().zip(&b).all(|(a, b)| a.compare(b).is_eq()))
 }
 
 impl std::fmt::Debug for ChainKey {
@@ -64,18 +115,18 @@ impl std::fmt::Debug for ChainKey {
     }
 }
 
-/// The largest parts that read only `_gs_chain`, looking inside the expressions that `opens`.
+/// The largest parts that read only `_gs_chain`, looking further at what `inside` gives of the others.
 fn of_chain_alone<'a>(
-    exprs: impl Iterator<Item = &'a Expr>,
-    opens: fn(&Expr) -> bool,
+    mut stack: Vec<&'a Expr>,
+    mut inside: impl FnMut(&'a Expr) -> Vec<&'a Expr>,
 ) -> Vec<Expr> {
-    let (mut stack, mut visited, mut found) = (Vec::from_iter(exprs), HashSet::new(), Vec::new());
+    let (mut visited, mut found) = (HashSet::new(), Vec::new());
     while let Some(expr) = stack.pop() {
-        match &expr.op {
-            _ if expr.facts.reads == CHAIN => found.push(expr.clone()),
-            Operation::Shared(_, inner) if visited.insert(Arc::as_ptr(inner)) => stack.push(inner),
-            _ if opens(expr) => stack.extend(&expr.args),
-            _ => {}
+        let expr = expr.unshared();
+        if expr.facts.reads == CHAIN {
+            found.push(expr.clone());
+        } else if expr.facts.reads & CHAIN != 0 && visited.insert(std::ptr::from_ref(expr)) {
+            stack.extend(inside(expr));
         }
     }
     found

@@ -51,9 +51,18 @@ pub struct Facts {
     /// For text: it is not empty, and may begin with a minus that `alphabet` leaves out.
     pub leading_minus: bool,
     pub fixed_length: bool,
+    /// For a call that puts its arguments one after another.
+    pub joining: Option<Joining>,
     pub prefix: Vec<u8>,
     /// Last byte first.
     pub suffix: Vec<u8>,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub enum Joining {
+    Plain,
+    /// The first argument goes between the others, of which NULLs are left out.
+    Separated,
 }
 
 /// Of a column that FULL JOINs have made equal to the keys of other sides. Each row has one of those

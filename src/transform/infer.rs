@@ -2,7 +2,7 @@
 
 use super::datum::Datum;
 use super::expr::Expr;
-use super::facts::{AFFIX_BYTES, CHAIN, FIELD, Facts, GID, ID, JoinedKey, VID, alphabet};
+use super::facts::{AFFIX_BYTES, CHAIN, FIELD, Facts, GID, ID, JoinedKey, Joining, VID, alphabet};
 use super::types::{CastBound, CastTarget, Kind};
 
 /// The common functions that give NULL only for a NULL argument.
@@ -20,6 +20,11 @@ pub fn of_call(name: &str, args: &[Expr]) -> Facts {
             is_required(otherwise) && pairs.iter().all(|[_, result]| is_required(result))
         }
         _ => TOTAL.split(", ").any(|total| total == name) && args.iter().all(is_required),
+    };
+    facts.joining = match name {
+        "||" | "CONCAT" => Some(Joining::Plain),
+        "CONCAT_WS" => Some(Joining::Separated),
+        _ => None,
     };
     if let "COALESCE" | "IFNULL" = name {
         let keys = args.iter().map_while(|arg| arg.facts.coalesces);

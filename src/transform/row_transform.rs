@@ -8,6 +8,7 @@ use super::expr::{Expr, Operation};
 use super::facts::{FIELD, VOLATILE};
 use super::frame::Frame;
 use super::key::PrimaryKey;
+use super::key_guard::KeyGuard;
 use super::limits::{ITEMS, ROW_BYTES};
 use super::relation::{Arm, Expansion};
 use crate::model::{Error, Result, Row, RowBuilder, Scalar, printable};
@@ -15,6 +16,7 @@ use crate::model::{Error, Result, Row, RowBuilder, Scalar, printable};
 #[derive(Clone)]
 pub struct RowTransform(Arc<Program>);
 
+#[derive(Clone)]
 struct Program {
     fingerprint: String,
     /// In the order of the selects, so that an inner one guards those that read it.
@@ -26,6 +28,7 @@ struct Program {
     key_is_stable: bool,
 }
 
+#[derive(Clone)]
 enum OutputStep {
     /// Adjacent columns of the input.
     Copy {
@@ -39,6 +42,8 @@ enum OutputStep {
         required: Option<String>,
     },
     Null,
+    /// Gives no column.
+    Guard(KeyGuard),
 }
 
 impl RowTransform {
@@ -55,6 +60,12 @@ impl RowTransform {
             projects: !whole_input || !arm.expansions.is_empty(),
             key_is_stable: key.is_stable(arm),
         }))
+    }
+
+    pub(super) fn add_guard(&mut self, guard: KeyGuard) {
+        let program = Arc::make_mut(&mut self.0);
+        program.row.push(OutputStep::Guard(guard.clone()));
+        program.key.push(OutputStep::Guard(guard));
     }
 
     /// For rows on their way to or from an operator, whose columns have no part in a sink's key.
@@ -254,6 +265,7 @@ fn run(steps: &[OutputStep], input: &[u8], out: &mut RowBuilder) -> Result<()> {
                 out.extend(fields);
             }
             OutputStep::Null => out.push(None),
+            OutputStep::Guard(guard) => guard.check(&mut frame)?,
             OutputStep::Compute {
                 expr,
                 scalar,

@@ -89,6 +89,32 @@ impl CompiledStream {
         }
         Ok(())
     }
+
+    /// A branch's transform for the rows of one network. It stops at a row whose key could be that of
+    /// a row of another of the `networks`.
+    pub fn transform_on(
+        &self,
+        branch: usize,
+        network: &str,
+        networks: &[Vec<&str>],
+    ) -> Result<RowTransform> {
+        let Branch { transform, key, .. } = &self.branches[branch];
+        let mut transform = transform.clone();
+        let pairs = self
+            .by_chain
+            .iter()
+            .filter(|(a, b)| [*a, *b].contains(&branch));
+        for rival in pairs.map(|&(a, b)| if a == branch { b } else { a }) {
+            let others = networks.get(rival).into_iter().flatten();
+            for other in others.filter(|other| **other != network) {
+                let theirs = &self.branches[rival].key.chain;
+                if let Some(guard) = key.chain.guard(network, theirs, other)? {
+                    transform.add_guard(guard);
+                }
+            }
+        }
+        Ok(transform)
+    }
 }
 
 #[derive(Debug, Clone)]

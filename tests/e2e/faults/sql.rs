@@ -1,4 +1,4 @@
-//! SQL and pipeline files whose cost must stay bounded.
+//! SQL and pipeline files whose cost must stay bounded, or whose keys could collide.
 
 use std::time::{Duration, Instant};
 
@@ -115,4 +115,30 @@ fn checking_a_large_file_takes_time_in_proportion() {
         assert!(took < allowed, "{what} took {took:?}, against {allowed:?}");
         assert!(lines <= 100, "{what} gave {lines} lines");
     }
+}
+
+#[test]
+fn an_id_that_spells_another_network_overwrites_no_row() {
+    let w = World::on(Postgres::start(), Layout::v1().on("base"));
+    let other = Imitation::deploy_with(&w.source, "other", Layout::v1().on("base-sepolia"));
+    let yaml = |table: &str, key: &str| {
+        format!(
+            "sources: {{a: {{type: subgraph_entity, name: account, subgraphs: [{{name: demo}}, {{name: other}}]}}}}
+transforms: {{out: {{primary_key: '{key}', sql: \"SELECT _gs_chain || '-' || id AS k, _gs_chain FROM a\"}}}}
+sinks: {{out: {{type: postgres, from: out, schema: public, table: {table}, secret_name: SINK}}}}"
+        )
+    };
+    let tap = w.tap(&yaml("joined", "k"));
+    w.subgraph.block(&[set("account", "1")]);
+    other.block(&[set("account", "1")]);
+    tap.once().succeeds();
+    w.subgraph.block(&[set("account", "sepolia-1")]);
+    tap.once()
+        .fails(1, &["account `sepolia-1`", "column of its own"]);
+    let chains = w.sink.column("select _gs_chain from joined order by k");
+    assert_eq!(chains, ["base", "base-sepolia"]);
+
+    tap.edit(&yaml("apart", "k, _gs_chain"));
+    tap.once().succeeds();
+    assert_eq!(w.sink.count("apart"), 3);
 }

@@ -3,7 +3,7 @@
 use graphtap::model::{Result, RowBuilder, Scalar};
 use graphtap::transform::{Compiled, CompiledStream};
 
-use super::{assert_fails, compiled_with, output, plan, row_wise, sample, transform};
+use super::{assert_fails, columns, compiled_with, output, plan, row_wise, sample, transform};
 
 fn keyed_by(id: Scalar, expression: &str) -> Result<CompiledStream> {
     let plan = plan(&[(
@@ -206,6 +206,51 @@ fn a_key_must_keep_the_names_of_networks_apart() {
     assert_eq!(check("1", "small > 0 AND _gs_chain = 'bsc'", "bsc"), Ok(()));
     let sometimes = check("IF(small > 0, _gs_chain, '')", "TRUE", "celo");
     assert_fails(sometimes, "add `_gs_chain` as it is");
+}
+
+/// Makes the row and the key of the entity `id` on the first of the networks.
+fn keyed_on(key: &str, id: &str, networks: [&str; 2]) -> Result<()> {
+    let stream = transform(&format!("SELECT {key} AS k FROM `both`"), "k")?;
+    let (network, networks) = (networks[0], [networks.to_vec()]);
+    stream.check_networks(&networks)?;
+    let transform = stream.transform_on(0, network, &networks)?;
+    let (sample, mut row) = (sample(), RowBuilder::default());
+    for (column, field) in columns(Scalar::Text).iter().zip(sample.fields()) {
+        row.push(match column.name.as_str() {
+            "id" => Some(id.as_bytes()),
+            "_gs_chain" => Some(network.as_bytes()),
+            _ => field,
+        });
+    }
+    let (row, mut out) = (row.finish(), RowBuilder::default());
+    let whole = transform.project(&row, &mut out);
+    assert_eq!(whole, transform.project_key(&row, &mut out));
+    whole
+}
+
+#[test]
+fn a_row_stops_only_if_its_key_reads_as_another_networks() {
+    let long = "base-sepolia";
+    for (key, short, id) in [
+        ("_gs_chain || '-' || id", "base", "sepolia-1"),
+        ("id || '-' || _gs_chain", "sepolia", "1-base"),
+        ("CONCAT_WS('-', 'x', _gs_chain, id)", "base", "sepolia-1"),
+        (
+            "CONCAT(UPPER(_gs_chain), CONCAT('-', id))",
+            "base",
+            "SEPOLIA-",
+        ),
+        ("'0x' || SHA256(_gs_chain || id)", "base", "-sepolia"),
+    ] {
+        let found = format!("`{short}` could be one on `{long}`");
+        assert_fails(keyed_on(key, id, [short, long]), &found);
+        assert_eq!(keyed_on(key, "0x1-2", [short, long]), Ok(()), "{key}");
+        assert_eq!(keyed_on(key, id, [long, short]), Ok(()), "{key}");
+        assert_eq!(keyed_on(key, id, [short, "celo"]), Ok(()), "{key}");
+    }
+    for key in ["_gs_chain || ':' || id", "_gs_chain || '-' || HEX(id)"] {
+        assert_eq!(keyed_on(key, "sepolia-1", ["base", long]), Ok(()), "{key}");
+    }
 }
 
 #[test]
