@@ -70,7 +70,7 @@ struct Retired {
     deployment: Deployment,
     exact_at: Option<Stamp>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    written_by: Option<u32>,
+    written_by: Option<HeadWrite>,
     feed: Feed,
 }
 
@@ -97,8 +97,11 @@ struct Position {
     undone: u32,
     partial: u64,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    written_by: Option<u32>,
+    written_by: Option<HeadWrite>,
 }
+
+#[derive(Serialize, Deserialize)]
+struct HeadWrite(u32, u32);
 
 #[derive(Serialize, Deserialize)]
 struct Feed {
@@ -169,7 +172,7 @@ impl From<Checkpoint> for Stored {
             lane: old.key.into(),
             deployment: old.deployment.into(),
             exact_at: old.exact_at.map(Into::into),
-            written_by: old.written_by.map(|xid| xid.0),
+            written_by: old.written_by.map(Into::into),
             feed: old.feed.into(),
         };
         Self {
@@ -196,7 +199,7 @@ impl From<Stored> for Checkpoint {
             key: old.lane.into(),
             deployment: old.deployment.into(),
             exact_at: old.exact_at.map(Into::into),
-            written_by: old.written_by.map(model::Xid),
+            written_by: old.written_by.map(Into::into),
             feed: old.feed.into(),
         };
         Self {
@@ -238,6 +241,19 @@ impl From<Phase> for state::Phase {
     }
 }
 
+impl From<model::HeadWrite> for HeadWrite {
+    fn from(own: model::HeadWrite) -> Self {
+        Self(own.xid.0, own.table_oid)
+    }
+}
+
+impl From<HeadWrite> for model::HeadWrite {
+    fn from(HeadWrite(xid, table_oid): HeadWrite) -> Self {
+        let xid = model::Xid(xid);
+        Self { xid, table_oid }
+    }
+}
+
 impl From<model::Position> for Position {
     fn from(own: model::Position) -> Self {
         Self {
@@ -252,7 +268,7 @@ impl From<model::Position> for Position {
             due: own.blocks.target,
             undone: own.events.revert_count,
             partial: own.events.partial,
-            written_by: own.written_by.map(|xid| xid.0),
+            written_by: own.written_by.map(Into::into),
         }
     }
 }
@@ -279,7 +295,7 @@ impl From<Position> for model::Position {
                 revert_count: stored.undone,
                 partial: stored.partial,
             },
-            written_by: stored.written_by.map(model::Xid),
+            written_by: stored.written_by.map(Into::into),
         }
     }
 }

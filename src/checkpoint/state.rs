@@ -1,7 +1,7 @@
 use super::sent::Sent;
 use crate::model::{
-    Block, ChainVersion, DeploymentKey, Error, FeedId, Position, Result, STATE_TARGET, ScanCursor,
-    StreamKey, Xid, printable,
+    Block, ChainVersion, DeploymentKey, Error, FeedId, HeadWrite, Position, Result, STATE_TARGET,
+    ScanCursor, StreamKey, printable,
 };
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -75,7 +75,7 @@ pub struct FeedRecord {
     pub sent: Option<Sent>,
     /// For history, the block from which the sink's is complete.
     pub history_from: Option<Block>,
-    /// For the history of a pruned subgraph, no revert that the sink's rows lack goes below this
+    /// For mutable entities of a pruned subgraph, no revert that the sink's rows lack goes below this
     /// block. While the feed serves, those are reverts yet to come; in a load, those since the old rows.
     pub settled: Option<Block>,
     /// The entity's fields that the sink holds under their own names. They are kept here because
@@ -106,7 +106,7 @@ pub struct RetiredFeed {
     /// The state that its rows equal, if they ever did and the source has not since been wiped.
     pub exact_at: Option<ChainVersion>,
     /// As in the [`Position`] of that state.
-    pub written_by: Option<Xid>,
+    pub written_by: Option<HeadWrite>,
     pub feed: FeedRecord,
 }
 

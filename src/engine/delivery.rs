@@ -11,7 +11,7 @@ use super::writer::Uncommitted;
 use crate::interpret::{
     DeploymentTransaction, EntityDeltas, HeadMove, ReloadReason, Transaction, VersionEvent,
 };
-use crate::model::{ChainVersion, Head, Lsn, Result};
+use crate::model::{ChainVersion, Head, HeadWrite, Lsn, Result};
 use crate::sink::{Capabilities, Flush};
 use crate::source::Source;
 use crate::spill::Sorted;
@@ -32,7 +32,7 @@ pub async fn catch_up(replica: &mut Replica, index: usize) -> Result<bool> {
     let blocks = read_blocks(stream, &*replica.source, replica.writer.capabilities()).await?;
     if let Some(blocks) = &blocks {
         if let Some(position) = stream.state.position_mut() {
-            position.note_write(blocks.state.head_xid);
+            position.written_by = Some(blocks.state.head_write);
         }
         let provenance = Provenance {
             reverted_to: None,
@@ -198,10 +198,16 @@ fn move_head(
     };
     follower.applied_unix_millis = Some(transaction.unix_millis);
     follower.position.wal.lsn = transaction.end;
-    follower.position.note_write(transaction.xid);
+    let held = follower.position.blocks.delivered;
     match reorgs {
         Some(reorgs) => follower.revert(head, reorgs, withheld),
         None => follower.advance(head, withheld),
+    }
+    if follower.position.blocks.delivered > held {
+        follower.position.written_by = (stream.observed.as_ref()).map(|state| HeadWrite {
+            xid: transaction.xid,
+            ..state.head_write
+        });
     }
 }
 

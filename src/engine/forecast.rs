@@ -4,15 +4,16 @@ use std::collections::HashMap;
 
 use super::consent::Loss;
 use super::continuity::{Resume, judge};
+use super::gap::find_fork;
 use super::load::start_position;
-use super::loss::{Gate, ProposedLoad, SourceStates};
+use super::loss::{Gate, ProposedLoad, SourceStates, Start};
 use super::reconcile::{Invalid, reconcile};
 use crate::checkpoint::{Checkpoint, Phase, StreamRecord};
 use crate::interpret::ReloadReason;
 use crate::model::{Block, DeploymentKey, FeedId, StreamKey};
 use crate::plan::{Binding, BoundPlan};
 use crate::sink::Capabilities;
-use crate::source::{SnapshotPoint, WalCoverage};
+use crate::source::{SnapshotPoint, Source, WalCoverage};
 
 /// The source as a run would find it.
 #[derive(Default)]
@@ -52,17 +53,18 @@ pub enum Action {
 }
 
 impl Forecast {
-    pub fn new(
+    pub async fn new(
         plan: &BoundPlan,
         stored: &Checkpoint,
-        source: &Observation,
+        source: &dyn Source,
+        observed: &Observation,
         capabilities: Capabilities,
     ) -> Self {
         let streams = stored.streams.iter().enumerate();
         let invalid = Vec::from_iter(streams.filter_map(|(index, stream)| {
             Some((
                 index,
-                Invalid::Position(source.reload_reason(stream, capabilities)?),
+                Invalid::Position(observed.reload_reason(stream, capabilities)?),
             ))
         }));
         let next = reconcile(plan, stored, &invalid, capabilities);
@@ -79,17 +81,16 @@ impl Forecast {
             checkpoint: &checkpoint,
             plan,
             capabilities,
-            former: &source.states,
+            former: &observed.states,
         };
         let mut forecast = Self::default();
-        let current = next
-            .streams
-            .iter()
-            .filter(|(record, _)| plan.is_current(&record.key, &record.deployment));
-        for (record, binding) in current {
+        for (record, binding) in &next.streams {
+            if !plan.is_current(&record.key, &record.deployment) {
+                continue;
+            }
             forecast
                 .losses
-                .extend(source.losses(&gate, record, binding));
+                .extend(observed.losses(&gate, record, binding, source).await);
             let feeds = record.feeds.iter().filter(|feed| !feed.is_input());
             forecast.steps.extend(feeds.map(|feed| Step {
                 feed: feed.id.clone(),
@@ -158,7 +159,13 @@ impl Observation {
         }
     }
 
-    fn losses(&self, gate: &Gate<'_>, stream: &StreamRecord, binding: &Binding) -> Vec<Loss> {
+    async fn losses(
+        &self,
+        gate: &Gate<'_>,
+        stream: &StreamRecord,
+        binding: &Binding,
+        source: &dyn Source,
+    ) -> Vec<Loss> {
         let Some(state) = self.states.get(&stream.deployment) else {
             return Vec::new();
         };
@@ -177,7 +184,12 @@ impl Observation {
                     &self.coverage(stream),
                 );
                 let load = ProposedLoad::new(binding, &position, state.pruned_to());
-                gate.before_load(&load, continues)
+                if continues {
+                    return gate.before_load(&load, Start::Continued);
+                }
+                // A rebuilt table may be unreadable until the run has set it up. It then asks itself.
+                let fork = find_fork(gate, binding, state, source).await;
+                gate.before_load(&load, fork.map_or(Start::Anew, |(_, start)| start))
             }
             Phase::Copy(_) => gate.before_replacement(&at(&stream.position, state.pruned_to())),
             Phase::Replay { pruned, .. } => gate.before_replacement(&at(&stream.position, pruned)),

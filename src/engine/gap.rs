@@ -10,11 +10,17 @@
 //!
 //! graph-node does not record how far a revert went, but each row has the transaction that last
 //! wrote it. A version that had closed by the sink's block is written again only on a new fork.
+//!
+//! That trace is gone if pruning has taken the blocks in question, if the table was copied, or if the
+//! sink's transaction is not known. The only block that is surely below the fork is then the earliest,
+//! and all that followed would come twice, under new ids. So the gate asks.
+
+use std::collections::BTreeSet;
 
 use super::forward::goes_forward;
-use super::loss::Gate;
-use crate::model::{Block, Result, Xid};
-use crate::plan::Binding;
+use super::loss::{Gate, Start};
+use crate::model::{Block, Result};
+use crate::plan::{Binding, Role};
 use crate::source::{Source, SourceState};
 
 /// The sink's block, unless pruning has passed it. A feed that pruning has passed misses events
@@ -24,37 +30,43 @@ pub fn held_block(gate: &Gate<'_>, binding: &Binding, earliest: Block) -> Option
     held.filter(|held| *held >= earliest).min()
 }
 
-/// The block before the first of a new fork that closed a version of these tables, if the sink has
-/// passed that.
-pub async fn block_before_fork(
-    gate: &Gate<'_>,
-    (binding, tables): (&Binding, &[usize]),
-    state: &SourceState,
-    source: &dyn Source,
-) -> Result<Option<Block>> {
-    let Some((held, written_by)) = held_before_revert(gate, binding, state) else {
-        return Ok(None);
-    };
-    let first = source.first_rewritten(&binding.deployment, tables, held, written_by);
-    Ok(first.await?.map(|block| state.earliest.max(block - 1)))
-}
-
-/// The sink's block and its transaction, if a revert has come since.
-fn held_before_revert(
+/// For a load that the log does not continue: the block before the first of a new fork that is known
+/// to have closed a version, if the sink has passed that, and whether the fork may have begun lower.
+pub async fn find_fork(
     gate: &Gate<'_>,
     binding: &Binding,
     state: &SourceState,
-) -> Option<(Block, Xid)> {
-    let mappings = binding.mappings.iter();
-    let resent = mappings.filter(|mapping| !goes_forward(gate.capabilities, mapping));
-    let held = resent.filter_map(|mapping| {
-        let block = gate.held_events(binding, mapping)?;
-        let old = gate.checkpoint.held(&mapping.feed.id)?;
-        let lacks_revert =
-            old.deployment == binding.deployment.key && old.exact_at?.reorgs != state.reorgs;
-        (lacks_revert && block > state.earliest).then_some((block, old.written_by?))
-    });
-    held.min_by_key(|(block, _)| *block)
+    source: &dyn Source,
+) -> Result<(Option<Block>, Start)> {
+    let (mappings, tables) = (binding.mappings.iter(), latest_state_tables(binding));
+    let held = mappings.filter_map(|it| gate.held_before_revert(binding, it, state.reorgs));
+    let held = held.filter(|(block, _)| *block >= state.earliest && !tables.is_empty());
+    let Some((held, old)) = held.min_by_key(|(block, _)| *block) else {
+        return Ok((None, Start::Anew));
+    };
+    let since = (old.written_by).filter(|it| it.table_oid == state.head_write.table_oid);
+    let since = since.map(|write| write.xid);
+    // No revert went below the floor.
+    let (mut floor, mut closes, mut is_erased) = (old.feed.settled, Vec::new(), false);
+    for table in tables {
+        let found = source.rewrites(&binding.deployment, table, held, since);
+        let found = found.await?;
+        floor = floor.max(found.last_kept);
+        closes.extend(found.first_rewritten);
+        is_erased |= found.is_erased;
+    }
+    let lowest = floor.unwrap_or(Block::MIN).max(state.earliest);
+    let block = closes.into_iter().min().map(|first| lowest.max(first - 1));
+    match floor < Some(held) && (is_erased || floor < state.pruned_to()) {
+        true => Ok((block, Start::AfterUntracedRevert)),
+        false => Ok((block, Start::Anew)),
+    }
+}
+
+fn latest_state_tables(binding: &Binding) -> BTreeSet<usize> {
+    let read = (binding.mappings.iter()).filter(|it| !matches!(it.role, Role::Result(..)));
+    let latest = read.filter(|it| !it.feed.history && !it.immutable);
+    latest.map(|it| it.table).collect()
 }
 
 /// The earliest block that is left, if pruning has passed the sink's.

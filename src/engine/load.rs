@@ -93,7 +93,7 @@ pub fn start_position(
             target,
         },
         events: EventNumbering::default(),
-        written_by: Some(state.head_xid),
+        written_by: Some(state.head_write),
     };
     (position, false)
 }

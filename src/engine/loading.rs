@@ -8,7 +8,7 @@ use super::continuity;
 use super::forward;
 use super::gap;
 use super::load::start_position;
-use super::loss::{Gate, ProposedLoad, SourceStates, former_feeds};
+use super::loss::{Gate, ProposedLoad, SourceStates, Start, former_feeds};
 use super::loss_cause::list;
 use super::replica::Replica;
 use super::state::StreamState;
@@ -160,7 +160,7 @@ async fn start_load(
             .retain(|old| old.feed.id != record.id || old.feed.incarnation.rows == *rows);
     }
 
-    let (position, continues) = choose_position(replica, index, &point, &coverage).await?;
+    let (position, start) = choose_position(replica, index, &point, &coverage).await?;
     let began = replica
         .pass_gate(|gate| {
             let load = ProposedLoad::new(&binding, &position, point.state.pruned_to());
@@ -168,7 +168,7 @@ async fn start_load(
             let losses = if pending {
                 Vec::new()
             } else {
-                gate.before_load(&load, continues)
+                gate.before_load(&load, start)
             };
             let began = binding
                 .mappings
@@ -197,7 +197,7 @@ async fn choose_position(
     index: usize,
     point: &SnapshotPoint,
     coverage: &WalCoverage,
-) -> Result<(Position, bool)> {
+) -> Result<(Position, Start)> {
     let (streams, state) = (&mut replica.streams, &point.state);
     let (stream, checkpoint) = (&streams.running[index], streams.checkpoint());
     let gate = Gate {
@@ -206,19 +206,20 @@ async fn choose_position(
         capabilities: replica.writer.capabilities(),
         former: &SourceStates::new(),
     };
-    let (binding, tables) = (stream.binding(), stream.feeds.latest_state_tables());
+    let binding = stream.binding();
     let (mut position, continues) =
         start_position(&gate, &binding, stream.state.position(), point, coverage);
-    if !continues {
-        let fork = gap::block_before_fork(&gate, (&binding, &tables), state, &*replica.source);
-        let fork = fork.await.map_err(Error::in_source)?;
-        let attempt = streams.began_after_pruning.get(&binding.key).copied();
-        let earliest = gap::block_after_pruning(&gate, &binding, state, attempt);
-        (streams.began_after_pruning).extend(earliest.map(|block| (binding.key, block)));
-        let blocks = &mut position.blocks;
-        blocks.delivered = (fork.into_iter().chain(earliest)).fold(blocks.delivered, Block::min);
+    if continues {
+        return Ok((position, Start::Continued));
     }
-    Ok((position, continues))
+    let fork = gap::find_fork(&gate, &binding, state, &*replica.source);
+    let (fork, start) = fork.await.map_err(Error::in_source)?;
+    let attempt = streams.began_after_pruning.get(&binding.key).copied();
+    let earliest = gap::block_after_pruning(&gate, &binding, state, attempt);
+    (streams.began_after_pruning).extend(earliest.map(|block| (binding.key, block)));
+    let blocks = &mut position.blocks;
+    blocks.delivered = (fork.into_iter().chain(earliest)).fold(blocks.delivered, Block::min);
+    Ok((position, start))
 }
 
 /// Returns whether any stream had a chunk left.

@@ -7,6 +7,7 @@
 //! | The same, after a revert that the old rows lack | Their being right | Pruning has passed the lowest block that the revert may have gone to |
 //! | The same, where the rows have no block range | Pruned versions | They cannot be told from those that a reorg or an edit has taken |
 //! | A load starts past the sink's block | Events | The sink keeps events, and pruning has passed its block |
+//! | The same, after a revert that the sink lacks | Events | `gap` cannot tell how far back it went |
 //! | A load goes [`forward`] | The undoing of events, or their coming once | It follows a revert that the sink lacks, or a part of another deployment's copy |
 //! | A load brings a new version | A field's values | The version lacks, or may lack, a field that the sink holds, and the source does not say `dropped_fields: clear` |
 //! | A former feed's rows are removed | Its history, or all of them | Neither its deployment nor the one that takes its place has it all; or both are missing |
@@ -61,6 +62,16 @@ impl<'a> ProposedLoad<'a> {
     }
 }
 
+/// How a load follows on from the sink's events.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Start {
+    /// By the log, from where they stopped, so that it skips none.
+    Continued,
+    Anew,
+    /// Anew, and perhaps above the first block that a revert has replaced.
+    AfterUntracedRevert,
+}
+
 /// What a load's [`FeedRecord`] begins with.
 pub struct Beginning {
     pub after: Option<Block>,
@@ -79,8 +90,8 @@ pub struct Replacement {
 }
 
 impl Gate<'_> {
-    /// A load that `continues` from where the sink's events stopped skips none.
-    pub fn before_load(&self, load: &ProposedLoad<'_>, continues: bool) -> Vec<Loss> {
+    pub fn before_load(&self, load: &ProposedLoad<'_>, start: Start) -> Vec<Loss> {
+        let continues = start == Start::Continued;
         self.gather(load.binding, |mapping| {
             let held = self.held_events(load.binding, mapping);
             let held =
@@ -88,6 +99,9 @@ impl Gate<'_> {
             let skipped = held.zip(load.pruned);
             let skipped = skipped.filter(|(held, pruned)| held < pruned);
             let gap = skipped.map(|(held, pruned)| Cause::EventGap { held, pruned });
+            let reverted = self.held_before_revert(load.binding, mapping, load.reorgs());
+            let untraced = reverted.filter(|_| start == Start::AfterUntracedRevert);
+            let gap = gap.or(untraced.map(|(held, _)| Cause::UntracedFork { held }));
             Vec::from_iter(gap.into_iter().chain(self.replaced(load, mapping)))
         })
     }
@@ -273,6 +287,19 @@ impl Gate<'_> {
         );
         let held = old.exact_at?.block;
         (changes && old.deployment.network == new.network).then_some(held)
+    }
+
+    /// That block and the feed as it was there, if it is to be sent again and lacks a revert.
+    pub fn held_before_revert(
+        &self,
+        binding: &Binding,
+        mapping: &FeedMapping,
+        reorgs: i32,
+    ) -> Option<(Block, RetiredFeed)> {
+        let block = self.held_events(binding, mapping)?;
+        let old = self.checkpoint.held(&mapping.feed.id)?;
+        let lacks = old.deployment == binding.deployment.key && old.exact_at?.reorgs < reorgs;
+        (lacks && !self.goes_forward(mapping)).then_some((block, old))
     }
 
     fn held_history(&self, mapping: &FeedMapping) -> Option<RetiredFeed> {

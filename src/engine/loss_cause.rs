@@ -17,6 +17,10 @@ pub enum Cause {
         held: Block,
         pruned: Block,
     },
+    /// A revert that the events lack may have replaced blocks up to `held`.
+    UntracedFork {
+        held: Block,
+    },
     /// A revert that the history lacks may have gone as far back as `settled`.
     Rewind {
         held: Block,
@@ -70,6 +74,15 @@ impl Cause {
                     held + 1
                 ),
                 "pin a deployment that still has those blocks, or start a new topic or sink".into(),
+            ),
+            Self::UntracedFork { held } => (
+                format!("untraced {held}"),
+                format!(
+                    "the events in {named} may have a gap: a reorg that the log does not show may have replaced blocks up to {held}, and deployment {new} does not show how far back it went"
+                ),
+                format!(
+                    "if no reorg or rewind went below block {held}, accepting this loses nothing; if one did, the rows still end right, and only the versions that came and went in the replaced blocks are skipped"
+                ),
             ),
             Self::Rewind {
                 held,

@@ -134,9 +134,7 @@ impl SubgraphStream {
             && state.postmaster_start == position.server.postmaster_start
         {
             for (mapping, record) in self.feeds.iter_mut() {
-                record.settled = mapping
-                    .keeps_pruned_versions()
-                    .then_some(state.revert_floor);
+                record.settled = (!mapping.immutable).then_some(state.revert_floor);
             }
         }
     }

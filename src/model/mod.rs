@@ -17,7 +17,7 @@ pub use deployment::{Deployment, DeploymentKey, Table, short_hash};
 pub use error::{Error, ErrorKind, Origin, Result};
 pub use ids::{FeedId, STATE_TARGET, StreamKey};
 pub use position::{
-    Block, BlockProgress, ChainVersion, EventNumbering, Head, Lsn, Position, ScanCursor,
+    Block, BlockProgress, ChainVersion, EventNumbering, Head, HeadWrite, Lsn, Position, ScanCursor,
     ServerIdentity, WalCursor, Xid,
 };
 pub use row::{Fields, Row, RowBuilder};

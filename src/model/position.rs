@@ -33,6 +33,15 @@ impl Xid {
     }
 }
 
+/// A transaction that wrote a deployment's head.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct HeadWrite {
+    pub xid: Xid,
+    /// Of the table of heads. A copy of the database has the same one where it has the same numbers
+    /// for transactions: a standby does, and one that is restored from a dump does not.
+    pub table_oid: u32,
+}
+
 /// The last block that graph-node has written for a deployment.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Head {
@@ -71,7 +80,7 @@ pub struct Position {
     pub events: EventNumbering,
     /// No delivered block was written after this transaction, and no revert of one came before it.
     /// `None` in a checkpoint of release 0.1.
-    pub written_by: Option<Xid>,
+    pub written_by: Option<HeadWrite>,
 }
 
 /// The last server that is known to have had the position.
@@ -136,13 +145,6 @@ impl Position {
     /// Whether blocks up to the target must be read from the tables, the log having passed them.
     pub fn lacks_blocks(&self) -> bool {
         self.blocks.delivered < self.blocks.target
-    }
-
-    /// The log may be behind the tables that blocks were read from, so the later transaction counts.
-    pub fn note_write(&mut self, xid: Xid) {
-        if self.written_by.is_none_or(|known| known.precedes(xid)) {
-            self.written_by = Some(xid);
-        }
     }
 
     /// The hash of the delivered block, which is known only when that is the head.

@@ -30,9 +30,10 @@ impl DestinationForecast {
             true => adoption::foresee(pipeline, destination, &plan, stored).await?,
             false => Default::default(),
         };
+        let (source, capabilities) = (&*pipeline.source, destination.capabilities());
         Ok(Self {
             name: destination.name.clone(),
-            engine: Forecast::new(&plan, stored, &observation, destination.capabilities()),
+            engine: Forecast::new(&plan, stored, source, &observation, capabilities).await,
             plan,
             adoptions,
             adoption_losses,

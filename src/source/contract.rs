@@ -7,7 +7,8 @@ use futures_util::stream::BoxStream;
 use super::vids::VidRanges;
 use crate::interpret::{Transaction, Version, VersionEvent};
 use crate::model::{
-    Block, ChainVersion, Deployment, Error, Head, Lsn, Result, ScanCursor, StreamKey, Xid,
+    Block, ChainVersion, Deployment, Error, Head, HeadWrite, Lsn, Result, ScanCursor, StreamKey,
+    Xid,
 };
 use crate::spill::Sorted;
 
@@ -50,15 +51,26 @@ pub trait Source: Send + Sync {
         endings: &[Ending],
     ) -> Result<Option<(SourceState, Vec<Found>)>>;
 
-    /// The lowest block up to `through` in which a transaction after `since` closed a version of
-    /// these mutable tables. A table that has been rebuilt since then is left out.
-    async fn first_rewritten(
+    /// Which of a mutable table's versions that closed up to `through` were written after `since`.
+    /// Without that, any may have been.
+    async fn rewrites(
         &self,
         deployment: &Deployment,
-        tables: &[usize],
+        table: usize,
         through: Block,
-        since: Xid,
-    ) -> Result<Option<Block>>;
+        since: Option<Xid>,
+    ) -> Result<Rewrites>;
+}
+
+/// Each block is one in which a version closed.
+#[derive(Debug, Clone, Copy)]
+pub struct Rewrites {
+    /// The last that has not been written since, so that no revert went below it.
+    pub last_kept: Option<Block>,
+    /// The first after that, unless the trace is erased.
+    pub first_rewritten: Option<Block>,
+    /// The table may have been copied since, which makes all of its versions look rewritten.
+    pub is_erased: bool,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -84,7 +96,7 @@ pub struct SourceState {
     /// Every transaction before this one had ended.
     pub xid: Xid,
     /// The last transaction to write the head.
-    pub head_xid: Xid,
+    pub head_write: HeadWrite,
     pub unix_millis: i64,
     /// When the server started.
     pub postmaster_start: i64,

@@ -15,7 +15,7 @@ mod wal;
 
 pub use contract::{
     BlockRangeRead, BlockRangeRequest, BlockRangeTable, Chunk, Ending, Found, HeadLog, HeadMoves,
-    Scan, ScanTable, SnapshotPoint, Source, SourceState, WalCoverage, WalSpan,
+    Rewrites, Scan, ScanTable, SnapshotPoint, Source, SourceState, WalCoverage, WalSpan,
 };
 pub use postgres::PostgresSource;
 pub use preflight::Findings;

@@ -11,8 +11,8 @@ use tokio_postgres::Client;
 
 use super::catalog::{PRIMARY, Shards};
 use super::contract::{
-    BlockRangeRead, BlockRangeRequest, Chunk, Ending, Found, HeadLog, Scan, SnapshotPoint, Source,
-    SourceState, WalCoverage, WalSpan,
+    BlockRangeRead, BlockRangeRequest, Chunk, Ending, Found, HeadLog, Rewrites, Scan,
+    SnapshotPoint, Source, SourceState, WalCoverage, WalSpan,
 };
 use super::shard::{Shard, SourceOptions};
 use super::tables::digest::{self, Selection};
@@ -199,15 +199,15 @@ impl Source for PostgresSource {
         retry_briefly(|| give_way(&shard.db, read)).await
     }
 
-    async fn first_rewritten(
+    async fn rewrites(
         &self,
         deployment: &Deployment,
-        tables: &[usize],
+        table: usize,
         through: Block,
-        since: Xid,
-    ) -> Result<Option<Block>> {
+        since: Option<Xid>,
+    ) -> Result<Rewrites> {
         let read = |client: Arc<Client>| async move {
-            rewritten::first_rewritten(&client, deployment, tables, through, since).await
+            rewritten::rewrites(&client, deployment, table, through, since).await
         };
         give_way(&self.shard(&deployment.key.shard)?.db, read).await
     }

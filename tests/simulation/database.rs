@@ -7,7 +7,7 @@ use std::time::Instant;
 use fastrand::Rng;
 use graphtap::engine::WalRetention;
 use graphtap::interpret::Transaction;
-use graphtap::model::{Block, DeploymentKey, Lsn, Xid};
+use graphtap::model::{Block, DeploymentKey, HeadWrite, Lsn, Xid};
 use graphtap::source::SourceState;
 use graphtap::spill::Sorter;
 
@@ -48,6 +48,8 @@ pub struct Database {
     pub untapped: Vec<(usize, Range<Lsn>)>,
     /// Per subgraph and vid, the last transaction to write that account.
     pub written: BTreeMap<(usize, i64), Xid>,
+    /// Per subgraph, the last transaction to rebuild its accounts, which wrote them all.
+    pub rebuilt: BTreeMap<usize, Xid>,
 }
 
 pub struct World {
@@ -89,6 +91,7 @@ impl World {
             tapped: BTreeMap::new(),
             untapped: Vec::new(),
             written: BTreeMap::new(),
+            rebuilt: BTreeMap::new(),
         };
         let (prunes, guarded, block_vids) = (random.bool(), random.bool(), random.bool());
         let (tally, chains) = (Tally::new(), BTreeMap::new());
@@ -188,6 +191,7 @@ impl World {
         if writes.iter().all(|write| matches!(write, Write::Delete(_))) && self.random.bool() {
             // A rebuild prunes with no deletes, and its new table is tapped only by the guard.
             writes.clear();
+            (self.database.rebuilt).insert(which, xid(self.database.end));
             if !self.guarded
                 && let Some(since) = self.database.tapped.remove(&(which, ACCOUNT))
             {
@@ -301,7 +305,10 @@ impl World {
             history_blocks: if self.prunes { 6 } else { i32::MAX },
             lsn: self.database.end,
             xid: xid(self.database.end),
-            head_xid: xid(last_move.map_or(Lsn(0), |(commit, ..)| *commit)),
+            head_write: HeadWrite {
+                xid: xid(last_move.map_or(Lsn(0), |(commit, ..)| *commit)),
+                table_oid: 1,
+            },
             unix_millis: self.clock,
             postmaster_start: self.server,
             timeline: self.timeline,

@@ -111,6 +111,8 @@ fn sinks_equal_the_source_at_every_commit() {
         ] {
             assert!(seen.get(path) > Some(&20), "too few runs had a {path}");
         }
+        // It takes a gap, a reorg and a prune at once.
+        assert!(seen.contains_key("accepted untraced fork"));
     }
 }
 

@@ -19,6 +19,7 @@ const EVENTS: &str = "accepted event gap";
 const FIELD: &str = "accepted dropped field";
 const REWIND: &str = "accepted unseen rewind";
 const FORK: &str = "accepted unseen fork";
+const UNTRACED: &str = "accepted untraced fork";
 const REPEAT: &str = "accepted repeat";
 
 #[derive(Default)]
@@ -52,18 +53,16 @@ fn same_block(old: &RetiredFeed, feed: &FeedId, deployment: i32) -> Option<Block
 }
 
 impl Judge for Oracle {
-    fn load_begins(&mut self, feed: &Feed, load: &Load, stored: &Checkpoint, world: &World) {
+    fn load_begins(&mut self, feed: &Feed, load: &Load, stored: &Checkpoint) {
         let id = feed.deployment.id;
         let old = held(stored).find(|old| same_block(old, &feed.id, id).is_some());
-        let subgraph = &world.database.subgraphs[id as usize - 1];
         let from = self.events_from.entry(feed.id.clone()).or_default();
         match old.and_then(|old| old.exact_at) {
             Some(at) if self.accepted.contains(&(EVENTS, id, Some(at.block))) => {
                 *from = load.block.max(*from)
             }
-            // A reorg that no slot saw may have replaced blocks that have since been pruned.
-            Some(at) if at.reorgs != subgraph.reorgs => {
-                *from = at.block.min(subgraph.earliest).max(*from);
+            Some(at) if self.accepted.contains(&(UNTRACED, id, Some(at.block))) => {
+                *from = at.block.min(load.block).max(*from);
             }
             Some(_) => {}
             None => *from = load.block,
@@ -98,6 +97,7 @@ impl Oracle {
             ("the events in", EVENTS),
             ("a rewind may", REWIND),
             ("a reorg that the log", FORK),
+            ("how far back it went", UNTRACED),
             ("twice", REPEAT),
         ];
         let (_, kind) = kinds

@@ -57,7 +57,7 @@ pub struct Commit<'a> {
 
 /// Panics at whatever is wrong with a sink.
 pub trait Judge: Default + Send + 'static {
-    fn load_begins(&mut self, _feed: &Feed, _load: &Load, _stored: &Checkpoint, _world: &World) {}
+    fn load_begins(&mut self, _feed: &Feed, _load: &Load, _stored: &Checkpoint) {}
 
     fn judge(&mut self, commit: &Commit<'_>, world: &mut World);
 }
@@ -144,7 +144,7 @@ impl<J: Judge> Sink for ModelSink<J> {
         for feed in feeds.iter().filter(|_| !resume) {
             self.open.forget_load(&feed.id);
             let oracle = &mut self.store.lock().unwrap().oracle;
-            oracle.load_begins(feed, load, &self.open.checkpoint, &self.model.world());
+            oracle.load_begins(feed, load, &self.open.checkpoint);
         }
         self.may_fail()?;
         Ok(!resume || !self.model.world().happens(10))

@@ -9,7 +9,7 @@ use futures_util::stream::{self, BoxStream};
 use futures_util::{FutureExt, StreamExt};
 use graphtap::model::{Block, Deployment, Error, Lsn, Result, Xid};
 use graphtap::source::{
-    BlockRangeRead, BlockRangeRequest, Chunk, Ending, Found, HeadLog, HeadMoves, Scan,
+    BlockRangeRead, BlockRangeRequest, Chunk, Ending, Found, HeadLog, HeadMoves, Rewrites, Scan,
     SnapshotPoint, Source, SourceState, WalCoverage, WalSpan,
 };
 
@@ -196,26 +196,34 @@ impl Source for Model {
         Ok(Some((state, found)))
     }
 
-    async fn first_rewritten(
+    async fn rewrites(
         &self,
         deployment: &Deployment,
-        tables: &[usize],
+        table: usize,
         through: Block,
-        since: Xid,
-    ) -> Result<Option<Block>> {
+        since: Option<Xid>,
+    ) -> Result<Rewrites> {
         let (mut world, which) = (self.call()?, index(&deployment.key));
-        let Database {
-            subgraphs, written, ..
-        } = &world.database;
-        let rows = subgraphs[which].rows.iter().filter(|row| {
-            let written = written.get(&(which, row.vid));
-            tables.contains(&row.table) && written.is_some_and(|xid| since.precedes(*xid))
-        });
-        let closes = rows.filter_map(|row| row.upper);
-        let first = closes.filter(|block| *block <= through).min();
-        if first.is_some() {
+        let database = &world.database;
+        let is_newer =
+            |xid: Option<&Xid>| since.is_none_or(|since| xid.is_some_and(|it| since.precedes(*it)));
+        let is_copy = is_newer(database.rebuilt.get(&which));
+        let closes = |newer: bool| {
+            let rows = database.subgraphs[which].rows.iter().filter(|row| {
+                let written = database.written.get(&(which, row.vid));
+                row.table == table && newer == (is_copy || is_newer(written))
+            });
+            Vec::from_iter(rows.filter_map(|row| row.upper.filter(|block| *block <= through)))
+        };
+        let first = closes(true).into_iter().min();
+        let found = Rewrites {
+            last_kept: closes(false).into_iter().max(),
+            first_rewritten: first.filter(|_| !is_copy),
+            is_erased: is_copy && first.is_some(),
+        };
+        if found.first_rewritten.is_some() {
             world.count("unseen fork");
         }
-        Ok(first)
+        Ok(found)
     }
 }

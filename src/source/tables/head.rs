@@ -7,7 +7,7 @@ use tokio_postgres::types::Type;
 use tokio_postgres::{Client, Row};
 
 use crate::database::{classify, column};
-use crate::model::{Block, Deployment, Error, Head, Result, Xid};
+use crate::model::{Block, Deployment, Error, Head, HeadWrite, Result, Xid};
 use crate::source::connections::lsn;
 use crate::source::contract::SourceState;
 
@@ -77,7 +77,8 @@ pub async fn read(client: &Client, ids: &[i32]) -> Result<HashMap<i32, SourceSta
                 (extract(epoch from pg_postmaster_start_time()) * 1000000)::int8,
                 ('x' || left(pg_walfile_name(pg_current_wal_lsn()), 8))::bit(32)::int4,
                 pg_snapshot_xmin(pg_current_snapshot())::xid::text::oid,
-                d.graft_base is not null, {PREDATES_FIX}, {BLOCK_VIDS_AFTER}, h.xmin::text::oid
+                d.graft_base is not null, {PREDATES_FIX}, {BLOCK_VIDS_AFTER},
+                h.xmin::text::oid, h.tableoid
            from subgraphs.head h
            join subgraphs.deployment d using (id)
            left join subgraphs.subgraph_manifest m using (id)
@@ -110,7 +111,10 @@ async fn complete(client: &Client, row: Row) -> Result<(i32, SourceState)> {
         postmaster_start: column(&row, 9)?,
         timeline: column(&row, 10)?,
         xid: Xid(column(&row, 11)?),
-        head_xid: Xid(column(&row, 15)?),
+        head_write: HeadWrite {
+            xid: Xid(column(&row, 15)?),
+            table_oid: column(&row, 16)?,
+        },
     };
     if column(&row, 12)? {
         let parameters = [(&id as _, Type::INT4), (&state.earliest as _, Type::INT4)];

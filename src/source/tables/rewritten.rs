@@ -1,47 +1,69 @@
 //! Finds where a new fork's versions begin, by the transactions that wrote them.
+//!
+//! Freezing and `VACUUM FULL` keep a row's `xmin`. A savepoint's is later than its transaction's,
+//! which can only make the fork seem to begin earlier.
 
 use futures_util::future::join3;
 use tokio_postgres::Client;
 
 use super::relation::{Relation, UPPER};
-use super::transaction::{end, lock};
+use super::transaction::{BY_INDEX, end, lock};
 use crate::database::{classify, column, literal};
 use crate::model::{Block, Deployment, Result, Xid};
+use crate::source::Rewrites;
 
-pub async fn first_rewritten(
+/// No reorg closes so many versions of one table. A tool that copies a table in place writes all of
+/// them, and the search must not then read it whole.
+const MOST_VERSIONS: i64 = 100_000;
+
+pub async fn rewrites(
     client: &Client,
     deployment: &Deployment,
-    tables: &[usize],
+    table: usize,
     through: Block,
-    since: Xid,
-) -> Result<Option<Block>> {
-    let mut first = Vec::new();
-    for &table in tables {
-        let relation = Relation::of(deployment, table)?;
-        let sql = select(&relation, through, since);
-        let (locked, row, ended) = join3(
-            lock(client, &[&relation], ""),
-            client.query_typed_one(&sql, &[]),
-            end(client),
-        )
-        .await;
-        let row = locked.and(row.map_err(classify))?;
-        ended?;
-        first.extend(column::<Option<Block>>(&row, 0)?);
-    }
-    Ok(first.into_iter().min())
+    since: Option<Xid>,
+) -> Result<Rewrites> {
+    let relation = Relation::of(deployment, table)?;
+    let sql = select(&relation, through, since);
+    let (locked, row, ended) = join3(
+        lock(client, &[&relation], BY_INDEX),
+        client.query_typed_one(&sql, &[]),
+        end(client),
+    )
+    .await;
+    let row = locked.and(row.map_err(classify))?;
+    ended?;
+    let (last_kept, count): (Option<Block>, i64) = (column(&row, 0)?, column(&row, 2)?);
+    let is_copy = column::<bool>(&row, 3)? || count == MOST_VERSIONS;
+    let is_erased = count > 0 && last_kept.is_none() && is_copy;
+    Ok(Rewrites {
+        last_kept,
+        first_rewritten: column::<Option<Block>>(&row, 1)?.filter(|_| !is_erased),
+        is_erased,
+    })
 }
 
 /// Walks graph-node's index of closed versions back to the last one that is not newer. That is cheap,
 /// and is not misled by an old row whose transaction's number has come round again. A table that is
 /// itself newer was rebuilt or restored, so that all of its rows are.
-fn select(Relation { name, .. }: &Relation<'_>, through: Block, Xid(since): Xid) -> String {
-    let is_newer = format!("age(xmin) between 0 and age('{since}'::xid)::int8 - 1");
-    let closed = format!("from {name} where {UPPER} <= {through} and {UPPER} < 2147483647");
+fn select(Relation { name, .. }: &Relation<'_>, through: Block, since: Option<Xid>) -> String {
+    // An age that is not positive is that of a transaction which is yet to come, or has wrapped round.
+    let age = since.map_or("0".into(), |Xid(xid)| format!("age('{xid}'::xid)::int8"));
+    let is_newer = format!("({age} <= 0 or age(xmin) between 0 and {age} - 1)");
+    let closed = |above: &str| {
+        format!(
+            "(select {UPPER} as block, {is_newer} as is_newer from {name}
+               where {UPPER} > {above} and {UPPER} <= {through} and {UPPER} < 2147483647
+               order by 1 desc limit {MOST_VERSIONS}) closed"
+        )
+    };
     format!(
-        "select min({UPPER}) {closed}
-            and {UPPER} > coalesce((select max({UPPER}) {closed} and not {is_newer}), -1)
-            and not (select {is_newer} from pg_type where typrelid = {}::regclass)",
-        literal(name)
+        "with kept as (select block from {} where not is_newer order by block desc limit 1)
+         select (select block from kept), min(block), count(*),
+                (select {is_newer} from pg_type where typrelid = {}::regclass)
+           from {}",
+        closed("-1"),
+        literal(name),
+        closed("coalesce((select block from kept), -1)"),
     )
 }

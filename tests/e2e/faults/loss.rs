@@ -281,12 +281,14 @@ mod kafka {
             assert!(accounts.is_exact());
         }
 
-        // A rebuild writes every row again, but replaces no block.
+        // A rebuild writes every row again, so only the user can tell that no block was replaced.
         lose_slot(&w.source);
         save(&w.subgraph, 1);
         w.subgraph.revert(1);
         w.subgraph.prune_by_rebuild(2);
-        assert_eq!(accounts.added_by(|| _ = tap.once().succeeds()), [""; 0]);
+        tap.once().fails(1, &["may have a gap"]);
+        let accept = || _ = tap.on_file(&["run", "--once", "--accept-loss"]).succeeds();
+        assert_eq!(accounts.added_by(accept), [""; 0]);
     }
 
     #[test]

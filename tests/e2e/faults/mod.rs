@@ -7,6 +7,8 @@ mod connecting;
 mod events;
 #[cfg(feature = "file")]
 mod file;
+#[cfg(feature = "webhook")]
+mod forks;
 mod health;
 #[cfg(feature = "kafka")]
 mod kafka;
