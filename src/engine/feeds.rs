@@ -8,8 +8,8 @@ use super::loss_cause::list;
 use crate::checkpoint::FeedRecord;
 use crate::interpret::{EntityChange, EntityDelta};
 use crate::model::{
-    Block, Cause, ChainVersion, Change, Deployment, EventId, Op, Result, ScanCursor, Xid,
-    printable, short_hash,
+    Block, Cause, ChainVersion, Change, Deployment, EventId, Result, ScanCursor, Xid, printable,
+    short_hash,
 };
 use crate::plan::{Before, FeedMapping, Role, RowChange, describe_id};
 use crate::sink::{Feed, Sink, Stage};
@@ -206,27 +206,10 @@ impl FeedSet {
             for version in wanted {
                 let rows = mapping.rows(version, &mut batches.builders);
                 let rows = rows.map_err(|error| mapping.blame(table, version, error))?;
-                let id = EventId {
-                    epoch: record.epoch,
-                    undone: 0,
-                    block,
-                    vid: version.vid,
-                    item: 0,
-                    cause: Cause::Load,
-                };
-                let (op, unix_millis) = (Op::Read, chunk.state.unix_millis);
+                let id = EventId::of_load(record.epoch, block, version.vid);
                 for row in rows {
-                    batches.push(
-                        &mapping.feed,
-                        Stage::Copy,
-                        Change {
-                            op,
-                            row,
-                            before: None,
-                            id,
-                            unix_millis,
-                        },
-                    );
+                    let change = Change::read(row, id, chunk.state.unix_millis);
+                    batches.push(&mapping.feed, Stage::Copy, change);
                 }
                 // SQL can make rows far larger than the chunk's.
                 if batches.is_far_too_full() {

@@ -41,7 +41,7 @@ use super::gap;
 use super::loss::Gate;
 use crate::checkpoint::Phase;
 use crate::model::{
-    Block, BlockProgress, ChainVersion, Error, EventNumbering, Position, Result, ScanCursor,
+    Block, BlockProgress, ChainVersion, EventNumbering, Position, Result, ScanCursor,
     ServerIdentity, WalCursor,
 };
 use crate::plan::Binding;
@@ -127,7 +127,7 @@ impl TableCopy {
             Some(chunks) => chunks.next().await,
             None => None,
         };
-        let chunk = chunk.ok_or_else(|| Error::transient("a read of the tables ended early"))??;
+        let chunk = Chunk::required(chunk)?;
         (self.cursor, self.progress) = (chunk.next, chunk.progress);
         Ok(chunk)
     }

@@ -1,6 +1,6 @@
 //! Takes the results of queries through their loads, which read the state and not the source.
 
-use super::queries::ResultStep;
+use super::queries::ResultLoadStep;
 use super::replica::Replica;
 use super::writer::Uncommitted;
 use crate::model::Result;
@@ -36,7 +36,7 @@ pub async fn copy_result(replica: &mut Replica) -> Result<bool> {
     };
     // As for a table's load, no crash may repeat a step after the writes of the next.
     // A chunk must be of rows that a crash will not take back, or it could leave one behind.
-    let is_final = step != ResultStep::Chunk || replica.writer.sink.has_changes_at_risk();
+    let is_final = step != ResultLoadStep::Chunk || replica.writer.sink.has_changes_at_risk();
     let flush = if is_final { Flush::Final } else { Flush::Quick };
     if is_final || replica.writer.uncommitted > Uncommitted::Lsn {
         replica.commit(flush).await?;
@@ -45,7 +45,7 @@ pub async fn copy_result(replica: &mut Replica) -> Result<bool> {
     if replica.writer.sink.take_step(step).await? {
         replica.writer.changed(Uncommitted::Load);
     }
-    if step != ResultStep::Chunk {
+    if step != ResultLoadStep::Chunk {
         replica.commit(flush).await?;
         replica.check_soon();
     }

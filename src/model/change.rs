@@ -83,7 +83,8 @@ impl EventId {
     }
 
     /// Rises with every change to one key of one feed. The rows of a load all have their epoch's
-    /// lowest version.
+    /// lowest version. From the top it has 32 bits of epoch, 32 of revert count, and 64 of block.
+    /// Sinks store it, so that layout must never change.
     pub fn version(&self) -> u128 {
         let within_epoch = match self.cause {
             Cause::Load => 0,

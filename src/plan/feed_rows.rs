@@ -2,13 +2,13 @@
 
 use std::ops::RangeInclusive;
 
-use futures_util::TryStreamExt;
+use futures_util::StreamExt;
 use futures_util::stream::BoxStream;
 
 use super::bind::Binding;
 use super::feed_mapping::{Builders, FeedMapping};
 use crate::interpret::Version;
-use crate::model::{Block, Change, Error, EventId, Result, ScanCursor};
+use crate::model::{Block, Change, EventId, Result, ScanCursor};
 use crate::source::{Chunk, Scan, ScanTable, Source, SourceState};
 
 /// SQL can make rows far larger than the versions that a chunk was sized by.
@@ -82,9 +82,7 @@ impl<'a> FeedRows<'a> {
             let Some(chunks) = &mut self.chunks else {
                 return Ok(None);
             };
-            let chunk = chunks.try_next().await?;
-            let chunk =
-                chunk.ok_or_else(|| Error::transient("a read of the tables ended early"))?;
+            let chunk = Chunk::required(chunks.next().await)?;
             if chunk.next.table > 0 || chunk.next.vid > *self.vids.end() {
                 self.chunks = None;
             }

@@ -209,6 +209,13 @@ pub struct Chunk {
     pub state: SourceState,
 }
 
+impl Chunk {
+    /// What a scan gave when its cursor said that there was more.
+    pub fn required(next: Option<Result<Self>>) -> Result<Self> {
+        next.unwrap_or_else(|| Err(Error::transient("a read of the tables ended early")))
+    }
+}
+
 #[derive(Debug, Clone)]
 pub struct BlockRangeRequest {
     pub deployment: Arc<Deployment>,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::catalog::stream_of;
 use super::mappings::Mappings;
-use super::output::{Output, OutputPhase, ResultStep};
+use super::output::{Output, OutputPhase, ResultLoadStep};
 use super::query::Query;
 use crate::checkpoint::{Checkpoint, FeedRecord, Phase};
 use crate::engine::forward::goes_forward;
@@ -20,7 +20,7 @@ pub struct QueryLoads<'a> {
 }
 
 pub(super) struct NextStep {
-    pub step: ResultStep,
+    pub step: ResultLoadStep,
     pub query: String,
     /// An index into that query's.
     pub output: usize,
@@ -111,7 +111,7 @@ impl QueryLoads<'_> {
         })
     }
 
-    pub fn next_step(&self) -> Option<ResultStep> {
+    pub fn next_step(&self) -> Option<ResultLoadStep> {
         self.next().map(|next| next.step)
     }
 }

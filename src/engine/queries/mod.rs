@@ -34,5 +34,5 @@ mod output;
 mod query;
 mod sink;
 
-pub use output::ResultStep;
+pub use output::ResultLoadStep;
 pub use sink::QuerySink;

@@ -49,7 +49,7 @@ pub enum OutputPhase {
 
 /// What is next in the load of a result.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum ResultStep {
+pub enum ResultLoadStep {
     Begin,
     Chunk,
     End,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::catalog::{Catalog, InputTables, stream_of};
 use super::inputs::{InputFeed, collect_garbage};
 use super::note::Note;
-use super::output::{Moment, Output, OutputPhase, ResultStep};
+use super::output::{Moment, Output, OutputPhase, ResultLoadStep};
 use crate::checkpoint::{Checkpoint, FeedRecord, StreamRecord};
 use crate::engine::batches::Batches;
 use crate::model::{Cause, Change, EventId, Result, Row, RowBuilder, digest};
@@ -264,14 +264,14 @@ impl Query {
         Some(&feed.stream.subgraph)
     }
 
-    pub fn next_step(&self, output: &Output) -> Option<ResultStep> {
+    pub fn next_step(&self, output: &Output) -> Option<ResultLoadStep> {
         output.prepared.as_ref()?;
         match output.phase {
             OutputPhase::Due if self.lacking(output, |it| it.is_copied).is_none() => {
-                Some(ResultStep::Begin)
+                Some(ResultLoadStep::Begin)
             }
-            OutputPhase::Copying(_) => Some(ResultStep::Chunk),
-            OutputPhase::Copied => Some(ResultStep::End),
+            OutputPhase::Copying(_) => Some(ResultLoadStep::Chunk),
+            OutputPhase::Copied => Some(ResultLoadStep::End),
             _ => None,
         }
     }

@@ -10,7 +10,7 @@ use tokio::task::block_in_place;
 use super::catalog::{out_of_step, stream_of};
 use super::loads::QueryLoads;
 use super::mappings::Mappings;
-use super::output::{Moment, Output, OutputPhase, ResultStep};
+use super::output::{Moment, Output, OutputPhase, ResultLoadStep};
 use super::query::Query;
 use crate::checkpoint::{Checkpoint, Incarnation};
 use crate::engine::batches::Batches;
@@ -114,7 +114,7 @@ impl QuerySink {
     }
 
     /// Returns false if that is no longer the next step. The changes of inputs must be committed.
-    pub async fn take_step(&mut self, step: ResultStep) -> Result<bool> {
+    pub async fn take_step(&mut self, step: ResultLoadStep) -> Result<bool> {
         let Some(next) = self.query_loads().next().filter(|next| next.step == step) else {
             return Ok(false);
         };
@@ -122,18 +122,18 @@ impl QuerySink {
         let output = &mut query.catalog.outputs[next.output];
         let (feeds, load) = (Vec::from_iter(output.prepared.clone()), output.load());
         match step {
-            ResultStep::Begin => {
+            ResultLoadStep::Begin => {
                 self.sink.begin_load(&feeds, &load, false).await?;
                 output.phase = match next.goes_forward {
                     true => OutputPhase::Copied,
                     false => OutputPhase::Copying(None),
                 };
             }
-            ResultStep::Chunk => {
+            ResultLoadStep::Chunk => {
                 block_in_place(|| query.copy_chunk(next.output, &mut self.batches))?;
                 self.batches.write_to(&mut *self.sink).await?;
             }
-            ResultStep::End => {
+            ResultLoadStep::End => {
                 self.sink.end_copy(&feeds, &load).await?;
                 output.phase = OutputPhase::Replaying;
             }

@@ -11,6 +11,7 @@ use std::collections::btree_map::Entry;
 use bigdecimal::BigDecimal;
 use bytes::{Buf, BufMut};
 
+use super::counted;
 use super::encoding::{self, Digest, canonical, digest_of};
 use super::errors;
 use super::graph::AggregateStep;
@@ -186,14 +187,12 @@ impl Accumulator {
         if let Some(place) = place {
             let (prefix, value) = (prefix(), value.map(|it| canonical(ty, it)).transpose()?);
             let key = [&prefix[..], &place].concat();
-            let before = store.get(&key)?.map_or(0, |entry| indexed(&entry).0);
-            let (count, mut entry) = (before + weight, Vec::new());
-            entry.put_i64(count);
-            entry.put_u8(value.is_some().into());
+            let mut entry = vec![value.is_some().into()];
             if !matches!(call.function, Function::Count | Function::Sum) {
                 entry.put_slice(value.as_deref().unwrap_or_default());
             }
-            store.put(&key, (count != 0).then_some(&entry))?;
+            let before = counted::add(store, &key, &entry, weight)?;
+            let count = before + weight;
             if call.distinct {
                 weight = i64::from(count != 0) - i64::from(before != 0);
             }

@@ -1,7 +1,6 @@
 //! The errors that rows have raised, counted like rows: one goes again when its row does.
 
-use bytes::{Buf, BufMut};
-
+use super::counted;
 use super::encoding::digest;
 use crate::model::{Error, Result};
 use crate::state::{Store, Table};
@@ -16,12 +15,7 @@ pub fn add(store: &mut Store, error: &Error, weight: i64) -> Result<()> {
         error.remedy.as_deref().unwrap_or_default()
     );
     for (key, text) in [(&digest(text.as_bytes())[..], &*text), (&[], "")] {
-        let key = ERRORS.key(&[key]);
-        let count = store.get(&key)?.map_or(0, |value| (&value[..]).get_i64()) + weight;
-        let mut value = Vec::new();
-        value.put_i64(count);
-        value.put_slice(text.as_bytes());
-        store.put(&key, (count != 0).then_some(&value))?;
+        counted::add(store, &ERRORS.key(&[key]), text.as_bytes(), weight)?;
     }
     Ok(())
 }

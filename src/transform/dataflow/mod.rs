@@ -10,6 +10,7 @@
 
 mod aggregate;
 mod build;
+mod counted;
 mod encoding;
 mod errors;
 mod executor;

@@ -9,6 +9,7 @@ use std::collections::btree_map::Entry;
 
 use bytes::{Buf, BufMut, Bytes};
 
+use super::counted;
 use super::encoding::{self, Digest, digest_of};
 use super::errors;
 use super::graph::RankStep;
@@ -99,17 +100,11 @@ impl Partition {
         {
             let (place, (count, row)) = last.remove_entry();
             total -= count;
-            add_to_index(store, &[prefix, &place].concat(), &row, count)?;
+            counted::add(store, &[prefix, &place].concat(), &row, count)?;
             self.boundary = self.first.keys().next_back().cloned();
         }
         Ok(())
     }
-}
-
-fn add_to_index(store: &mut Store, key: &[u8], row: &[u8], weight: i64) -> Result<()> {
-    let count = store.get(key)?.map_or(0, |entry| (&entry[..]).get_i64()) + weight;
-    let entry = (count != 0).then(|| [&count.to_be_bytes(), row].concat());
-    store.put(key, entry.as_deref())
 }
 
 /// Each row as often as it counts.
@@ -171,7 +166,7 @@ impl Operator for Rank {
             }
         };
         let Some(Partition { first, .. }) = partition else {
-            return add_to_index(store, &self.index.key(&[&key, &place]), row, weight);
+            return counted::add(store, &self.index.key(&[&key, &place]), row, weight).map(drop);
         };
         self.unflushed.add(256 + place.len() + row.len());
         let place = Bytes::from(place);
