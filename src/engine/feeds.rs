@@ -4,12 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::batches::Batches;
-use super::loss_cause::list;
 use crate::checkpoint::FeedRecord;
 use crate::interpret::{EntityChange, EntityDelta};
 use crate::model::{
     Block, Cause, ChainVersion, Change, Deployment, EventId, Result, ScanCursor, Xid, printable,
-    short_hash,
+    short_hash, short_list,
 };
 use crate::plan::{Before, FeedMapping, Role, RowChange, describe_id};
 use crate::sink::{Feed, Sink, Stage};
@@ -82,7 +81,7 @@ impl FeedSet {
     pub fn targets(&self) -> String {
         let targets = BTreeSet::from_iter(self.iter().map(|member| &*member.record.target));
         match targets.len() {
-            ..=2 => printable(&list(&Vec::from_iter(targets))),
+            ..=2 => printable(&short_list(&Vec::from_iter(targets))),
             many => format!("{many} targets"),
         }
     }

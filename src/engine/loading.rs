@@ -1,23 +1,20 @@
 //! Takes a stream through its load, asking the loss gate before it begins and before it replaces
 //! anything. `load` says why that is exact.
 
-use std::collections::BTreeSet;
-use std::sync::Arc;
-
 use super::continuity;
+use super::eviction::evict;
 use super::forward;
 use super::gap;
 use super::load::start_position;
 use super::loss::{Gate, ProposedLoad, SourceStates, Start, former_feeds};
-use super::loss_cause::list;
 use super::replica::Replica;
 use super::state::StreamState;
 use super::together::Together;
 use super::writer::Uncommitted;
 use crate::checkpoint::Incarnation;
-use crate::model::{Block, Error, Position, Result};
+use crate::model::{Block, Error, Position, Result, short_list};
 use crate::plan::Binding;
-use crate::sink::{Feed, Flush, Load, LoadStep, LoadedFeed, Sink};
+use crate::sink::{Flush, LoadStep, LoadedFeed, Sink};
 use crate::source::{SnapshotPoint, SourceState, WalCoverage};
 
 /// Tells the sink of these streams' feeds all at once, and returns each stream's incarnations.
@@ -403,57 +400,10 @@ async fn replace_rows(replica: &mut Replica, index: usize) -> Result<bool> {
     cut.sort_unstable();
     for alike in cut.chunk_by(|a, b| a.0 == b.0) {
         let (block, targets) = (alike[0].0, Vec::from_iter(alike.iter().map(|own| own.1)));
-        let targets = list(&targets);
+        let targets = short_list(&targets);
         tracing::warn!(
             "{label}: the source has pruned older versions, so the history in {targets} begins at block {block}"
         );
     }
     Ok(true)
-}
-
-/// Removes the rows of feeds that have left this feed's target. The gate has been asked.
-async fn evict(replica: &mut Replica, feed: &Arc<Feed>, load: &Load) -> Result<()> {
-    while let Some(gone) = replica.streams.take_former_feed(&feed.target) {
-        tracing::info!("removing the rows of a former feed from {}", feed.target);
-        // A feed that was itself still loading may be younger than the one that evicts it.
-        let epoch = load.epoch.max(gone.feed.epoch + 1);
-        replica.streams.epoch = replica.streams.epoch.max(epoch);
-        replica
-            .writer
-            .sink
-            .evict(feed, &gone.feed.id, &Load { epoch, ..*load })
-            .await?;
-        replica.writer.changed(Uncommitted::Blocks);
-    }
-    Ok(())
-}
-
-/// They go in one commit, since a foreign key may tie their tables together.
-pub async fn evict_former_feeds(replica: &mut Replica) -> Result<()> {
-    let evictions = replica.streams.evictions();
-    for index in BTreeSet::from_iter(evictions.values()) {
-        let binding = replica.streams.running[*index].binding();
-        replica
-            .pass_gate(|gate| (gate.before_eviction(&binding), ()))
-            .await?;
-    }
-    if !evictions.is_empty() {
-        replica.streams.epoch += 1;
-        replica.commit(Flush::Quick).await?;
-    }
-    let epoch = replica.streams.epoch;
-    for (target, index) in evictions {
-        let stream = &replica.streams.running[index];
-        let (feeds, load) = (
-            stream.feeds.sink_feeds(),
-            Load {
-                epoch,
-                ..stream.load()
-            },
-        );
-        if let Some(feed) = feeds.iter().find(|feed| feed.target == target) {
-            evict(replica, feed, &load).await?;
-        }
-    }
-    Ok(())
 }

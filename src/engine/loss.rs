@@ -17,9 +17,9 @@ use std::collections::{BTreeMap, HashMap};
 
 use super::consent::Loss;
 use super::forward::{self, Progress};
-use super::loss_cause::{Cause, list};
+use super::loss_cause::Cause;
 use crate::checkpoint::{Checkpoint, FeedRecord, RetiredFeed, Sent};
-use crate::model::{Block, DeploymentKey, Position};
+use crate::model::{Block, DeploymentKey, Position, short_list};
 use crate::plan::{Binding, BoundPlan, FeedMapping};
 use crate::sink::{Capabilities, Keep};
 use crate::source::SourceState;
@@ -455,7 +455,7 @@ pub fn losses_by_release(
         let message = format!(
             "{} is pruned, so the WAL may hold the only copy of changes that {} lacks",
             key.subgraph,
-            list(&targets)
+            short_list(&targets)
         );
         let cause = ["release", &key.subgraph]
             .into_iter()

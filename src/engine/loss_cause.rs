@@ -1,7 +1,7 @@
 //! What the gate can find, and how each is put to the user.
 
 use super::consent::Loss;
-use crate::model::Block;
+use crate::model::{Block, short_list};
 use crate::plan::Binding;
 
 /// A loss, apart from the targets that suffer it.
@@ -52,7 +52,7 @@ pub enum Cause {
 impl Cause {
     pub fn describe(self, binding: &Binding, targets: &[&str]) -> Loss {
         let (subgraph, new) = (&binding.key.subgraph, &binding.deployment.key.hash);
-        let named = list(targets);
+        let named = short_list(targets);
         let (cause, message, remedy) = match self {
             Self::HistoryGap {
                 held,
@@ -151,15 +151,5 @@ impl Cause {
             format!("{subgraph}: {message}"),
             remedy,
         )
-    }
-}
-
-/// Names some targets in a message.
-pub fn list(targets: &[&str]) -> String {
-    match targets {
-        [] => String::new(),
-        [only] => (*only).into(),
-        [first, second] => format!("{first} and {second}"),
-        [first, others @ ..] => format!("{first} and {} more", others.len()),
     }
 }

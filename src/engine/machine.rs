@@ -12,7 +12,7 @@ use super::report::{Counters, StreamReport};
 use super::state::StreamState;
 use super::streams::{Goals, StreamSet};
 use super::writer::{SinkWriter, Uncommitted, lower_to};
-use super::{check, delivery, loading, result_load};
+use super::{check, delivery, eviction, loading, result_load};
 use crate::checkpoint::Checkpoint;
 use crate::interpret::ReloadReason;
 use crate::model::{Error, FeedId, Result};
@@ -305,7 +305,7 @@ impl Engine {
         if overwrites || !invalid.is_empty() {
             self.replica.reconcile(&invalid).await?;
         }
-        loading::evict_former_feeds(&mut self.replica).await
+        eviction::evict_former_feeds(&mut self.replica).await
     }
 
     /// As it would be committed now.

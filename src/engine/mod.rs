@@ -26,6 +26,7 @@
 //! |---|---|
 //! | `machine` | Handles events, and decides what to do next |
 //! | `loading`, `delivery` | The steps of a load; those of a block or a revert |
+//! | `eviction` | Removes the rows of feeds that have left a target |
 //! | `check` | Resumes a paused stream, and notices one that lags or is lost |
 //! | `coverage` | Makes sure that the log which was read carried all of the tables |
 //! | `replica` | What those share: commits, reconciling and the gate |
@@ -48,6 +49,7 @@ mod continuity;
 mod coverage;
 mod delivery;
 mod event;
+mod eviction;
 mod feeds;
 mod follower;
 mod forecast;

@@ -22,5 +22,5 @@ pub use position::{
 };
 pub use row::{Fields, Row, RowBuilder};
 pub use shape::{CHAIN_COLUMN, Column, GID_COLUMN, Scalar, Shape, Type};
-pub use text::{causes, digest, nearest, printable};
+pub use text::{causes, digest, nearest, printable, short_list};
 pub use value::{List, Numeric, POSTGRES_EPOCH_MICROS, Value};

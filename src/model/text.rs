@@ -72,3 +72,13 @@ pub fn causes(error: &(dyn std::error::Error + 'static)) -> String {
     }
     printable(&text)
 }
+
+/// Names one or two things in a message, or the first of more.
+pub fn short_list(names: &[&str]) -> String {
+    match names {
+        [] => String::new(),
+        [only] => (*only).into(),
+        [first, second] => format!("{first} and {second}"),
+        [first, others @ ..] => format!("{first} and {} more", others.len()),
+    }
+}
