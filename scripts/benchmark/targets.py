@@ -195,9 +195,14 @@ class Topic(Target):
 
     @contextmanager
     def stalled(self, seconds: float) -> Iterator[None]:
+        def has_a_record() -> bool:
+            # A new client each time, since one may never be answered again after another target's freeze.
+            with self.consumer("read_uncommitted") as consumer, suppress(KafkaException):
+                return consumer.get_watermark_offsets(TopicPartition(self.topic, 0), timeout=5)[1] > self.first_offset
+            return False
+
         def freeze() -> None:
-            with self.consumer("read_uncommitted") as consumer:
-                wait_for("the first record", lambda: self.end_offset(consumer) > self.first_offset)
+            wait_for("the first record", has_a_record, every=0.05)
             self.lab.kafka.process.freeze(seconds)
 
         stall = background(freeze)

@@ -18,7 +18,8 @@ fn a_killed_load_resumes_where_it_was() {
     w.subgraph.random_blocks(20);
     w.subgraph.bulk("account", 6000);
     let tap = w.tap(&mirror(ACCOUNT, ACCOUNT));
-    let mut run = tap.clone().chunk_rows(2).run();
+    let proxy = Proxy::to(w.postgres.port);
+    let mut run = tap.clone().slow_load(&w.source, &proxy).run();
     part_loaded(&w, &mut run);
     run.kill();
     let first = w.sink.value("select min(xmin::text::int8) from account");
@@ -37,7 +38,8 @@ fn blocks_a_reorg_and_a_rebuild_during_a_load_wait_for_nothing() {
     w.subgraph.random_blocks(20);
     w.subgraph.bulk("account", 3000);
     w.subgraph.random_blocks(5);
-    let mut run = w.tap(&mirror(ACCOUNT, &[])).chunk_rows(2).run();
+    let (tap, proxy) = (w.tap(&mirror(ACCOUNT, &[])), Proxy::to(w.postgres.port));
+    let mut run = tap.slow_load(&w.source, &proxy).run();
     part_loaded(&w, &mut run);
     // From here on, any wait of graph-node's for more than a moment fails the test.
     w.source
@@ -52,6 +54,7 @@ fn blocks_a_reorg_and_a_rebuild_during_a_load_wait_for_nothing() {
         None,
         "the load ended too soon"
     );
+    proxy.delay(Duration::ZERO);
     run.catch_up(&w.sink, &w.subgraph);
     w.assert_mirrored(ACCOUNT, &[]);
 }
@@ -250,12 +253,9 @@ fn catching_up_from_the_tables_survives_kills_reorgs_and_prunes() {
 #[test]
 fn a_slot_lost_during_a_load_is_made_again_beside_a_sink_on_the_same_server() {
     let w = World::new();
-    w.subgraph.bulk("account", 6000);
-    // The delay keeps the load going until the slot is gone, however late this thread is run.
-    let proxy = Proxy::to(w.postgres.port);
-    proxy.delay(Duration::from_millis(20));
-    let tap = w.tap(&mirror(ACCOUNT, &[])).chunk_rows(2);
-    let mut run = tap.source(&w.source.url_via(&proxy)).run();
+    w.subgraph.bulk("account", 3000);
+    let (tap, proxy) = (w.tap(&mirror(ACCOUNT, &[])), Proxy::to(w.postgres.port));
+    let mut run = tap.slow_load(&w.source, &proxy).run();
     part_loaded(&w, &mut run);
     // graphtap holds the slot for a moment whenever it advances it.
     run.until("the slot is dropped", || {

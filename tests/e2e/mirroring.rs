@@ -247,7 +247,8 @@ fn sigterm_stops_cleanly_during_a_load_and_during_a_stream() {
     let w = World::new();
     w.subgraph.bulk("account", 3000);
     let tap = w.tap(&mirror(&["account"], &["account"]));
-    let mut run = tap.clone().chunk_rows(1).run();
+    let proxy = Proxy::to(w.postgres.port);
+    let mut run = tap.clone().slow_load(&w.source, &proxy).run();
     run.until("the load has begun", || w.sink.has("account"));
     run.terminate().succeeds();
     assert_eq!(

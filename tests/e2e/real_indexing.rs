@@ -76,7 +76,8 @@ fn batches_reorgs_and_kills_during_load_and_stream() {
     live.node.sync(&demo);
     let tap = live.tap(&mirror(ENTITIES, MUTABLE));
 
-    let mut run = tap.clone().chunk_rows(1).run();
+    let proxy = Proxy::to(live.postgres.port);
+    let mut run = tap.clone().slow_load(&live.source, &proxy).run();
     run.until("the load has begun", || live.sink.has("account_history"));
     run.kill();
     assert_eq!(

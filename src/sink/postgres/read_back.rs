@@ -13,7 +13,7 @@ use crate::model::{Block, CHAIN_COLUMN, Change, GID_COLUMN, Result, Scalar, Type
 use crate::sink::inspect::{Ranges, RowStatus, RowSummary, Rows, Scope};
 
 /// A fetched row has a key and a digest, whatever the size of the table's row.
-const FETCH: &str = "fetch 2000 from stored_rows";
+const FETCH: &str = "fetch 10000 from stored_rows";
 
 /// Selects a summary's key, label and fingerprint. `value` spells a column that the table has, and
 /// `is_null` one that it lacks.
@@ -164,10 +164,11 @@ pub async fn adoption_keys(
     target: &Target,
     changes: &[Change],
 ) -> Result<Vec<Vec<u8>>> {
-    let (arrays, network) = (
-        Arrays::new(&target.feed.shape, |_| true, false),
-        &target.feed.deployment.network,
-    );
+    let (shape, network) = (&target.feed.shape, &target.feed.deployment.network);
+    let read = assignments_to(target, &target.adoption_key());
+    // `_gs_gid` gives it rows even where there is nothing to match by.
+    let is_sent = |n| n == shape.gid() || read.iter().any(|column| column.index == n);
+    let arrays = Arrays::new(shape, is_sent, false);
     let key = adoption_key(target, |c| c.stored.clone(), &literal(network));
     let select = format!("select {key} from {}", arrays.source());
     let rows = select_from(session, &select, &arrays, changes).await?;

@@ -5,12 +5,13 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde_json::Value;
 use tempfile::TempDir;
 
 use super::process::show_tail;
-use super::{Db, Deployment, Process, Terminal, temp_dir};
+use super::{Db, Deployment, Process, Proxy, Terminal, temp_dir};
 
 /// `GRAPHTAP_BINARY` names another build to test, such as a release.
 fn binary() -> String {
@@ -61,6 +62,12 @@ impl Tap {
 
     pub fn secret(self, name: &str, value: &str) -> Self {
         self.env(name, value)
+    }
+
+    /// Until the proxy's delay is lifted, a load of some hundred rows takes seconds on any machine.
+    pub fn slow_load(self, source: &Db, proxy: &Proxy) -> Self {
+        proxy.delay(Duration::from_millis(20));
+        self.chunk_rows(1).source(&source.url_via(proxy))
     }
 
     /// Small chunks make a load slow enough to interrupt.

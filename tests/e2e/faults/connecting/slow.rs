@@ -9,6 +9,8 @@ use crate::support::*;
 
 /// Longer than any of graphtap's limits on silence.
 const SLOW: Duration = Duration::from_secs(55);
+/// Over half of the `wal_sender_timeout` that graphtap sets.
+const ANSWER_DUE: Duration = Duration::from_secs(33);
 const ROW_BYTES: u32 = 20_000_000;
 /// Lets the stopped process `$1` have half a millisecond of CPU time. On a busy machine it might get
 /// none in a pause by the clock, and would then truly be silent.
@@ -97,9 +99,13 @@ fn a_sender_skips_a_huge_transaction() {
     signal("kill -STOP $1").unwrap();
     writer.batch_execute("commit").unwrap();
     let started = Instant::now();
+    // It begins to skip, and is next run when an answer is due. With more turns meanwhile it might
+    // come to freeing the transaction, during which Postgres answers nothing.
+    signal(RUN_FOR_A_MOMENT).unwrap();
+    sleep(ANSWER_DUE);
     while started.elapsed() < SLOW {
         signal(RUN_FOR_A_MOMENT).unwrap();
-        sleep(Duration::from_secs(3));
+        sleep(Duration::from_secs(2));
     }
     signal("kill -CONT $1").unwrap();
     w.subgraph.block(&[set("note", "later")]);
