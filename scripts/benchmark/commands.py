@@ -26,10 +26,6 @@ ALSO_FAR: dict[str, Callable[[Lab], Target]] = {
 VERIFIABLE = ("Kafka", "MySQL", "ClickHouse", "OpenSearch")
 
 
-def delay(options: Options) -> float:
-    return 0.02 * min(options.scale, 1)
-
-
 def time_commands(label: str, source: Source, contender: Graphtap, target: Tables, section: Section) -> None:
     def step(name: str, *command: str) -> None:
         section.add(label, name, contender.pipeline.run(*command).seconds)
@@ -55,7 +51,7 @@ def time_commands(label: str, source: Source, contender: Graphtap, target: Table
 
 def commands(lab: Lab, options: Options) -> Iterator[Section]:
     """Into Postgres. The repair is of one row in a hundred, and the new version has the same rows. Run once."""
-    section = Section(f"Seconds for each command, near and {delay(options) * 1000:g} ms away")
+    section = Section(f"Seconds for each command, near and {options.delay * 1000:g} ms away")
     for rows in sorted({1000, options.size(300_000)}):
         source = Source(lab, Layout(rows, deployments=2, all_indexes=False))
         source.fill()
@@ -64,9 +60,9 @@ def commands(lab: Lab, options: Options) -> Iterator[Section]:
         for place in filter(options.wants, ("near", "far source", "far sink")):
             target, url = Tables(lab), source.database.url
             if place == "far source":
-                url = far(lab, url, delay(options))
+                url = far(lab, url, options.delay)
             elif place == "far sink":
-                target.secret = far(lab, target.secret, delay(options))
+                target.secret = far(lab, target.secret, options.delay)
             time_commands(f"{rows:,} rows, {place}", source, Graphtap(place, source, target, url=url), target, section)
     yield section
 
@@ -82,7 +78,7 @@ def moved_away(contender: Graphtap, seconds: float) -> Pipeline:
 
 def sink_loads(lab: Lab, options: Options) -> Iterator[Section]:
     """Each other sink's first load, `verify`, and a reload that changes no row. Run once."""
-    section = Section(f"Seconds for each sink's loads, near and {delay(options) * 1000:g} ms away")
+    section = Section(f"Seconds for each sink's loads, near and {options.delay * 1000:g} ms away")
     places = [(name, make, "near") for name, make in (NEAR_ONLY | ALSO_FAR).items()]
     places += [(name, make, "far") for name, make in ALSO_FAR.items()]
     for rows in sorted({1000, options.size(50_000)}):
@@ -93,7 +89,7 @@ def sink_loads(lab: Lab, options: Options) -> Iterator[Section]:
         for name, make, place in sorted((it for it in places if options.wants(it[0])), key=lambda it: it[0]):
             label = f"{name}, {rows:,} rows, {place}"
             contender = Graphtap(label, source, make(lab))
-            pipeline = moved_away(contender, delay(options)) if place == "far" else contender.pipeline
+            pipeline = moved_away(contender, options.delay) if place == "far" else contender.pipeline
             load = pipeline.run("run", "--once")
             contender.check()
             reload = pipeline.run("reload")

@@ -19,7 +19,7 @@ def distance(lab: Lab, options: Options) -> Iterator[Section]:
     tables, small = min(30, max(2, options.size(30, multiple=1))), options.size(1000, multiple=100)
     layout = Layout(small, tables=tables, all_indexes=False, first_table=options.size(200_000))
     rows = sum(map(layout.rows, layout.table_names()))
-    source, delay = Source(lab, layout), 0.02 * min(options.scale, 1)
+    source, delay = Source(lab, layout), options.delay
     source.fill()
     source.settle()
 

@@ -31,6 +31,11 @@ class Options:
         """For the figures that have no peer to beat."""
         return (self.repeats + 2) // 3
 
+    @property
+    def delay(self) -> float:
+        """The seconds that a proxy adds each way."""
+        return 0.02 * min(self.scale, 1)
+
     def size(self, full: int, multiple: int = 1000) -> int:
         return max(1, round(full * self.scale / multiple)) * multiple
 
