@@ -71,7 +71,17 @@ struct Retired {
     exact_at: Option<Stamp>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     written_by: Option<HeadWrite>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    read_from: Option<ReadFrom>,
     feed: Feed,
+}
+
+#[derive(Serialize, Deserialize)]
+struct ReadFrom {
+    server: i64,
+    timeline: i32,
+    head: Option<Head>,
+    before: Option<u64>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -173,6 +183,7 @@ impl From<Checkpoint> for Stored {
             deployment: old.deployment.into(),
             exact_at: old.exact_at.map(Into::into),
             written_by: old.written_by.map(Into::into),
+            read_from: old.read_from.map(Into::into),
             feed: old.feed.into(),
         };
         Self {
@@ -200,6 +211,7 @@ impl From<Stored> for Checkpoint {
             deployment: old.deployment.into(),
             exact_at: old.exact_at.map(Into::into),
             written_by: old.written_by.map(Into::into),
+            read_from: old.read_from.map(Into::into),
             feed: old.feed.into(),
         };
         Self {
@@ -251,6 +263,30 @@ impl From<HeadWrite> for model::HeadWrite {
     fn from(HeadWrite(xid, table_oid): HeadWrite) -> Self {
         let xid = model::Xid(xid);
         Self { xid, table_oid }
+    }
+}
+
+impl From<state::ReadFrom> for ReadFrom {
+    fn from(own: state::ReadFrom) -> Self {
+        Self {
+            server: own.server.postmaster_start,
+            timeline: own.server.timeline,
+            head: own.head.map(Into::into),
+            before: own.before.map(|lsn| lsn.0),
+        }
+    }
+}
+
+impl From<ReadFrom> for state::ReadFrom {
+    fn from(stored: ReadFrom) -> Self {
+        Self {
+            server: model::ServerIdentity {
+                postmaster_start: stored.server,
+                timeline: stored.timeline,
+            },
+            head: stored.head.map(Into::into),
+            before: stored.before.map(model::Lsn),
+        }
     }
 }
 

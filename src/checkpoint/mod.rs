@@ -13,5 +13,7 @@ mod store;
 pub use format::{FORMAT, decode, encode};
 pub use sent::Sent;
 pub use spelling::Spell;
-pub use state::{Checkpoint, FeedRecord, Incarnation, Phase, RetiredFeed, SourceId, StreamRecord};
+pub use state::{
+    Checkpoint, FeedRecord, Incarnation, Phase, ReadFrom, RetiredFeed, SourceId, StreamRecord,
+};
 pub use store::{CheckpointStore, Claim};

@@ -1,7 +1,7 @@
 use super::sent::Sent;
 use crate::model::{
-    Block, ChainVersion, DeploymentKey, Error, FeedId, HeadWrite, Position, Result, STATE_TARGET,
-    ScanCursor, StreamKey, printable,
+    Block, ChainVersion, DeploymentKey, Error, FeedId, Head, HeadWrite, Lsn, Position, Result,
+    STATE_TARGET, ScanCursor, ServerIdentity, StreamKey, printable,
 };
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -107,7 +107,31 @@ pub struct RetiredFeed {
     pub exact_at: Option<ChainVersion>,
     /// As in the [`Position`] of that state.
     pub written_by: Option<HeadWrite>,
+    /// `None` if release 0.1 retired it.
+    pub read_from: Option<ReadFrom>,
     pub feed: FeedRecord,
+}
+
+/// The last server that is known to have had all that a feed was given.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct ReadFrom {
+    pub server: ServerIdentity,
+    /// All of it is of this head's chain. `None` if later blocks were read from the tables.
+    pub head: Option<Head>,
+    /// All of it was committed before this. `None` if the tables were read ahead of the log.
+    pub before: Option<Lsn>,
+}
+
+impl ReadFrom {
+    pub fn of(position: &Position) -> Self {
+        let Position { wal, blocks, .. } = position;
+        let is_within_head = blocks.delivered <= wal.head.block && position.events.partial == 0;
+        Self {
+            server: position.server,
+            head: is_within_head.then(|| wal.head.clone()),
+            before: (is_within_head && !wal.overlaps).then_some(wal.lsn),
+        }
+    }
 }
 
 impl Checkpoint {
@@ -164,6 +188,7 @@ impl StreamRecord {
             deployment: self.deployment.clone(),
             exact_at: self.serves().then(|| self.position.delivered()),
             written_by: self.position.written_by,
+            read_from: self.position().map(ReadFrom::of),
             feed: feed.clone(),
         }
     }

@@ -8,7 +8,7 @@ use tokio::io::AsyncReadExt;
 
 use super::errors::Failure;
 use super::wire::Wire;
-use crate::model::{Error, Lsn, POSTGRES_EPOCH_MICROS, Result};
+use crate::model::{Error, Lsn, POSTGRES_EPOCH_MICROS, Result, Row};
 
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -37,13 +37,25 @@ impl Replication {
 
     /// Runs a command, or SQL, to its end or to the start of its stream.
     pub async fn execute(&mut self, command: &str) -> Result<()> {
+        self.row(command).await.map(drop)
+    }
+
+    /// The same, and returns its last row, whose fields are text.
+    pub async fn row(&mut self, command: &str) -> Result<Row> {
         let run = async {
-            let wire = self.wire()?;
+            let (wire, mut fields) = (self.wire()?, Bytes::new());
             frontend::query(command, &mut wire.output)?;
             wire.flush().await?;
-            // ReadyForQuery and CopyBothResponse.
-            while !matches!(wire.receive().await?[0], b'Z' | b'W') {}
-            Ok(())
+            loop {
+                let message = wire.receive().await?.freeze();
+                match message[0] {
+                    // After the kind come a length and a count.
+                    b'D' if message.len() >= 7 => fields = message.slice(7..),
+                    // ReadyForQuery and CopyBothResponse.
+                    b'Z' | b'W' => return Ok(Row::from_encoded(fields)),
+                    _ => {}
+                }
+            }
         };
         run.await.map_err(failed)
     }

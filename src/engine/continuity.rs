@@ -33,7 +33,8 @@
 //! sink has no transactions, so that it may hold writes past its checkpoint, and the timeline has
 //! changed.
 //!
-//! Comparing timeline histories instead would miss a restored copy that kept its timeline.
+//! Comparing timeline histories instead would miss a restored copy that kept its timeline. How far
+//! back such a reload must go is for `ancestry` and `gap` to find.
 
 use crate::checkpoint::Phase;
 use crate::interpret::ReloadReason::{self, Unexplained};
@@ -110,8 +111,10 @@ pub fn resume(
     coverage: &WalCoverage,
     capabilities: Capabilities,
 ) -> Resume {
-    if is_level(state, position) {
-        position.server.postmaster_start = state.postmaster_start;
+    let has_restarted = position.server != state.server();
+    if has_restarted && is_level(state, position) {
+        // It may have come to the same head by other transactions.
+        (position.server, position.written_by) = (state.server(), Some(state.head_write));
     }
     let gap = |reason, may_fill: bool| match may_fill && can_read_tables(state, position) {
         true => Resume::FromTables(Unexplained(reason)),
@@ -119,7 +122,10 @@ pub fn resume(
     };
     // Anything may have happened while no slot watched. A sink that keeps state is simply compared
     // with the source again, but one that keeps events would get them all a second time.
-    let fills_slot_gap = capabilities.keeps_events && phase == Phase::Serve;
+    // A restart that lost the slot may be a restore, which also takes back a checkpoint in the source.
+    let fills_slot_gap = capabilities.keeps_events
+        && phase == Phase::Serve
+        && (capabilities.atomic || !has_restarted);
     if coverage.generation != position.wal.slot_generation {
         gap(
             "its replication slot or publication was lost",

@@ -153,7 +153,7 @@ async fn apply(
         HeadMove::Revert { to, reorgs } => (to.clone(), reorgs, Some(to.block)),
     };
     // Its log continues the position, which vouches for the server.
-    follower.position.server.postmaster_start = server.postmaster_start;
+    follower.position.server = server.server();
     follower.rely_on_wal(Some(transaction.end));
     if reverted_to.map_or(!withheld, |to| to < delivered.block) {
         let from = Provenance {

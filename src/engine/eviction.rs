@@ -30,9 +30,8 @@ pub async fn evict_former_feeds(replica: &mut Replica) -> Result<()> {
     let evictions = replica.streams.evictions();
     for index in BTreeSet::from_iter(evictions.values()) {
         let binding = replica.streams.running[*index].binding();
-        replica
-            .pass_gate(|gate| (gate.before_eviction(&binding), ()))
-            .await?;
+        let inputs = replica.gate_inputs().await?;
+        replica.require_consent(replica.gate(&inputs).before_eviction(&binding))?;
     }
     if !evictions.is_empty() {
         replica.streams.epoch += 1;

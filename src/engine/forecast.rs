@@ -4,13 +4,12 @@ use std::collections::HashMap;
 
 use super::consent::Loss;
 use super::continuity::{Resume, judge};
-use super::gap::find_fork;
-use super::load::start_position;
-use super::loss::{Gate, ProposedLoad, SourceStates, Start};
+use super::gap::{WaitingLoad, choose_start};
+use super::loss::{Gate, ProposedLoad, SourceStates, former_feeds};
 use super::reconcile::{Invalid, reconcile};
 use crate::checkpoint::{Checkpoint, Phase, StreamRecord};
 use crate::interpret::ReloadReason;
-use crate::model::{Block, DeploymentKey, FeedId, StreamKey};
+use crate::model::{Block, DeploymentKey, FeedId, Result, StreamKey};
 use crate::plan::{Binding, BoundPlan};
 use crate::sink::Capabilities;
 use crate::source::{SnapshotPoint, Source, WalCoverage};
@@ -59,7 +58,7 @@ impl Forecast {
         source: &dyn Source,
         observed: &Observation,
         capabilities: Capabilities,
-    ) -> Self {
+    ) -> Result<Self> {
         let streams = stored.streams.iter().enumerate();
         let invalid = Vec::from_iter(streams.filter_map(|(index, stream)| {
             Some((
@@ -90,7 +89,7 @@ impl Forecast {
             }
             forecast
                 .losses
-                .extend(observed.losses(&gate, record, binding, source).await);
+                .extend(observed.losses(&gate, record, binding, source).await?);
             let feeds = record.feeds.iter().filter(|feed| !feed.is_input());
             forecast.steps.extend(feeds.map(|feed| Step {
                 feed: feed.id.clone(),
@@ -106,11 +105,7 @@ impl Forecast {
                 },
             }));
         }
-        for old in checkpoint
-            .retired
-            .iter()
-            .filter(|old| !plan.has_feed(&old.feed.id))
-        {
+        for old in former_feeds(&checkpoint.retired, plan) {
             let action = if plan.has_target(&old.feed.target) {
                 Action::Remove
             } else if stored.retired.contains(old) {
@@ -125,7 +120,7 @@ impl Forecast {
                 action,
             });
         }
-        forecast
+        Ok(forecast)
     }
 }
 
@@ -165,35 +160,30 @@ impl Observation {
         stream: &StreamRecord,
         binding: &Binding,
         source: &dyn Source,
-    ) -> Vec<Loss> {
+    ) -> Result<Vec<Loss>> {
         let Some(state) = self.states.get(&stream.deployment) else {
-            return Vec::new();
+            return Ok(Vec::new());
         };
         let at = |position, pruned| ProposedLoad::new(binding, position, pruned);
-        match stream.phase {
+        Ok(match stream.phase {
             Phase::Wait => {
-                let point = SnapshotPoint {
-                    lsn: state.lsn,
-                    state: state.clone(),
-                };
-                let (position, continues) = start_position(
-                    gate,
+                let waiting = WaitingLoad {
                     binding,
-                    stream.position(),
-                    &point,
-                    &self.coverage(stream),
-                );
-                let load = ProposedLoad::new(binding, &position, state.pruned_to());
-                if continues {
-                    return gate.before_load(&load, Start::Continued);
-                }
-                // A rebuilt table may be unreadable until the run has set it up. It then asks itself.
-                let fork = find_fork(gate, binding, state, source).await;
-                gate.before_load(&load, fork.map_or(Start::Anew, |(_, start)| start))
+                    inherited: stream.position(),
+                    attempt: None,
+                    point: &SnapshotPoint {
+                        lsn: state.lsn,
+                        state: state.clone(),
+                    },
+                    coverage: &self.coverage(stream),
+                };
+                let choice = choose_start(gate, waiting, source).await?;
+                let load = ProposedLoad::new(binding, &choice.position, state.pruned_to());
+                gate.before_load(&load.starting(choice.start))
             }
             Phase::Copy(_) => gate.before_replacement(&at(&stream.position, state.pruned_to())),
             Phase::Replay { pruned, .. } => gate.before_replacement(&at(&stream.position, pruned)),
             Phase::Serve => gate.before_eviction(binding),
-        }
+        })
     }
 }

@@ -6,7 +6,7 @@
 //! block does it copy the versions that began since. Its record's [`Sent`] says what to leave out,
 //! and outlives a truncate and a load that is given up.
 
-use crate::checkpoint::{FeedRecord, Phase, RetiredFeed, Sent, StreamRecord};
+use crate::checkpoint::{FeedRecord, Phase, ReadFrom, RetiredFeed, Sent, StreamRecord};
 use crate::model::{Block, DeploymentKey, Position};
 use crate::plan::{Binding, FeedMapping};
 use crate::sink::Capabilities;
@@ -96,6 +96,10 @@ pub fn note_abandoned(
     if capabilities.only_forward && matches!(load.phase, Phase::Replay { .. }) {
         let at = load.position.delivered();
         (sent.get_or_insert_with(|| Sent::through(&load.deployment, at))).add_blocks(at.block);
+    }
+    if feed.sent.is_some() {
+        old.written_by = load.position.written_by;
+        old.read_from = Some(ReadFrom::of(&load.position));
     }
     if sent.is_some() {
         (old.feed.after, old.feed.sent) = (feed.after, sent);

@@ -10,8 +10,8 @@
 //!  the replay      S ═════════════════════════►U  exact from here on
 //! ```
 //!
-//! A load starts from a position S: a head, and a place in the log from which every later
-//! transaction can be read. Each chunk is read in a short transaction of its own, as of S's block:
+//! A load starts from a position S, which `gap` chooses: a head, and a place in the log from which every
+//! later transaction can be read. Each chunk is read in a short transaction of its own, as of S's block:
 //! versions that began later are left out, and closes that came later are ignored. graph-node never
 //! changes a version's values, so new blocks do not change what a chunk shows. Only a revert or
 //! pruning can, and if neither has come by the last chunk, the copy is the state at S.
@@ -36,67 +36,9 @@
 use futures_util::StreamExt;
 use futures_util::stream::BoxStream;
 
-use super::continuity::{self, Resume};
-use super::gap;
-use super::loss::Gate;
-use crate::checkpoint::Phase;
-use crate::model::{
-    Block, BlockProgress, ChainVersion, EventNumbering, Position, Result, ScanCursor,
-    ServerIdentity, WalCursor,
-};
-use crate::plan::Binding;
-use crate::source::{Chunk, SnapshotPoint, SourceState, WalCoverage};
-
-/// The position S. It is the source's head, unless the sink keeps events and would miss some: then
-/// it is the sink's own block, with the log from there if that is whole, or else with the tables.
-/// [`gap`] may lower that, which changes no loss. Also returns whether it is the `inherited` one.
-pub fn start_position(
-    gate: &Gate<'_>,
-    binding: &Binding,
-    inherited: Option<&Position>,
-    point: &SnapshotPoint,
-    coverage: &WalCoverage,
-) -> (Position, bool) {
-    let state = &point.state;
-    if let Some(mut position) = inherited.cloned()
-        && continuity::judge(
-            Phase::Wait,
-            &mut position,
-            state,
-            coverage,
-            gate.capabilities,
-        ) == Resume::FromWal
-        && position.server.postmaster_start == state.postmaster_start
-        && position.events.partial == 0
-    {
-        return (position, true);
-    }
-    let head = state.head.clone().unwrap_or_default();
-    let target = head
-        .block
-        .saturating_sub_unsigned(binding.key.confirmations);
-    let held = gap::held_block(gate, binding, state.earliest);
-    let position = Position {
-        server: ServerIdentity {
-            postmaster_start: state.postmaster_start,
-            timeline: state.timeline,
-        },
-        wal: WalCursor {
-            slot_generation: coverage.generation.clone(),
-            lsn: point.lsn,
-            reorgs: state.reorgs,
-            head,
-            overlaps: true,
-        },
-        blocks: BlockProgress {
-            delivered: held.map_or(target, |held| held.min(target)),
-            target,
-        },
-        events: EventNumbering::default(),
-        written_by: Some(state.head_write),
-    };
-    (position, false)
-}
+use super::continuity;
+use crate::model::{Block, ChainVersion, Position, Result, ScanCursor};
+use crate::source::{Chunk, SourceState};
 
 /// The first half of a load.
 pub struct TableCopy {

@@ -4,15 +4,14 @@
 use super::continuity;
 use super::eviction::evict;
 use super::forward;
-use super::gap;
-use super::load::start_position;
-use super::loss::{Gate, ProposedLoad, SourceStates, Start, former_feeds};
+use super::gap::{self, WaitingLoad};
+use super::loss::{Gate, ProposedLoad, former_feeds};
 use super::replica::Replica;
 use super::state::StreamState;
 use super::together::Together;
 use super::writer::Uncommitted;
 use crate::checkpoint::Incarnation;
-use crate::model::{Block, Error, Position, Result, short_list};
+use crate::model::{Block, Error, Result, short_list};
 use crate::plan::Binding;
 use crate::sink::{Flush, LoadStep, LoadedFeed, Sink};
 use crate::source::{SnapshotPoint, SourceState, WalCoverage};
@@ -157,23 +156,25 @@ async fn start_load(
             .retain(|old| old.feed.id != record.id || old.feed.incarnation.rows == *rows);
     }
 
-    let (position, start) = choose_position(replica, index, &point, &coverage).await?;
-    let began = replica
-        .pass_gate(|gate| {
-            let load = ProposedLoad::new(&binding, &position, point.state.pruned_to());
-            // A pending version replaces nothing yet, and is asked again when it does.
-            let losses = if pending {
-                Vec::new()
-            } else {
-                gate.before_load(&load, start)
-            };
-            let began = binding
-                .mappings
-                .iter()
-                .map(|mapping| gate.beginning(&load, mapping));
-            (losses, Vec::from_iter(began))
-        })
-        .await?;
+    let inputs = replica.gate_inputs().await?;
+    let (gate, stream) = (replica.gate(&inputs), &replica.streams.running[index]);
+    let waiting = WaitingLoad {
+        binding: &binding,
+        inherited: stream.state.position(),
+        attempt: (replica.streams.began_after_pruning.get(&binding.key)).copied(),
+        point: &point,
+        coverage: &coverage,
+    };
+    let choice = gap::choose_start(&gate, waiting, &*replica.source).await;
+    let choice = choice.map_err(Error::in_source)?;
+    let load = ProposedLoad::new(&binding, &choice.position, point.state.pruned_to());
+    let load = load.starting(choice.start);
+    let began = Vec::from_iter(binding.mappings.iter().map(|it| gate.beginning(&load, it)));
+    // A pending version replaces nothing yet, and is asked again when it does.
+    if !pending {
+        replica.require_consent(gate.before_load(&load))?;
+    }
+    (replica.streams.began_after_pruning).extend(choice.after_pruning.map(|it| (binding.key, it)));
 
     // The clock keeps epochs rising even when the checkpoint is lost or restored.
     replica.streams.epoch =
@@ -184,39 +185,8 @@ async fn start_load(
         (record.after, record.sent, record.settled) = (began.after, began.sent, began.settled);
     }
     stream
-        .begin_copy(position, &*replica.source, &mut *replica.writer.sink)
+        .begin_copy(choice.position, &*replica.source, &mut *replica.writer.sink)
         .await
-}
-
-/// As [`start_position`], but as low as it must be for a sink that keeps events to miss the fewest.
-async fn choose_position(
-    replica: &mut Replica,
-    index: usize,
-    point: &SnapshotPoint,
-    coverage: &WalCoverage,
-) -> Result<(Position, Start)> {
-    let (streams, state) = (&mut replica.streams, &point.state);
-    let (stream, checkpoint) = (&streams.running[index], streams.checkpoint());
-    let gate = Gate {
-        checkpoint: &checkpoint,
-        plan: &streams.plan,
-        capabilities: replica.writer.capabilities(),
-        former: &SourceStates::new(),
-    };
-    let binding = stream.binding();
-    let (mut position, continues) =
-        start_position(&gate, &binding, stream.state.position(), point, coverage);
-    if continues {
-        return Ok((position, Start::Continued));
-    }
-    let fork = gap::find_fork(&gate, &binding, state, &*replica.source);
-    let (fork, start) = fork.await.map_err(Error::in_source)?;
-    let attempt = streams.began_after_pruning.get(&binding.key).copied();
-    let earliest = gap::block_after_pruning(&gate, &binding, state, attempt);
-    (streams.began_after_pruning).extend(earliest.map(|block| (binding.key, block)));
-    let blocks = &mut position.blocks;
-    blocks.delivered = (fork.into_iter().chain(earliest)).fold(blocks.delivered, Block::min);
-    Ok((position, start))
 }
 
 /// Returns whether any stream had a chunk left.
@@ -333,9 +303,7 @@ pub async fn finish_loads(replica: &mut Replica) -> Result<bool> {
 fn may_replace_early(gate: &Gate<'_>, binding: &Binding) -> bool {
     binding.mappings.iter().all(|mapping| {
         let (feed, checkpoint) = (&mapping.feed, gate.checkpoint);
-        former_feeds(checkpoint, gate.plan, &feed.target)
-            .next()
-            .is_none()
+        !former_feeds(&checkpoint.retired, gate.plan).any(|old| old.feed.target == feed.target)
             && checkpoint.held(&feed.id).is_none_or(|old| {
                 old.deployment == binding.deployment.key
                     && (old.feed.history_from.is_none() || mapping.is_loaded_as(&old.feed))
@@ -355,21 +323,11 @@ async fn replace_rows(replica: &mut Replica, index: usize) -> Result<bool> {
     let (binding, load) = (stream.binding(), stream.load());
     let position = follower.position.clone();
     let proposed = ProposedLoad::new(&binding, &position, *pruned);
-    let (replacements, early) = replica
-        .pass_gate(|gate| {
-            let replacements = binding
-                .mappings
-                .iter()
-                .map(|mapping| gate.replacement(&proposed, mapping));
-            (
-                gate.before_replacement(&proposed),
-                (
-                    Vec::from_iter(replacements),
-                    may_replace_early(gate, &binding),
-                ),
-            )
-        })
-        .await?;
+    let inputs = replica.gate_inputs().await?;
+    let (gate, mappings) = (replica.gate(&inputs), binding.mappings.iter());
+    let replacements = Vec::from_iter(mappings.map(|it| gate.replacement(&proposed, it)));
+    let early = may_replace_early(&gate, &binding);
+    replica.require_consent(gate.before_replacement(&proposed))?;
     let mut loaded = Vec::new();
     for (mapping, replacement) in binding.mappings.iter().zip(&replacements) {
         loaded.push(LoadedFeed {

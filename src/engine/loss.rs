@@ -4,22 +4,25 @@
 //! | Step | Would lose | When |
 //! |---|---|---|
 //! | A load replaces a history | Versions | The source has pruned some that the sink lacks, or the new version has pruned some that the sink has |
-//! | The same, after a revert that the old rows lack | Their being right | Pruning has passed the lowest block that the revert may have gone to |
+//! | The same, after a new fork that the old rows lack | Their being right | Pruning has passed the lowest block that it may have begun at |
 //! | The same, where the rows have no block range | Pruned versions | They cannot be told from those that a reorg or an edit has taken |
 //! | A load starts past the sink's block | Events | The sink keeps events, and pruning has passed its block |
-//! | The same, after a revert that the sink lacks | Events | `gap` cannot tell how far back it went |
-//! | A load goes [`forward`] | The undoing of events, or their coming once | It follows a revert that the sink lacks, or a part of another deployment's copy |
+//! | The same, after a new fork that the sink lacks | Events | `gap` cannot tell how far back it went |
+//! | A load goes [`forward`] | The undoing of events, or their coming once | It follows a new fork that the sink lacks, or a part of another deployment's copy |
 //! | A load brings a new version | A field's values | The version lacks, or may lack, a field that the sink holds, and the source does not say `dropped_fields: clear` |
 //! | A former feed's rows are removed | Its history, or all of them | Neither its deployment nor the one that takes its place has it all; or both are missing |
-//! | WAL is released | Versions or events | The subgraph prunes, so that the log may be their only copy |
+//! | WAL is released (`release`) | Versions or events | The subgraph prunes, so that the log may be their only copy |
+//!
+//! A new fork comes by a revert, or by a failover or a restore that takes blocks from the source.
 
 use std::collections::{BTreeMap, HashMap};
 
+use super::ancestry::Parting;
 use super::consent::Loss;
 use super::forward::{self, Progress};
 use super::loss_cause::Cause;
 use crate::checkpoint::{Checkpoint, FeedRecord, RetiredFeed, Sent};
-use crate::model::{Block, DeploymentKey, Position, short_list};
+use crate::model::{Block, DeploymentKey, FeedId, Position};
 use crate::plan::{Binding, BoundPlan, FeedMapping};
 use crate::sink::{Capabilities, Keep};
 use crate::source::SourceState;
@@ -41,6 +44,8 @@ pub struct ProposedLoad<'a> {
     position: &'a Position,
     /// It cannot read versions that closed at or below this block.
     pruned: Option<Block>,
+    /// The default once it has begun, since the gate has then been asked about that.
+    start: Start,
 }
 
 impl<'a> ProposedLoad<'a> {
@@ -50,7 +55,16 @@ impl<'a> ProposedLoad<'a> {
             binding,
             position,
             pruned: pruned.map(|pruned| pruned.min(position.blocks.delivered)),
+            start: Start::default(),
         }
+    }
+
+    pub fn starting(self, start: Start) -> Self {
+        Self { start, ..self }
+    }
+
+    fn parting(&self, mapping: &FeedMapping) -> Option<&Parting> {
+        self.start.partings.get(&mapping.feed.id)
     }
 
     fn deployment(&self) -> &DeploymentKey {
@@ -62,14 +76,15 @@ impl<'a> ProposedLoad<'a> {
     }
 }
 
-/// How a load follows on from the sink's events.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Start {
-    /// By the log, from where they stopped, so that it skips none.
-    Continued,
-    Anew,
-    /// Anew, and perhaps above the first block that a revert has replaced.
-    AfterUntracedRevert,
+/// How a load follows on from what the sink has.
+#[derive(Default)]
+pub struct Start {
+    /// It reads the log from where the sink's events stopped, and so skips none.
+    pub continues_log: bool,
+    /// The feeds that may hold blocks which a failover or a restore has taken from the source.
+    pub partings: BTreeMap<FeedId, Parting>,
+    /// A new fork may begin below the load's block, and `gap` cannot tell where.
+    pub may_miss_fork: bool,
 }
 
 /// What a load's [`FeedRecord`] begins with.
@@ -90,8 +105,8 @@ pub struct Replacement {
 }
 
 impl Gate<'_> {
-    pub fn before_load(&self, load: &ProposedLoad<'_>, start: Start) -> Vec<Loss> {
-        let continues = start == Start::Continued;
+    pub fn before_load(&self, load: &ProposedLoad<'_>) -> Vec<Loss> {
+        let (start, continues) = (&load.start, load.start.continues_log);
         self.gather(load.binding, |mapping| {
             let held = self.held_events(load.binding, mapping);
             let held =
@@ -99,8 +114,8 @@ impl Gate<'_> {
             let skipped = held.zip(load.pruned);
             let skipped = skipped.filter(|(held, pruned)| held < pruned);
             let gap = skipped.map(|(held, pruned)| Cause::EventGap { held, pruned });
-            let reverted = self.held_before_revert(load.binding, mapping, load.reorgs());
-            let untraced = reverted.filter(|_| start == Start::AfterUntracedRevert);
+            let forked = self.held_on_old_fork(load.binding, mapping, load.reorgs(), start);
+            let untraced = forked.filter(|_| start.may_miss_fork);
             let gap = gap.or(untraced.map(|(held, _)| Cause::UntracedFork { held }));
             Vec::from_iter(gap.into_iter().chain(self.replaced(load, mapping)))
         })
@@ -184,17 +199,19 @@ impl Gate<'_> {
         }
     }
 
-    /// The lowest block that a revert since the old history may have gone to, if that history stays.
+    /// The lowest block that a fork since the old history may have gone back to, if that history stays.
     fn settled(&self, load: &ProposedLoad<'_>, mapping: &FeedMapping) -> Option<Block> {
         let old = self.held_history(mapping);
         let old = old.filter(|old| old.deployment == *load.deployment())?;
         let known = self
             .loading(load.binding, mapping)
             .and_then(|own| own.settled);
-        known.or(match old.exact_at?.reorgs == load.reorgs() {
-            true => Some(load.position.blocks.delivered),
-            false => old.feed.settled.or(old.feed.history_from),
-        })
+        let (block, floor) = (load.position.blocks.delivered, old.feed.settled);
+        let shared = match load.parting(mapping) {
+            Some(parting) => parting.shared_block(load.reorgs()).map(|it| it.min(block)),
+            None => (old.exact_at?.reorgs == load.reorgs()).then_some(block),
+        };
+        known.or(shared).or(floor).or(old.feed.history_from)
     }
 
     pub fn replacement(&self, load: &ProposedLoad<'_>, mapping: &FeedMapping) -> Replacement {
@@ -256,7 +273,8 @@ impl Gate<'_> {
 
     fn stray_events(&self, load: &ProposedLoad<'_>, mapping: &FeedMapping) -> Option<Cause> {
         let progress = self.progress(load.binding, mapping)?;
-        if progress.misses_revert(load.deployment(), load.reorgs()) {
+        let misses_revert = progress.misses_revert(load.deployment(), load.reorgs());
+        if misses_revert || load.parting(mapping).is_some() {
             let sent = progress.sent.reach();
             return Some(Cause::SentFork { sent });
         }
@@ -289,16 +307,18 @@ impl Gate<'_> {
         (changes && old.deployment.network == new.network).then_some(held)
     }
 
-    /// That block and the feed as it was there, if it is to be sent again and lacks a revert.
-    pub fn held_before_revert(
+    /// That block and the feed as it was there, if it is to be sent again and may lack a new fork.
+    pub fn held_on_old_fork(
         &self,
         binding: &Binding,
         mapping: &FeedMapping,
         reorgs: i32,
+        start: &Start,
     ) -> Option<(Block, RetiredFeed)> {
         let block = self.held_events(binding, mapping)?;
         let old = self.checkpoint.held(&mapping.feed.id)?;
-        let lacks = old.deployment == binding.deployment.key && old.exact_at?.reorgs < reorgs;
+        let lacks = old.deployment == binding.deployment.key && old.exact_at?.reorgs < reorgs
+            || start.partings.contains_key(&old.feed.id);
         (lacks && !self.goes_forward(mapping)).then_some((block, old))
     }
 
@@ -382,7 +402,8 @@ impl Gate<'_> {
     }
 
     fn evicted(&self, mapping: &FeedMapping, load: Option<&ProposedLoad<'_>>) -> Vec<Cause> {
-        let former = former_feeds(self.checkpoint, self.plan, &mapping.feed.target);
+        let former = former_feeds(&self.checkpoint.retired, self.plan);
+        let former = former.filter(|old| old.feed.target == mapping.feed.target);
         let lost = former.filter_map(|old| {
             let successor =
                 load.filter(|load| load.binding.deployment.key.network == old.deployment.network);
@@ -429,49 +450,11 @@ fn tells_pruned_rows(load: &ProposedLoad<'_>, mapping: &FeedMapping, old: &Retir
     }
 }
 
-/// What releasing a destination's WAL would put at risk.
-pub fn losses_by_release(
-    plan: &BoundPlan,
-    capabilities: Capabilities,
-    states: &SourceStates,
-) -> Vec<Loss> {
-    let losses = plan.streams.iter().filter_map(|stream| {
-        let Binding {
-            key,
-            deployment,
-            mappings,
-        } = &stream.current;
-        let needs_versions = |m: &&_| {
-            FeedMapping::keeps_pruned_versions(m) || capabilities.keeps_events && !m.immutable
-        };
-        let targets = mappings
-            .iter()
-            .map(|mapping| &**mapping)
-            .filter(needs_versions);
-        let targets = Vec::from_iter(targets.map(|mapping| mapping.feed.target.as_str()));
-        let prunes = states
-            .get(&deployment.key)
-            .is_none_or(SourceState::may_prune);
-        let message = format!(
-            "{} is pruned, so the WAL may hold the only copy of changes that {} lacks",
-            key.subgraph,
-            short_list(&targets)
-        );
-        let cause = ["release", &key.subgraph]
-            .into_iter()
-            .chain(targets.iter().copied());
-        (prunes && !targets.is_empty()).then(|| Loss::new(cause, message, "bring the sink back"))
-    });
-    losses.collect()
-}
-
-/// The retired feeds of a target that the plan no longer has, whose rows are to be removed. A target
-/// that the plan no longer names keeps its rows.
+/// The retired feeds that the plan no longer has. Their rows are removed from a target that it still
+/// names, and stay in any other.
 pub fn former_feeds<'a>(
-    checkpoint: &'a Checkpoint,
+    retired: &'a [RetiredFeed],
     plan: &'a BoundPlan,
-    target: &'a str,
 ) -> impl Iterator<Item = &'a RetiredFeed> {
-    let retired = checkpoint.retired.iter();
-    retired.filter(move |old| old.feed.target == target && !plan.has_feed(&old.feed.id))
+    retired.iter().filter(|old| !plan.has_feed(&old.feed.id))
 }

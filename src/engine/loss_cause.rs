@@ -17,11 +17,11 @@ pub enum Cause {
         held: Block,
         pruned: Block,
     },
-    /// A revert that the events lack may have replaced blocks up to `held`.
+    /// A fork that the events lack may have replaced blocks up to `held`.
     UntracedFork {
         held: Block,
     },
-    /// A revert that the history lacks may have gone as far back as `settled`.
+    /// A fork that the history lacks may have gone as far back as `settled`.
     Rewind {
         held: Block,
         settled: Block,
@@ -78,10 +78,10 @@ impl Cause {
             Self::UntracedFork { held } => (
                 format!("untraced {held}"),
                 format!(
-                    "the events in {named} may have a gap: a reorg that the log does not show may have replaced blocks up to {held}, and deployment {new} does not show how far back it went"
+                    "the events in {named} may have a gap: a reorg that the log does not show, or a failover or restore, may have replaced blocks up to {held}, and deployment {new} does not show how far back it went"
                 ),
                 format!(
-                    "if no reorg or rewind went below block {held}, accepting this loses nothing; if one did, the rows still end right, and only the versions that came and went in the replaced blocks are skipped"
+                    "if the source still has the chain that the sink got up to block {held}, accepting this loses nothing; if not, the rows still end right, and only the versions that came and went in the replaced blocks are skipped"
                 ),
             ),
             Self::Rewind {
@@ -91,15 +91,15 @@ impl Cause {
             } => (
                 format!("rewind {held}"),
                 format!(
-                    "the history in {named} may be wrong in blocks {} to {pruned}: deployment {new} has both reverted blocks and pruned those since it was last exact, and a rewind may have gone that far back",
+                    "the history in {named} may be wrong in blocks {} to {pruned}: deployment {new} has pruned those since it was last exact, and a restore or a rewind may have replaced them first",
                     settled + 1
                 ),
-                "if no one has rewound the subgraph by hand, and no reorg went that deep, accepting this loses nothing; if so, use a new table or topic".into(),
+                "if no one has rewound the subgraph or restored the source, and no reorg went that deep, accepting this loses nothing; if so, use a new table or topic".into(),
             ),
             Self::SentFork { sent } => (
                 format!("fork {sent}"),
                 format!(
-                    "a reorg that the log does not show may have replaced blocks up to {sent}, which {named} has been sent; under `start_at: latest` their events would not be undone, nor the new blocks' sent"
+                    "a reorg that the log does not show, or a failover or restore, may have replaced blocks up to {sent}, which {named} has been sent; under `start_at: latest` their events would not be undone, nor the new blocks' sent"
                 ),
                 "give the source `start_at: earliest`, which sends every row again and then a marker".into(),
             ),

@@ -52,6 +52,7 @@ impl Engine {
             losses: Vec::new(),
             reverts: 0,
             head_log: None,
+            noted_heads: Default::default(),
         };
         let mut engine = Self {
             replica,
@@ -211,6 +212,7 @@ impl Engine {
     }
 
     async fn tick(&mut self) -> Result<()> {
+        self.replica.note_heads().await;
         let loading = self.replica.writer.uncommitted == Uncommitted::Load;
         if self.replica.settings.recovering
             && !self.replica.writer.has_delivered

@@ -14,7 +14,7 @@
 //! | `reconcile` | Which streams should exist, given the plan and the checkpoint |
 //! | `owner` | Whether a checkpoint is this pipeline's |
 //! | `continuity` | Whether a position still holds on this server, and how to go on from it |
-//! | `loss`, `loss_cause`, `consent` | Whether a step would lose something, what, and whether the user has accepted that |
+//! | `loss`, `release`, `loss_cause`, `consent` | Whether a step would lose something, what, and whether the user has accepted that |
 //! | `forward` | Where a sink that must get no block twice goes on |
 //! | `late_inputs` | Which loads of a query's `start_at: latest` a revert has overtaken |
 //! | `reverts` | Whether the tables can stand in for a backlog that has reverts |
@@ -32,7 +32,8 @@
 //! | `replica` | What those share: commits, reconciling and the gate |
 //! | `streams` | What streams must know of each other: which replaces which, and when |
 //! | `stream`, `state` | One stream, and the transitions of its load |
-//! | `gap` | Finds where a load begins for a sink that keeps events |
+//! | `gap` | Finds where a load begins, for `run` and `validate` alike |
+//! | `ancestry` | Notes the heads in the source, and finds by them what a failover or a restore has taken |
 //! | `load` | Copies the tables |
 //! | `follower` | Moves a position block by block, from the log or the tables |
 //! | `catch_up` | Reads blocks from the tables |
@@ -41,6 +42,7 @@
 //! | `queries`, `result_load` | Joins and aggregates, between the feeds and the sink |
 //! | `feeds`, `batches`, `writer` | Turns versions into each feed's changes, and takes those to the sink |
 
+mod ancestry;
 mod batches;
 mod catch_up;
 mod check;
@@ -66,6 +68,7 @@ mod owner;
 mod queries;
 mod recent_reverts;
 mod reconcile;
+mod release;
 mod replica;
 mod report;
 mod result_load;
@@ -82,9 +85,10 @@ pub use consent::{Consent, Loss};
 pub use event::{Event, Needs, Retain, Settings, WalRequest};
 pub use forecast::{Action, Forecast, Observation, Step};
 pub use forward::goes_forward;
-pub use loss::{SourceStates, losses_by_release};
+pub use loss::SourceStates;
 pub use machine::Engine;
 pub use owner::check_owner;
+pub use release::losses_by_release;
 pub use report::{Counters, StreamPhase, StreamReport};
 pub use retention::WalRetention;
 pub use streams::{Goals, former_states};

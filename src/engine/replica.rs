@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use futures_util::future::join;
 
+use super::ancestry::NotedHeads;
 use super::consent::Loss;
 use super::coverage::{self, Verify};
 use super::event::Settings;
-use super::loss::Gate;
+use super::loss::{Gate, SourceStates, former_feeds};
 use super::reconcile::Invalid;
 use super::streams::{StreamSet, former_states};
 use super::writer::{SinkWriter, Uncommitted};
@@ -27,6 +28,13 @@ pub struct Replica {
     pub reverts: u64,
     /// Open while some stream searches it.
     pub head_log: Option<HeadLog>,
+    pub noted_heads: NotedHeads,
+}
+
+/// What a [`Gate`] borrows, apart from the plan.
+pub struct GateInputs {
+    checkpoint: Checkpoint,
+    former: SourceStates,
 }
 
 /// What the engine's next piece of work begins with.
@@ -79,7 +87,19 @@ impl Replica {
             Flush::Durable | Flush::Final => Verify::All,
         };
         self.flush(verify).await?;
+        if flush == Flush::Final {
+            self.noted_heads.forget();
+            self.note_heads().await;
+        }
         self.commit_flushed(flush).await
+    }
+
+    /// Before a checkpoint that the source keeps, so that a copy which has that has the notes too.
+    pub async fn note_heads(&mut self) {
+        let (streams, capabilities) = (&mut self.streams.running, self.writer.capabilities());
+        (self.noted_heads)
+            .update(streams, capabilities, &*self.source)
+            .await;
     }
 
     async fn commit_flushed(&mut self, flush: Flush) -> Result<()> {
@@ -142,28 +162,27 @@ impl Replica {
         Ok(())
     }
 
-    /// Asks the gate, and fails unless the user has accepted all that it finds.
-    pub async fn pass_gate<T>(
-        &mut self,
-        ask: impl FnOnce(&Gate<'_>) -> (Vec<Loss>, T),
-    ) -> Result<T> {
+    pub async fn gate_inputs(&mut self) -> Result<GateInputs> {
         let (checkpoint, plan) = (self.streams.checkpoint(), &self.streams.plan);
-        let leaving = checkpoint
-            .retired
-            .iter()
-            .filter(|old| plan.has_target(&old.feed.target) && !plan.has_feed(&old.feed.id));
-        let former =
-            former_states(&*self.source, leaving.map(|old| &old.deployment).collect()).await?;
-        let (losses, answer) = ask(&Gate {
-            checkpoint: &checkpoint,
-            plan,
+        let former = former_feeds(&checkpoint.retired, plan);
+        let leaving = former.filter(|old| plan.has_target(&old.feed.target));
+        let deployments = leaving.map(|old| &old.deployment).collect();
+        let former = former_states(&*self.source, deployments).await?;
+        Ok(GateInputs { checkpoint, former })
+    }
+
+    pub fn gate<'a>(&'a self, inputs: &'a GateInputs) -> Gate<'a> {
+        Gate {
+            checkpoint: &inputs.checkpoint,
+            plan: &self.streams.plan,
             capabilities: self.writer.capabilities(),
-            former: &former,
-        });
-        self.settings
-            .consent
-            .check(&losses)
-            .inspect_err(|_| self.losses = losses)
-            .map(|()| answer)
+            former: &inputs.former,
+        }
+    }
+
+    /// Fails unless the user has accepted all that the gate found.
+    pub fn require_consent(&mut self, losses: Vec<Loss>) -> Result<()> {
+        let checked = self.settings.consent.check(&losses);
+        checked.inspect_err(|_| self.losses = losses)
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 
 use super::feeds::Member;
-use super::loss::SourceStates;
+use super::loss::{SourceStates, former_feeds};
 use super::reconcile::{Invalid, reconcile};
 use super::state::StreamState;
 use super::stream::SubgraphStream;
@@ -216,10 +216,10 @@ impl StreamSet {
 
     /// Removes the record of a feed that has left this target, so that its rows can be removed.
     pub fn take_former_feed(&mut self, target: &str) -> Option<RetiredFeed> {
-        let is_former =
-            |old: &RetiredFeed| old.feed.target == target && !self.plan.has_feed(&old.feed.id);
-        let index = self.retired.iter().position(is_former)?;
-        Some(self.retired.remove(index))
+        let old = former_feeds(&self.retired, &self.plan).find(|old| old.feed.target == target);
+        let old = old?.clone();
+        self.retired.retain(|other| *other != old);
+        Some(old)
     }
 
     /// Each target that has former feeds' rows and no load that will replace them, with a stream that
@@ -228,11 +228,7 @@ impl StreamSet {
         let writes = |stream: &SubgraphStream, target| {
             stream.feeds.iter().any(|m| m.record.target == target)
         };
-        let former = self
-            .retired
-            .iter()
-            .filter(|old| !self.plan.has_feed(&old.feed.id));
-        let evictions = former.filter_map(|old| {
+        let evictions = former_feeds(&self.retired, &self.plan).filter_map(|old| {
             let target = old.feed.target.as_str();
             let streams = self.running.iter().enumerate();
             let mut writers =

@@ -33,7 +33,7 @@ impl DestinationForecast {
         let (source, capabilities) = (&*pipeline.source, destination.capabilities());
         Ok(Self {
             name: destination.name.clone(),
-            engine: Forecast::new(&plan, stored, source, &observation, capabilities).await,
+            engine: Forecast::new(&plan, stored, source, &observation, capabilities).await?,
             plan,
             adoptions,
             adoption_losses,

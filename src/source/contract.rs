@@ -7,8 +7,8 @@ use futures_util::stream::BoxStream;
 use super::vids::VidRanges;
 use crate::interpret::{Transaction, Version, VersionEvent};
 use crate::model::{
-    Block, ChainVersion, Deployment, Error, Head, HeadWrite, Lsn, Result, ScanCursor, StreamKey,
-    Xid,
+    Block, ChainVersion, Deployment, Error, Head, HeadWrite, Lsn, Result, ScanCursor,
+    ServerIdentity, StreamKey, Xid,
 };
 use crate::spill::Sorted;
 
@@ -60,6 +60,28 @@ pub trait Source: Send + Sync {
         through: Block,
         since: Option<Xid>,
     ) -> Result<Rewrites>;
+
+    /// Stores these deployments' heads beside them, under the server's identity.
+    async fn note_heads(&self, deployments: &[&Deployment]) -> Result<()>;
+
+    /// The past of the deployment's server. Its timelines take a connection, so only if `timelines`.
+    async fn history(&self, deployment: &Deployment, timelines: bool) -> Result<ServerHistory>;
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct ServerHistory {
+    /// The last that it has from each server, of one deployment.
+    pub notes: Vec<HeadNote>,
+    /// Each timeline that led to its own, and where it left that.
+    pub timelines: Vec<(i32, Lsn)>,
+}
+
+/// A state that a deployment had on a server. Any database that has the note went through that state.
+#[derive(Debug, Clone, Copy)]
+pub struct HeadNote {
+    pub server: ServerIdentity,
+    pub at: ChainVersion,
+    pub written_by: HeadWrite,
 }
 
 /// Each block is one in which a version closed.
@@ -104,6 +126,13 @@ pub struct SourceState {
 }
 
 impl SourceState {
+    pub fn server(&self) -> ServerIdentity {
+        ServerIdentity {
+            postmaster_start: self.postmaster_start,
+            timeline: self.timeline,
+        }
+    }
+
     pub fn chain_version(&self) -> Option<ChainVersion> {
         self.head.as_ref().map(|head| ChainVersion {
             reorgs: self.reorgs,

@@ -15,7 +15,8 @@ mod wal;
 
 pub use contract::{
     BlockRangeRead, BlockRangeRequest, BlockRangeTable, Chunk, Ending, Found, HeadLog, HeadMoves,
-    Rewrites, Scan, ScanTable, SnapshotPoint, Source, SourceState, WalCoverage, WalSpan,
+    HeadNote, Rewrites, Scan, ScanTable, ServerHistory, SnapshotPoint, Source, SourceState,
+    WalCoverage, WalSpan,
 };
 pub use postgres::PostgresSource;
 pub use preflight::Findings;

@@ -12,9 +12,10 @@ use tokio_postgres::Client;
 use super::catalog::{PRIMARY, Shards};
 use super::contract::{
     BlockRangeRead, BlockRangeRequest, Chunk, Ending, Found, HeadLog, Rewrites, Scan,
-    SnapshotPoint, Source, SourceState, WalCoverage, WalSpan,
+    ServerHistory, SnapshotPoint, Source, SourceState, WalCoverage, WalSpan,
 };
 use super::shard::{Shard, SourceOptions};
+use super::state::history;
 use super::tables::digest::{self, Selection};
 use super::tables::give_way::{give_way, unless_blocking};
 use super::tables::{block_range, head, lookup, rewritten, scan, snapshot, tail};
@@ -210,6 +211,22 @@ impl Source for PostgresSource {
             rewritten::rewrites(&client, deployment, table, through, since).await
         };
         give_way(&self.shard(&deployment.key.shard)?.db, read).await
+    }
+
+    async fn note_heads(&self, deployments: &[&Deployment]) -> Result<()> {
+        let shards = BTreeSet::from_iter(deployments.iter().map(|d| d.key.shard.as_str()));
+        let noted = self.ask_each(shards, |shard| async move {
+            let ids = ids_in(shard, deployments);
+            let note = history::note_heads(&shard.db, &shard.pipeline, &ids);
+            shard.link().promptly(note).await
+        });
+        noted.await.into_values().collect()
+    }
+
+    async fn history(&self, deployment: &Deployment, timelines: bool) -> Result<ServerHistory> {
+        let shard = self.shard(&deployment.key.shard)?;
+        let read = history::read(&shard.db, &shard.pipeline, deployment.key.id, timelines);
+        shard.link().promptly(read).await
     }
 }
 

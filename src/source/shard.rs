@@ -12,6 +12,7 @@ use super::catalog::{PRIMARY, Shards, check_layout};
 use super::connections::Connections;
 use super::contract::WalCoverage;
 use super::preflight::{Findings, Preflight};
+use super::state::claim::Written;
 use super::state::lock::{Locker, PipelineLock};
 use super::state::registry::{Registry, Remains, unlisted_names};
 use super::state::schema::{Guard, Installation};
@@ -60,6 +61,7 @@ pub struct Shard {
     heads_verified: Verified,
     publishes_heads: AtomicBool,
     pub(super) watch: Watch,
+    pub(super) written: Arc<Written>,
     done: Mutex<HashSet<Once>>,
     wal_was_bounded: AtomicBool,
     may_confirm: AtomicBool,
@@ -103,6 +105,7 @@ impl Shard {
             heads_verified: Default::default(),
             publishes_heads: Default::default(),
             watch: Default::default(),
+            written: Default::default(),
             done: Default::default(),
             wal_was_bounded: Default::default(),
             may_confirm: Default::default(),

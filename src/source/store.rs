@@ -117,14 +117,16 @@ impl CheckpointStore for Store {
         let sql =
             "select checkpoint from graphtap.positions where pipeline = $1 and destination = $2";
         let row = db.query_stored(sql, &[pipeline, &destination]).await?.pop();
-        row.map(|row| checkpoint::decode(column::<&str>(&row, 0)?.as_bytes()))
-            .transpose()
+        let stored = row.map(|row| checkpoint::decode(column::<&str>(&row, 0)?.as_bytes()));
+        let latest = |stored| self.0.written.latest(destination, stored);
+        Ok(stored.transpose()?.map(latest))
     }
 
     fn claim(&self, destination: &str) -> Result<Box<dyn Claim>> {
         let Shard { db, pipeline, .. } = &*self.0;
         let session = self.0.locker.session()?;
-        let claim = SessionClaim::new(db.clone(), &session, pipeline, destination);
+        let written = self.0.written.clone();
+        let claim = SessionClaim::new(db.clone(), written, &session, pipeline, destination);
         Ok(Box::new(claim))
     }
 }

@@ -116,7 +116,7 @@ fn a_restored_sink_is_reloaded() {
     w.assert_mirrored(BOTH, BOTH);
 }
 
-fn await_replay(w: &World, standby: &Postgres) {
+pub fn await_replay(w: &World, standby: &Postgres) {
     let end = w.source.value("select pg_current_wal_flush_lsn()");
     let replayed = format!("pg_last_wal_replay_lsn() as lsn where lsn >= '{end}'");
     eventually("the standby has caught up", || {

@@ -8,7 +8,7 @@ use fastrand::Rng;
 use graphtap::engine::WalRetention;
 use graphtap::interpret::Transaction;
 use graphtap::model::{Block, DeploymentKey, HeadWrite, Lsn, Xid};
-use graphtap::source::SourceState;
+use graphtap::source::{HeadNote, SourceState};
 use graphtap::spill::Sorter;
 
 use crate::subgraph::{ACCOUNT, Stored, Subgraph, Write, record};
@@ -50,6 +50,10 @@ pub struct Database {
     pub written: BTreeMap<(usize, i64), Xid>,
     /// Per subgraph, the last transaction to rebuild its accounts, which wrote them all.
     pub rebuilt: BTreeMap<usize, Xid>,
+    /// Per subgraph and server.
+    pub notes: BTreeMap<(usize, i64), HeadNote>,
+    /// Each earlier timeline, and its end.
+    pub timelines: Vec<(i32, Lsn)>,
 }
 
 pub struct World {
@@ -92,6 +96,8 @@ impl World {
             untapped: Vec::new(),
             written: BTreeMap::new(),
             rebuilt: BTreeMap::new(),
+            notes: BTreeMap::new(),
+            timelines: Vec::new(),
         };
         let (prunes, guarded, block_vids) = (random.bool(), random.bool(), random.bool());
         let (tally, chains) = (Tally::new(), BTreeMap::new());

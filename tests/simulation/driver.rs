@@ -194,7 +194,11 @@ impl Driver for Run {
                         .collect(),
                 ));
             }
-            9..12 => self.back_up_or_restore(),
+            9..12 => match self.backups.take() {
+                Some((database, _)) if self.runtime.random.bool() => self.restore_source(database),
+                Some((_, contents)) => self.restore_sink(contents),
+                None => self.back_up(),
+            },
             // A start fails, or the sink is away for long, while the source goes on.
             12..15 => {
                 self.runtime.engine = None;
@@ -326,29 +330,47 @@ impl Run {
         self.rebind();
     }
 
-    fn back_up_or_restore(&mut self) {
-        let (mut world, mut store) = (
-            self.runtime.model.world(),
-            self.runtime.store.lock().unwrap(),
-        );
-        let Some((database, contents)) = self.backups.take() else {
-            self.backups = Some((world.database.clone(), store.durable.clone()));
-            return;
-        };
-        (world.slot.was_restored, store.oracle.was_restored) = (true, true);
-        if self.runtime.random.bool() {
-            world.database = database;
-            world.server += 1;
-            // A cold copy keeps its timeline. It takes a shutdown, so it cannot fall between a
-            // sink's writes and their checkpoint.
-            world.timeline +=
-                i32::from(!self.runtime.kind.capabilities().atomic || self.runtime.random.bool());
-            world.count("restore");
-            (0..world.database.subgraphs.len()).for_each(|which| world.commit(which, Vec::new()));
-            (0..self.runtime.random.usize(..12)).for_each(|_| world.write());
-        } else {
-            (store.committed, store.durable) = (contents.clone(), contents);
-            store.events.clear();
+    /// For a sink of events, the copy is often a standby that takes over soon after.
+    fn back_up(&mut self) {
+        let database = self.runtime.model.world().database.clone();
+        if self.runtime.kind.keeps_events() && self.runtime.random.bool() {
+            (0..self.runtime.random.usize(..80)).for_each(|_| self.random_step());
+            return self.restore_source(database);
         }
+        let contents = self.runtime.store.lock().unwrap().durable.clone();
+        self.backups = Some((database, contents));
+    }
+
+    fn restore_source(&mut self, database: Database) {
+        let Runtime {
+            model,
+            store,
+            random,
+            kind,
+            ..
+        } = &mut self.runtime;
+        let (mut world, mut store) = (model.world(), store.lock().unwrap());
+        store.oracle.source_is_restored(&world.database, &database);
+        (world.database, world.slot.was_restored) = (database, true);
+        world.server += 1;
+        // A cold copy keeps its timeline. It takes a shutdown, so it cannot fall between a sink's
+        // writes and their checkpoint.
+        if !kind.capabilities().atomic || random.bool() {
+            let end = (world.timeline, world.database.end);
+            world.database.timelines.push(end);
+            world.timeline += 1;
+        }
+        world.database.slot.take_if(|_| random.bool());
+        world.count("restore");
+        (0..world.database.subgraphs.len()).for_each(|which| world.commit(which, Vec::new()));
+        (0..random.usize(..12)).for_each(|_| world.write());
+    }
+
+    fn restore_sink(&mut self, contents: Contents) {
+        self.runtime.model.world().slot.was_restored = true;
+        let mut store = self.runtime.store.lock().unwrap();
+        (store.committed, store.durable) = (contents.clone(), contents);
+        store.events.clear();
+        store.oracle.sink_was_restored = true;
     }
 }

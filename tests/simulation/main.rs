@@ -89,6 +89,7 @@ fn sinks_equal_the_source_at_every_commit() {
             "accepted unseen fork",
             "unseen fork",
             "checked events",
+            "checked events after a restore",
             "checked forward commit",
             "forward reload",
             "forward truncate",

@@ -9,10 +9,10 @@ use graphtap::model::{Block, FeedId, Op};
 use graphtap::sink::{Feed, Load};
 
 use crate::contents::Contents;
-use crate::database::World;
+use crate::database::{Database, World};
 use crate::repeats::Repeats;
 use crate::sink::{Commit, Judge, Kind};
-use crate::subgraph::{ACCOUNT, Stored, TRANSFER};
+use crate::subgraph::{ACCOUNT, Stored, Subgraph, TRANSFER};
 
 const HISTORY: &str = "accepted history gap";
 const EVENTS: &str = "accepted event gap";
@@ -30,8 +30,11 @@ pub struct Oracle {
     events_from: BTreeMap<FeedId, Block>,
     /// By feed and deployment.
     published: BTreeSet<(FeedId, i32, Stored)>,
-    /// Either side was, so that the past is no longer what it was.
-    pub was_restored: bool,
+    pub sink_was_restored: bool,
+    source_was_restored: bool,
+    /// The versions that the source reverted, which a restore then brought back. As in any backlog, a
+    /// sink may have passed over them.
+    revived: BTreeSet<Stored>,
     repeats: Repeats,
     /// The kind of each accepted loss, with the deployment being loaded.
     kinds: BTreeSet<(&'static str, i32)>,
@@ -72,7 +75,7 @@ impl Judge for Oracle {
     fn judge(&mut self, commit: &Commit<'_>, world: &mut World) {
         let (kind, checkpoint) = (commit.kind, &commit.contents.checkpoint);
         self.check_losses(commit.earlier, checkpoint);
-        if kind == Kind::Forward && !self.was_restored {
+        if kind == Kind::Forward && !self.sink_was_restored && !self.source_was_restored {
             self.repeats.check_commit(checkpoint, commit.events, world);
         }
         if kind != Kind::Versioned {
@@ -116,6 +119,15 @@ impl Oracle {
         kind
     }
 
+    pub fn source_is_restored(&mut self, now: &Database, backup: &Database) {
+        self.source_was_restored = true;
+        let versions = |database: &Database| {
+            let rows = database.subgraphs.iter().flat_map(Subgraph::unpruned);
+            BTreeSet::from_iter(rows.map(|row| Stored { upper: None, ..row }))
+        };
+        self.revived.extend(&versions(backup) - &versions(now));
+    }
+
     /// Whether the pruned part of the deployment's history may be from a fork that is gone.
     fn accepts_rewind(&self, deployment: i32) -> bool {
         self.kinds.contains(&(REWIND, deployment))
@@ -125,7 +137,10 @@ impl Oracle {
     fn is_unbroken(&self, world: &World) -> bool {
         let is_gap = |(kind, _): &(&str, i32)| [EVENTS, FORK].contains(kind);
         let mut subgraphs = world.database.subgraphs.iter();
-        !(self.was_restored
+        // `repeats` knows one history of reverts, so it has not followed what came after a restore.
+        let may_have_switched = self.source_was_restored && subgraphs.len() > 1;
+        !(self.sink_was_restored
+            || may_have_switched
             || self.repeats.has_switched
             || self.kinds.iter().any(is_gap)
             || subgraphs.any(|subgraph| subgraph.was_truncated))
@@ -166,10 +181,13 @@ impl Oracle {
             .feeds
             .iter()
             .find(|feed| feed.target.ends_with("account"));
-        let Some(FeedRecord { id, .. }) = feed.filter(|_| !self.was_restored) else {
+        let Some(FeedRecord { id, .. }) = feed.filter(|_| !self.sink_was_restored) else {
             return;
         };
         world.count("checked events");
+        if self.source_was_restored {
+            world.count("checked events after a restore");
+        }
         let blocks = self.events_from[id] + 1..=serving.position.blocks.delivered;
         for row in world.database.subgraphs[serving.deployment.id as usize - 1].unpruned() {
             let event = (
@@ -177,7 +195,9 @@ impl Oracle {
                 serving.deployment.id,
                 Stored { upper: None, ..row },
             );
-            let is_owed = row.table == ACCOUNT && blocks.contains(&row.lower);
+            let is_owed = row.table == ACCOUNT
+                && blocks.contains(&row.lower)
+                && !self.revived.contains(&event.2);
             assert!(
                 !is_owed || self.published.contains(&event),
                 "{row:?} was never published"

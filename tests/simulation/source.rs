@@ -9,8 +9,8 @@ use futures_util::stream::{self, BoxStream};
 use futures_util::{FutureExt, StreamExt};
 use graphtap::model::{Block, Deployment, Error, Lsn, Result, Xid};
 use graphtap::source::{
-    BlockRangeRead, BlockRangeRequest, Chunk, Ending, Found, HeadLog, HeadMoves, Rewrites, Scan,
-    SnapshotPoint, Source, SourceState, WalCoverage, WalSpan,
+    BlockRangeRead, BlockRangeRequest, Chunk, Ending, Found, HeadLog, HeadMoves, HeadNote,
+    Rewrites, Scan, ServerHistory, SnapshotPoint, Source, SourceState, WalCoverage, WalSpan,
 };
 
 use crate::database::{Database, World, index};
@@ -225,5 +225,29 @@ impl Source for Model {
             world.count("unseen fork");
         }
         Ok(found)
+    }
+
+    async fn note_heads(&self, deployments: &[&Deployment]) -> Result<()> {
+        let mut world = self.call()?;
+        for Deployment { key, .. } in deployments {
+            let state = world.state(key);
+            let note = state.chain_version().map(|at| HeadNote {
+                server: state.server(),
+                at,
+                written_by: state.head_write,
+            });
+            let place = (index(key), world.server);
+            world.database.notes.extend(note.map(|note| (place, note)));
+        }
+        Ok(())
+    }
+
+    async fn history(&self, deployment: &Deployment, _timelines: bool) -> Result<ServerHistory> {
+        let (world, which) = (self.call()?, index(&deployment.key));
+        let notes = world.database.notes.range((which, 0)..(which + 1, 0));
+        Ok(ServerHistory {
+            notes: notes.map(|(_, note)| *note).collect(),
+            timelines: world.database.timelines.clone(),
+        })
     }
 }

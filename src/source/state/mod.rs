@@ -1,6 +1,7 @@
 //! What graphtap keeps in the source.
 
 pub mod claim;
+pub mod history;
 pub mod identity;
 pub mod lock;
 pub mod origin;

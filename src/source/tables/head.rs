@@ -64,6 +64,11 @@ const BLOCK_VIDS_AFTER: &str = "
     case when m.spec_version ~ '^1[.]([3-9]|[1-9][0-9])[.]'
          then case when d.graft_base is null then -1 else d.graft_block_number::int4 end end";
 
+/// The two fields of a `ServerIdentity`.
+pub const SERVER: &str = "
+    (extract(epoch from pg_postmaster_start_time()) * 1000000)::int8,
+    ('x' || left(pg_walfile_name(pg_current_wal_lsn()), 8))::bit(32)::int4";
+
 /// graph-node's default for how many blocks are not yet final.
 const REORG_THRESHOLD: Block = 250;
 
@@ -74,8 +79,7 @@ pub async fn read(client: &Client, ids: &[i32]) -> Result<HashMap<i32, SourceSta
                 d.earliest_block_number, m.start_block_number::int4,
                 coalesce(m.history_blocks, 2147483647), pg_current_wal_insert_lsn(),
                 (extract(epoch from clock_timestamp()) * 1000)::int8,
-                (extract(epoch from pg_postmaster_start_time()) * 1000000)::int8,
-                ('x' || left(pg_walfile_name(pg_current_wal_lsn()), 8))::bit(32)::int4,
+                {SERVER},
                 pg_snapshot_xmin(pg_current_snapshot())::xid::text::oid,
                 d.graft_base is not null, {PREDATES_FIX}, {BLOCK_VIDS_AFTER},
                 h.xmin::text::oid, h.tableoid

@@ -5,6 +5,7 @@
 
 use futures_util::future::join3;
 use tokio_postgres::Client;
+use tokio_postgres::types::Type;
 
 use super::relation::{Relation, UPPER};
 use super::transaction::{BY_INDEX, end, lock};
@@ -16,6 +17,13 @@ use crate::source::Rewrites;
 /// them, and the search must not then read it whole.
 const MOST_VERSIONS: i64 = 100_000;
 
+/// Has a row if the role may not read the table. A prune rebuild drops the grant with the old table,
+/// and only `run` restores it, so this is how `validate` sees such a copy.
+const DENIED: &str = "
+    select from pg_class c join pg_namespace n on n.oid = c.relnamespace
+     where n.nspname = $1::name and c.relname = $2::name
+       and not (has_schema_privilege(n.oid, 'usage') and has_table_privilege(c.oid, 'select'))";
+
 pub async fn rewrites(
     client: &Client,
     deployment: &Deployment,
@@ -24,6 +32,15 @@ pub async fn rewrites(
     since: Option<Xid>,
 ) -> Result<Rewrites> {
     let relation = Relation::of(deployment, table)?;
+    let names = [&deployment.schema, &relation.table.name].map(|name| (name as _, Type::TEXT));
+    let denied = client.query_typed(DENIED, &names).await;
+    if !denied.map_err(classify)?.is_empty() {
+        return Ok(Rewrites {
+            last_kept: None,
+            first_rewritten: None,
+            is_erased: true,
+        });
+    }
     let sql = select(&relation, through, since);
     let (locked, row, ended) = join3(
         lock(client, &[&relation], BY_INDEX),

@@ -168,3 +168,48 @@ fn a_large_table_that_was_copied_in_place_is_not_sent_again() {
     case.w.source.run(&format!("update {table} set vid = vid"));
     case.assert_asks();
 }
+
+#[test]
+fn validate_sees_the_loss_in_a_rebuilt_table_that_its_role_cannot_read() {
+    let mut case = Case::new();
+    let Case { w, tap, .. } = &case;
+    w.postgres.role("tap", "replication");
+    let sql = tap.on_file(&["validate", "--print-sql", "--role", "tap"]);
+    w.source.run(&sql.succeeds().stdout);
+    w.source.run("drop function graphtap.guard cascade");
+    case.tap = tap.clone().source(&w.source.url_as("tap"));
+    case.tap.once().succeeds();
+    case.fork();
+    case.w.subgraph.prune_by_rebuild(2);
+    let table = case.w.subgraph.table("account");
+    let is_readable = format!("select has_table_privilege('tap', '{table}', 'select')");
+    assert_eq!(case.w.source.value(&is_readable), "f");
+    case.assert_asks();
+}
+
+#[test]
+fn a_restore_that_takes_back_a_webhooks_checkpoint_is_undone() {
+    for is_running in [true, false] {
+        let mut case = Case::new();
+        let backup = case.w.postgres.backup();
+        let mut run = case.tap.run();
+        let lost = case.w.subgraph.block(&[set("account", "lost")]);
+        let stored = format!("graphtap.positions where checkpoint like '%\"block\":{lost},%'");
+        run.until("the block is sent", || case.w.source.has(&stored));
+        let has_marker = || {
+            let events = case.receiver.events();
+            events.iter().any(|it| it.get("_gs_load_end").is_some())
+        };
+        if is_running {
+            case.w.postgres.restore(&backup);
+            run.until("the reload has ended", has_marker);
+        } else {
+            // A new process has only the missing slot to tell it by, as after `pg_basebackup`.
+            run.kill();
+            case.w.postgres.restore(&backup);
+            lose_slot(&case.w.source);
+            case.tap.once().succeeds();
+        }
+        case.assert_exact();
+    }
+}

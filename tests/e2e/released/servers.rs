@@ -193,7 +193,7 @@ impl Servers {
     pub fn checkpoints(&self) -> Vec<String> {
         let World { source, sink, .. } = &self.world;
         let mut all = sink.column("select checkpoint from graphtap.checkpoints");
-        all.extend(source.column("select checkpoint from graphtap.positions where destination !~ '^signature ' order by destination"));
+        all.extend(source.column("select checkpoint from graphtap.positions where destination !~ '^(signature|heads) ' order by destination"));
         for topic in topics::of_pipeline(&self.pipeline()).into_keys() {
             if topics::is_internal(&topic) {
                 let latest = Kafka::shared().fold(&topic);

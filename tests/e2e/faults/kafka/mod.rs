@@ -1,6 +1,7 @@
 //! Topics and brokers that would give wrong rows.
 
 mod brokers;
+mod failover;
 mod identity;
 mod ownership;
 mod topics;

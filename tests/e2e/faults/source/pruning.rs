@@ -119,3 +119,25 @@ fn a_rewind_in_a_gap_that_pruning_has_passed_is_asked_about() {
     tap.on_file(&["run", "--once", "--accept-loss"]).succeeds();
     tap.on_file(&["verify"]).succeeds();
 }
+
+#[test]
+fn a_restore_that_pruning_has_passed_is_asked_about() {
+    let (mut w, sink_server) = (World::new(), Postgres::start());
+    w.sink = sink_server.database("sink");
+    save(&w.subgraph, 5);
+    let tap = w.tap(&mirror(&[], BOTH));
+    tap.once().succeeds();
+    let backup = w.postgres.backup();
+    save(&w.subgraph, 5);
+    w.subgraph.skip_to(1000);
+    tap.once().succeeds();
+
+    w.postgres.restore(&backup);
+    save(&w.subgraph, 2);
+    w.subgraph.skip_to(1010);
+    w.subgraph.prune_by_delete(20);
+    lose_slot(&w.source);
+    for output in [tap.validate(), tap.once()] {
+        output.fails(1, &["may be wrong in blocks 6 to 20", "--accept-loss="]);
+    }
+}
