@@ -1,9 +1,15 @@
-//! Finds out what is at the other end of a connection, without changing anything there.
+//! Finds out what is at the other end of a connection, and changes nothing there unless the process
+//! is the connection's own.
+
+use postgres_protocol::escape::escape_literal as literal;
 
 use super::address::Address;
 use super::client::RawClient;
 use super::errors::column;
 use crate::model::{Error, Result};
+
+/// A name, a value, and the first version of Postgres that knows it.
+pub type Setting = (&'static str, &'static str, i32);
 
 const STARTED: &str = "(extract(epoch from pg_catalog.pg_postmaster_start_time()) * 1e6)::int8";
 
@@ -20,11 +26,20 @@ pub struct Backend {
 }
 
 impl Backend {
-    pub async fn of(raw: &RawClient) -> Result<Self> {
+    /// A direct connection gets the settings in the same round trip.
+    pub async fn of(raw: &RawClient, settings: &[Setting]) -> Result<Self> {
+        let rows = (settings.iter())
+            .map(|(name, value, since)| format!("('{name}', {}, {since})", literal(value)));
         let sql = format!(
-            "select pg_catalog.pg_backend_pid(), pg_catalog.pg_is_in_recovery(),
-                    pg_catalog.current_setting('server_version_num')::int4, {STARTED},
-                    (extract(epoch from pg_catalog.clock_timestamp()) * 1e6)::int8"
+            "select pid, pg_catalog.pg_is_in_recovery(), version, {STARTED},
+                    (extract(epoch from pg_catalog.clock_timestamp()) * 1e6)::int8,
+                    array(select pg_catalog.set_config(name, value, false)
+                            from (values {}) settings (name, value, since)
+                           where pid = {} and version >= since)
+               from pg_catalog.pg_backend_pid() as pid,
+                    cast(pg_catalog.current_setting('server_version_num') as int4) as version",
+            Vec::from_iter(rows).join(", "),
+            raw.process_id,
         );
         let row = raw.ask(&sql).await?;
         let pid = column(&row, 0)?;

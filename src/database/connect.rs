@@ -6,7 +6,7 @@ use std::sync::Arc;
 use tokio_postgres::Client;
 
 use super::address::Address;
-use super::backend::{Backend, pooled};
+use super::backend::{Backend, Setting, pooled};
 use super::client::RawClient;
 use super::defaults::Purpose;
 use super::errors::{Failure, classify};
@@ -17,30 +17,29 @@ use super::watchdog::{Watchdog, holds_lock};
 use crate::config::Secret;
 use crate::model::{Error, Result};
 
-/// Overrides whatever a role, a database or the URL sets that would change a result. Each has the
-/// first version of Postgres that knows it.
-const SETTINGS: &[(&str, i32)] = &[
-    ("statement_timeout = 0", 0),
-    ("lock_timeout = 0", 0),
-    ("idle_in_transaction_session_timeout = 0", 0),
-    ("transaction_timeout = 0", 170_000),
-    ("DateStyle = 'ISO, MDY'", 0),
-    ("TimeZone = 'UTC'", 0),
-    ("bytea_output = 'hex'", 0),
-    ("standard_conforming_strings = on", 0),
-    ("jit = off", 0),
+/// Overrides whatever a role, a database or the URL sets that would change a result.
+const SETTINGS: &[Setting] = &[
+    ("statement_timeout", "0", 0),
+    ("lock_timeout", "0", 0),
+    ("idle_in_transaction_session_timeout", "0", 0),
+    ("transaction_timeout", "0", 170_000),
+    ("DateStyle", "ISO, MDY", 0),
+    ("TimeZone", "UTC", 0),
+    ("bytea_output", "hex", 0),
+    ("standard_conforming_strings", "on", 0),
+    ("jit", "off", 0),
 ];
 
 /// - With `row_security` off, a policy that would hide rows from a read fails it instead.
 /// - graphtap's own commits must not wait for a standby.
 /// - A frozen graphtap must not keep a table locked by leaving a result unread.
-const SESSION_SETTINGS: &[(&str, i32)] = &[
-    ("default_transaction_isolation = 'read committed'", 0),
-    ("row_security = off", 0),
-    ("search_path = pg_catalog, pg_temp", 0),
-    ("synchronous_commit = local", 0),
-    ("tcp_user_timeout = '30s'", 120_000),
-    ("idle_session_timeout = 0", 140_000),
+const SESSION_SETTINGS: &[Setting] = &[
+    ("default_transaction_isolation", "read committed", 0),
+    ("row_security", "off", 0),
+    ("search_path", "pg_catalog, pg_temp", 0),
+    ("synchronous_commit", "local", 0),
+    ("tcp_user_timeout", "30s", 120_000),
+    ("idle_session_timeout", "0", 140_000),
 ];
 
 /// A sender that is busy answers only once in half of its `wal_sender_timeout`, which must be sooner
@@ -89,17 +88,17 @@ impl Database {
 
     /// A session of graphtap's own. A pooler that would share it is refused before anything is set.
     pub async fn connect(&self) -> Result<Arc<Client>> {
-        self.set_up(async |raw, backend| {
+        let settings = [SETTINGS, SESSION_SETTINGS].concat();
+        self.set_up(&settings, async |raw, backend| {
             backend.require_session(&raw, &self.0).await?;
-            let settings = SETTINGS.iter().chain(SESSION_SETTINGS);
-            let (mut sql, mut condition) = (set("set", settings, &backend), backend.condition());
+            let mut condition = backend.condition();
             if !backend.is_direct {
                 // The process may outlive the connection, and serve another.
-                let key = lock_key();
-                sql += &format!("; select pg_catalog.pg_advisory_lock({key})");
+                let (key, set) = (lock_key(), set("set", &settings, &backend));
+                let sql = format!("{set}; select pg_catalog.pg_advisory_lock({key})");
+                raw.client.batch_execute(&sql).await.map_err(classify)?;
                 condition = holds_lock(key);
             }
-            raw.client.batch_execute(&sql).await.map_err(classify)?;
             Ok(Watchdog::start(
                 self.0.clone(),
                 raw,
@@ -111,15 +110,9 @@ impl Database {
     }
 
     pub async fn connect_stateless(&self) -> Result<Stateless> {
-        self.set_up(async |raw, backend| {
+        self.set_up(SETTINGS, async |raw, backend| {
             let (mut sql, mut condition) = (String::new(), backend.condition());
-            if backend.is_direct {
-                let settings = set("set", SETTINGS, &backend);
-                raw.client
-                    .batch_execute(&settings)
-                    .await
-                    .map_err(classify)?;
-            } else {
+            if !backend.is_direct {
                 let key = lock_key();
                 sql = set("set local", SETTINGS, &backend);
                 sql += &format!("; select pg_catalog.pg_advisory_xact_lock({key})");
@@ -136,12 +129,13 @@ impl Database {
 
     async fn set_up<T>(
         &self,
+        settings: &[Setting],
         finish: impl AsyncFnOnce(RawClient, Backend) -> Result<T>,
     ) -> Result<T> {
         let connect = async {
             let raw = RawClient::open(&self.0, None).await?;
             self.within_timeout(async {
-                let backend = Backend::of(&raw).await?;
+                let backend = Backend::of(&raw, settings).await?;
                 finish(raw, backend).await
             })
             .await
@@ -197,15 +191,14 @@ impl Database {
     }
 }
 
-fn set<'a>(
-    command: &str,
-    settings: impl IntoIterator<Item = &'a (&'a str, i32)>,
-    backend: &Backend,
-) -> String {
-    let known = settings
-        .into_iter()
-        .filter(|(_, since)| backend.version >= *since);
-    Vec::from_iter(known.map(|(setting, _)| format!("{command} {setting}"))).join("; ")
+fn set(command: &str, settings: &[Setting], backend: &Backend) -> String {
+    let known = (settings.iter()).filter(|(.., since)| backend.version >= *since);
+    // Quotes would make one name of a list of schemas.
+    let statement = |(name, value, _): &Setting| match *name {
+        "search_path" => format!("{command} {name} = {value}"),
+        _ => format!("{command} {name} = '{value}'"),
+    };
+    Vec::from_iter(known.map(statement)).join("; ")
 }
 
 /// Clear of the small keys that people choose.

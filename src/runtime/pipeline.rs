@@ -120,15 +120,12 @@ impl Pipeline {
 
     /// Fails unless every subgraph resolves.
     pub async fn resolve(&self) -> Result<Resolution> {
-        self.catalog.check().await?;
-        let mut resolution = Resolution::new();
-        for subgraph in self.subgraphs() {
-            resolution.insert(
-                subgraph.label().into(),
-                self.catalog.resolve(subgraph).await?,
-            );
-        }
-        Ok(resolution)
+        let subgraphs = Vec::from_iter(self.subgraphs());
+        let answers = self.catalog.check_and_resolve(&subgraphs).await?;
+        let answers = subgraphs.iter().zip(answers);
+        answers
+            .map(|(subgraph, answer)| Ok((subgraph.label().into(), answer?)))
+            .collect()
     }
 
     /// What the destination should hold. The checkpoint says which former versions still serve.

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use futures_util::future::{join_all, try_join};
+use futures_util::future::{join_all, try_join3};
 
 use super::forecast::DestinationForecast;
 use super::former_fields;
@@ -14,7 +14,7 @@ use crate::engine::check_owner;
 use crate::model::{Error, Result};
 use crate::pipeline::Entities;
 use crate::plan::{Binding, BoundPlan, bind, exactness, has_entity};
-use crate::sink::Destination;
+use crate::sink::{Capabilities, Destination, Sink};
 use crate::source::{Findings, Identity, Source, SourceState, Tapped};
 
 /// A sink that takes longer counts as away.
@@ -40,6 +40,8 @@ pub struct DestinationCheck {
     pub plan: BoundPlan,
     /// `None` if the sink could not be asked.
     pub checkpoint: Option<Checkpoint>,
+    /// The check's connection, if the worker may go on with it.
+    pub sink: Option<Box<dyn Sink>>,
     pub problems: Vec<Error>,
 }
 
@@ -47,12 +49,13 @@ impl Preflight {
     /// Fails only if the catalog cannot be read at all.
     pub async fn run(pipeline: &Pipeline) -> Result<Self> {
         let subgraphs = Vec::from_iter(pipeline.subgraphs());
-        let resolve = async {
-            pipeline.catalog.check().await?;
-            pipeline.catalog.resolve_all(&subgraphs).await
-        };
         // The catalog's error says better what is wrong with a source.
-        let (answers, source) = try_join(resolve, pipeline.store.source_id().map(Ok)).await?;
+        let (answers, source, stored) = try_join3(
+            pipeline.catalog.check_and_resolve(&subgraphs),
+            pipeline.store.source_id().map(Ok),
+            pipeline.store.identity().map(Ok),
+        )
+        .await?;
         let mut preflight = Self {
             source: source?,
             resolution: Resolution::new(),
@@ -70,7 +73,7 @@ impl Preflight {
                 Err(error) => drop(unresolved.insert(subgraph, error)),
             }
         }
-        let typos = preflight.check_exclusions(pipeline).await?;
+        let typos = preflight.check_exclusions(pipeline, &stored)?;
         let mut checks = Vec::new();
         for destination in &pipeline.destinations {
             let read = pipeline.subgraphs_of(&destination.sinks).into_iter();
@@ -91,7 +94,7 @@ impl Preflight {
         (preflight.destinations, (preflight.shards, problems)) =
             tokio::join!(join_all(checks), check_shards(pipeline, &bindings));
         if !preflight.resolution.is_empty() {
-            preflight.check_identity(pipeline).await?;
+            preflight.check_identity(pipeline, stored)?;
         }
         preflight.problems.extend(problems);
         Ok(preflight)
@@ -110,7 +113,11 @@ impl Preflight {
     }
 
     /// By source, a name in `exclude` that no subgraph has, nor had at an earlier start.
-    async fn check_exclusions(&mut self, pipeline: &Pipeline) -> Result<BTreeMap<String, Error>> {
+    fn check_exclusions(
+        &mut self,
+        pipeline: &Pipeline,
+        stored: &Result<Option<Identity>>,
+    ) -> Result<BTreeMap<String, Error>> {
         let (current, mut typos) = (current_deployments(&self.resolution), BTreeMap::new());
         for source in &pipeline.plan.sources {
             let Entities::AllBut(names) = &source.entities else {
@@ -119,9 +126,7 @@ impl Preflight {
             for name in names {
                 let found = has_entity(source, &current, name);
                 let is_known = |stored: Identity| stored.excluded.contains(name);
-                if matches!(found, Ok(true))
-                    || pipeline.store.identity().await?.is_some_and(is_known)
-                {
+                if matches!(found, Ok(true)) || stored.clone()?.is_some_and(is_known) {
                     self.identity.excluded.insert(name.clone());
                 } else if let Err(error) = found {
                     typos.entry(source.name.clone()).or_insert(error);
@@ -175,14 +180,17 @@ impl Preflight {
             check.problems.extend(sink.check(&feeds).await);
             let mut stored = stored?;
             former_fields::recall(&mut *sink, &mut stored, &check.plan).await?;
-            Ok::<_, Error>(stored)
+            Ok::<_, Error>((stored, sink))
         };
         match look.await {
-            Ok(stored) => {
+            Ok((stored, sink)) => {
                 check
                     .problems
                     .extend(inexact_feeds(pipeline, &check.plan, &stored).await);
                 check.checkpoint = Some(stored);
+                // A database's claim reads anew all that was read here, before the pipeline's lock.
+                let Capabilities { atomic, stages, .. } = destination.capabilities();
+                check.sink = (atomic && stages && check.problems.is_empty()).then_some(sink);
             }
             Err(error) => check.problems.push(error.in_sink(&destination.name)),
         }
@@ -198,7 +206,11 @@ impl Preflight {
             .collect()
     }
 
-    async fn check_identity(&mut self, pipeline: &Pipeline) -> Result<()> {
+    fn check_identity(
+        &mut self,
+        pipeline: &Pipeline,
+        stored: Result<Option<Identity>>,
+    ) -> Result<()> {
         for (label, now) in &self.resolution {
             self.identity.add_subgraph(label, &now.current.key.hash);
         }
@@ -207,7 +219,11 @@ impl Preflight {
             self.identity
                 .add_targets(targets, check.checkpoint.as_ref());
         }
-        match pipeline.store.check_identity(&self.identity).await {
+        match stored.and_then(|stored| {
+            pipeline
+                .store
+                .check_identity(&self.identity, stored.as_ref())
+        }) {
             Err(error) if !error.is_transient() => {
                 self.problems.push(error);
                 self.name_is_taken = true;

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::{try_join, try_join3};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
@@ -121,23 +122,32 @@ async fn try_start(pipeline: &Pipeline, consent: &mut Option<Consent>) -> Result
                 .monitor
                 .update(|report| (report.standby, report.error) = (true, None));
         }
+        (preflight.destinations.iter_mut()).for_each(|check| check.sink = None);
         tokio::time::sleep(STANDBY_POLL).await;
     };
     if waited {
         tracing::info!("taking over");
         preflight = check(pipeline).await?;
     }
-    let last = pipeline.last_report().await?;
+    let store = &pipeline.store;
+    let (last, stored) = try_join(pipeline.last_report(), store.identity()).await?;
     pipeline.monitor.update(|report| report.start_after(last));
-    if refuse_losses(pipeline, &mut preflight, &consent).await? {
-        pipeline.store.check_identity(&preflight.identity).await?;
-    } else {
-        pipeline.store.record_identity(&preflight.identity).await?;
-    }
-    preflight.source = pipeline.store.mark_source().await?;
+    // Again, since the lock's last holder may have recorded another meanwhile.
+    store.check_identity(&preflight.identity, stored.as_ref())?;
+    let is_edited = stored.is_some_and(|stored| !stored.has_plan_of(&preflight.identity));
+    let is_refused = (is_edited || pipeline.options.adopt)
+        && refuse_losses(pipeline, &mut preflight, &consent).await?;
+    let record = async {
+        match is_refused {
+            true => Ok(()),
+            false => store.record_identity(&preflight.identity).await,
+        }
+    };
+    let ((), source, repairs) = try_join3(record, store.mark_source(), store.repairs()).await?;
+    preflight.source = source;
     let desired = Desired {
         resolution: preflight.resolution.clone(),
-        repairs: pipeline.store.repairs().await?,
+        repairs,
     };
     Ok(Started {
         lock,
@@ -167,8 +177,6 @@ async fn refuse_losses(
                 .cloned()
                 .collect(),
         )?;
-    } else if !pipeline.store.runs_other_plan(&preflight.identity).await? {
-        return Ok(false);
     }
     let mut any = false;
     for forecast in preflight.forecasts(pipeline).await? {
@@ -294,7 +302,7 @@ async fn serve(pipeline: &Arc<Pipeline>, started: Started, stop: CancellationTok
             desired.subscribe(),
             &stop,
         );
-        workers.spawn(worker.run(check.problems).in_current_span());
+        workers.spawn(worker.run(check.problems, check.sink).in_current_span());
     }
 
     let upkeep = Upkeep {
@@ -333,11 +341,11 @@ async fn serve(pipeline: &Arc<Pipeline>, started: Started, stop: CancellationTok
             GRACE / 3
         };
         let leave = async {
-            // First, since it has the losses that the next run may accept.
-            upkeep.leave_report().await;
             while readers.join_next().await.is_some() {}
             upkeep.leave().await;
         };
+        // The report goes first, since it has the losses that the next run may accept.
+        let leave = futures_util::future::join(upkeep.store_report(), leave);
         if tokio::time::timeout(patience, leave).await.is_err() {
             tracing::debug!("stopping without the source's answer");
         }

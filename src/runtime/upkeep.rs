@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use bytesize::ByteSize;
+use futures_util::future::{join, join_all};
 use tokio::sync::watch;
 
 use super::demand::Demand;
@@ -105,19 +106,13 @@ impl Upkeep<'_> {
                 .tables(&shard.name)
                 .is_none_or(|tables| !tables.is_empty())
         };
-        for shard in self
-            .pipeline
-            .source
-            .shards()
-            .map(|shard| &**shard)
-            .filter(needed)
-        {
-            ignore(
-                "advance the slot",
-                advance_idle_slot(shard, self.demand, 0).await,
-            );
-        }
-        self.trim_publications(&mut BTreeMap::new()).await;
+        let advance = async |shard| {
+            let advanced = advance_idle_slot(shard, self.demand, 0).await;
+            ignore("advance the slot", advanced);
+        };
+        let shards = self.pipeline.source.shards().map(|shard| &**shard);
+        let advances = join_all(shards.filter(needed).map(advance));
+        join(advances, self.trim_publications(&mut BTreeMap::new())).await;
         self.leave_report().await;
     }
 
@@ -198,20 +193,24 @@ impl Upkeep<'_> {
         shards.filter(|shard| names.contains(&shard.name)).collect()
     }
 
-    pub async fn leave_report(&self) {
-        let Pipeline {
-            monitor,
-            source,
-            store,
-            ..
-        } = self.pipeline;
+    async fn leave_report(&self) {
         let mut retained = BTreeMap::new();
         for shard in self.shards_in_use() {
             if let Ok(Some((slot, end))) = shard.slot_and_log_end().await {
                 retained.insert(shard.name.clone(), end.since(slot.confirmed));
             }
         }
-        monitor.update(|report| report.retained_wal = retained);
+        (self.pipeline.monitor).update(|report| report.retained_wal = retained);
+        self.store_report().await;
+    }
+
+    pub async fn store_report(&self) {
+        let Pipeline {
+            monitor,
+            source,
+            store,
+            ..
+        } = self.pipeline;
         let report = monitor.measure().to_json();
         ignore(
             "leave the report",

@@ -180,6 +180,7 @@ impl WalReader {
         // Postgres would start later without a word.
         let passed = Error::transient("the slot has moved past the sink");
         self.fail(|subscriber| subscriber.request.from < confirmed, &passed);
+        (self.subscribers).retain(|subscriber| !subscriber.queue.is_closed());
         let Some(from) = self.earliest() else {
             return Ok(None);
         };

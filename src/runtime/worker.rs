@@ -20,7 +20,7 @@ use crate::engine::{Counters, Engine, Event, Goals, Needs, Settings, check_owner
 use crate::model::{Error, Origin, Result};
 use crate::plan::BoundPlan;
 use crate::retry::Backoff;
-use crate::sink::Destination;
+use crate::sink::{Destination, Sink};
 
 const TICK: Duration = Duration::from_secs(1);
 /// The longest that a busy log may put off a commit. An idle one never does.
@@ -85,14 +85,18 @@ impl Worker {
         &self.pipeline.destinations[self.index]
     }
 
-    /// Runs until it is told to stop, or fails definitely. `problems` are the preflight's.
-    pub async fn run(mut self, mut problems: Vec<Error>) -> Result<()> {
+    /// Runs until it is told to stop, or fails definitely. `problems` and `sink` are the preflight's.
+    pub async fn run(
+        mut self,
+        mut problems: Vec<Error>,
+        mut sink: Option<Box<dyn Sink>>,
+    ) -> Result<()> {
         problems.retain(|problem| !problem.is_transient());
         let mut refusal = Error::all(problems).err();
         loop {
             let error = match refusal.take() {
                 Some(refusal) => refusal,
-                None => match self.connect_and_serve().await {
+                None => match self.connect_and_serve(sink.take()).await {
                     Ok(()) => {
                         self.demand.retention().done(self.index);
                         return Ok(());
@@ -123,9 +127,9 @@ impl Worker {
         }
     }
 
-    async fn connect_and_serve(&mut self) -> Result<()> {
+    async fn connect_and_serve(&mut self, sink: Option<Box<dyn Sink>>) -> Result<()> {
         let stop = self.stop.clone();
-        let Some(session) = stop.run_until_cancelled(self.connect()).await else {
+        let Some(session) = stop.run_until_cancelled(self.connect(sink)).await else {
             return Ok(());
         };
         let mut session = session?;
@@ -138,7 +142,7 @@ impl Worker {
         outcome
     }
 
-    async fn connect(&mut self) -> Result<Session> {
+    async fn connect(&mut self, sink: Option<Box<dyn Sink>>) -> Result<Session> {
         let Desired {
             resolution,
             repairs,
@@ -150,7 +154,10 @@ impl Worker {
             store,
             ..
         } = &*self.pipeline;
-        let mut sink = self.destination().connect(context).await?;
+        let mut sink = match sink {
+            Some(sink) => sink,
+            None => self.destination().connect(context).await?,
+        };
         // The preflight has done this, unless the sink was away. A claim would fence the owner.
         if self.settings.recovering {
             let stored = sink.checkpoint().await?.unwrap_or_default();

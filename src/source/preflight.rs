@@ -2,7 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use futures_util::future::{OptionFuture, join3, try_join3};
+use futures_util::future::{OptionFuture, join, try_join3};
+use tokio_postgres::Row;
 
 use super::connections::Connections;
 use super::state::registry::Registry;
@@ -45,27 +46,25 @@ pub struct Preflight<'a> {
     pub unbounded_wal: bool,
 }
 
+/// What [`Preflight::run`] begins with.
+pub async fn server(db: &Connections) -> Result<Row> {
+    db.query_one(SERVER, &[]).await
+}
+
 impl Preflight<'_> {
-    pub async fn run(&self, tables: &BTreeSet<Tapped>) -> Result<Findings> {
+    pub async fn run(&self, server: &Row, tables: &BTreeSet<Tapped>) -> Result<Findings> {
         let db = self.db;
-        let server = db.query_one(SERVER, &[]).await?;
-        if column::<i32>(&server, 0)? < 140_000 {
+        if column::<i32>(server, 0)? < 140_000 {
             return Err(db.refusal("is older than Postgres 14", "upgrade Postgres"));
         }
-        if column(&server, 1)? {
+        if column(server, 1)? {
             return Err(self.standby().await);
         }
-        let (installation, has_slot, bound) = try_join3(
-            Installation::read(db),
-            self.slot.exists(),
-            WalBound::read(db),
-        )
-        .await?;
-        let free_slots = column(&server, 4)?;
-        let (senders, busy_senders): (i64, i64) = (column(&server, 5)?, column(&server, 6)?);
+        let free_slots = column(server, 4)?;
+        let (senders, busy_senders): (i64, i64) = (column(server, 5)?, column(server, 6)?);
         let (mut problems, mut advice) = (Vec::new(), Vec::new());
 
-        let level: String = column(&server, 2)?;
+        let level: String = column(server, 2)?;
         if level != "logical" {
             problems.push(db.refusal(
                 format_args!("has wal_level = {level}, and graphtap needs logical"),
@@ -73,7 +72,7 @@ impl Preflight<'_> {
                  turn logical replication on in its parameter group (on RDS, rds.logical_replication = 1)",
             ));
         }
-        let lacks_replication = column::<Option<&str>>(&server, 3)?;
+        let lacks_replication = column::<Option<&str>>(server, 3)?;
         problems.extend(lacks_replication.map(|role| no_replication(db, role)));
         if senders == 0 {
             problems.push(db.refusal(
@@ -84,26 +83,36 @@ impl Preflight<'_> {
         let replication = problems
             .is_empty()
             .then(|| db.database().check_replication());
-        let refusal = installation.refusal(db);
-        let (replication, format, refusals) = join3(
-            OptionFuture::from(replication),
-            OptionFuture::from(refusal.is_none().then(|| self.registry.check_format())),
-            self.publication
-                .refusals(tables, installation.mends_publication()),
-        )
-        .await;
+        let look = async {
+            let found = try_join3(
+                Installation::read(db),
+                self.slot.exists(),
+                WalBound::read(db),
+            )
+            .await?;
+            let refusal = found.0.refusal(db);
+            let (format, refusals) = join(
+                OptionFuture::from(refusal.is_none().then(|| self.registry.check_format())),
+                self.publication
+                    .refusals(tables, found.0.mends_publication()),
+            )
+            .await;
+            Ok::<_, Error>((found, refusal.or(format.and_then(Result::err)), refusals))
+        };
+        let (replication, look) = join(OptionFuture::from(replication), look).await;
+        let ((installation, has_slot, bound), refusal, refusals) = look?;
         replication.transpose()?;
         if !has_slot && free_slots <= 0 {
             problems.push(no_free_slot(db));
         }
-        if column(&server, 7)? {
+        if column(server, 7)? {
             let role = printable(&ident(&installation.role));
             problems.push(db.refusal(
                 "has default_transaction_read_only on, and graphtap keeps its state there",
                 format!("run `ALTER ROLE {role} SET default_transaction_read_only = off`"),
             ));
         }
-        problems.extend(refusal.or(format.and_then(Result::err)));
+        problems.extend(refusal);
         problems.extend(refusals?);
 
         match bound.response(has_slot, self.unbounded_wal) {

@@ -5,16 +5,17 @@ use std::collections::{BTreeSet, HashSet};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 
-use futures_util::future::try_join;
+use futures_util::FutureExt;
+use futures_util::future::{join4, try_join, try_join3};
 use parking_lot::Mutex;
 
 use super::catalog::{PRIMARY, Shards, check_layout};
 use super::connections::Connections;
 use super::contract::WalCoverage;
-use super::preflight::{Findings, Preflight};
+use super::preflight::{self, Findings, Preflight};
 use super::state::claim::Written;
 use super::state::lock::{Locker, PipelineLock};
-use super::state::registry::{Registry, Remains, unlisted_names};
+use super::state::registry::{Registry, Remains, SlotName, unlisted_names};
 use super::state::schema::{Guard, Installation};
 use super::tables::readers::Readers;
 use super::wal::bound::{Response, WalBound};
@@ -44,6 +45,14 @@ enum Once {
     TryGuard,
     WarnOfGuard,
     RemoveLeftovers,
+}
+
+/// What the shard has of graphtap's, before anything is installed.
+struct Found {
+    slot: SlotName,
+    installation: Installation,
+    /// It counts only if the role may use the installation.
+    format: Result<()>,
 }
 
 pub struct Shard {
@@ -146,14 +155,14 @@ impl Shard {
         let known = self.slot_name.lock().clone();
         match known {
             Some(name) => Ok(name),
-            None => self.choose_slot_name().await,
+            None => Ok(self.choose_slot_name().await?.name),
         }
     }
 
-    async fn choose_slot_name(&self) -> Result<String> {
-        let name = self.registry().choose_slot_name().await?;
-        *self.slot_name.lock() = Some(name.clone());
-        Ok(name)
+    async fn choose_slot_name(&self) -> Result<SlotName> {
+        let chosen = self.registry().choose_slot_name().await?;
+        *self.slot_name.lock() = Some(chosen.name.clone());
+        Ok(chosen)
     }
 
     fn parts(&self, name: String) -> (ReplicationSlot<'_>, Publication<'_>) {
@@ -219,7 +228,8 @@ impl Shard {
     }
 
     pub async fn preflight(&self, tables: &BTreeSet<Tapped>) -> Result<Findings> {
-        let (slot, publication) = self.parts(self.choose_slot_name().await?);
+        let (slot, server) = try_join(self.choose_slot_name(), preflight::server(&self.db)).await?;
+        let (slot, publication) = self.parts(slot.name);
         let preflight = Preflight {
             db: &self.db,
             registry: self.registry(),
@@ -227,19 +237,35 @@ impl Shard {
             publication,
             unbounded_wal: self.options.unbounded_wal,
         };
-        preflight.run(tables).await
+        preflight.run(&server, tables).await
     }
 
     /// Installs what the role may of the schema and the guard, and lists the pipeline.
     pub async fn install(&self) -> Result<()> {
-        self.install_as(&self.choose_slot_name().await?).await?;
-        Ok(())
+        self.install_over(self.find().await?).await.map(drop)
     }
 
-    async fn install_as(&self, slot: &str) -> Result<Installation> {
-        let installation = Installation::ensure(&self.db, self.first_time(Once::TryGuard)).await?;
-        self.registry().check_format().await?;
-        self.registry().list(slot).await?;
+    async fn find(&self) -> Result<Found> {
+        let (slot, installation, format) = try_join3(
+            self.choose_slot_name(),
+            Installation::read(&self.db),
+            self.registry().check_format().map(Ok),
+        )
+        .await?;
+        Ok(Found {
+            slot,
+            installation,
+            format,
+        })
+    }
+
+    async fn install_over(&self, found: Found) -> Result<Installation> {
+        let try_guard = self.first_time(Once::TryGuard);
+        let installation = found.installation.ensure(&self.db, try_guard).await?;
+        found.format?;
+        if !found.slot.is_listed {
+            self.registry().list(&found.slot.name).await?;
+        }
         self.warn_if_unguarded(&installation);
         Ok(installation)
     }
@@ -266,26 +292,34 @@ impl Shard {
         tables: &[usize],
     ) -> Result<WalCoverage> {
         let _changing = self.changing.lock().await;
-        let (name, bound) = try_join(self.choose_slot_name(), WalBound::read(&self.db)).await?;
-        let (slot, publication) = self.parts(name);
+        let (found, bound) = try_join(self.find(), WalBound::read(&self.db)).await?;
+        let (slot, publication) = self.parts(found.slot.name.clone());
         self.bound_wal(&bound, &slot).await?;
-        let mends = self.install_as(&slot.name).await?.mends_publication();
+        let mends = self.install_over(found).await?.mends_publication();
         let tables = Tapped::needed_for(deployment, tables);
         let tables_from = publication.tap(&tables, mends).await?;
-        self.publish_heads(&slot.name, mends).await;
-        let rewrite = publication.last_rewrite(&deployment.schema).await?;
+        let remove_leftovers = async {
+            if self.first_time(Once::RemoveLeftovers)
+                && let Err(error) = self.remove_leftovers().await
+            {
+                tracing::warn!(
+                    "cannot remove an earlier slot or publication: {}",
+                    error.message
+                );
+            }
+        };
+        let ((), (), rewrite, status) = join4(
+            self.publish_heads(&slot.name, mends),
+            remove_leftovers,
+            publication.last_rewrite(&deployment.schema),
+            slot.status(),
+        )
+        .await;
+        let rewrite = rewrite?;
         if rewrite.is_some() {
             check_layout(self.link(), deployment).await?;
         }
-        if self.first_time(Once::RemoveLeftovers)
-            && let Err(error) = self.remove_leftovers().await
-        {
-            tracing::warn!(
-                "cannot remove an earlier slot or publication: {}",
-                error.message
-            );
-        }
-        let slot = slot.ensure().await?;
+        let slot = slot.ensure(status?.map(|(slot, _)| slot)).await?;
         Ok(WalCoverage {
             generation: generation(&slot, rewrite),
             slot_from: slot.confirmed,

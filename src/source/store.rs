@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use futures_util::future::try_join;
 use tokio_postgres::Row;
 
 use super::shard::Shard;
@@ -41,21 +42,19 @@ impl Store {
 
     /// The same, with a token that outlives every deployment.
     pub async fn mark_source(&self) -> Result<SourceId> {
-        origin::mark(&self.0.db, &self.0.pipeline).await?;
-        self.source_id().await
+        let mark = origin::mark(&self.0.db, &self.0.pipeline);
+        Ok(try_join(mark, self.source_id()).await?.1)
     }
 
     /// Refuses a file that is unrelated to the stored pipeline of its name.
-    pub async fn check_identity(&self, identity: &Identity) -> Result<()> {
-        let stored = self.identity().await?;
+    pub fn check_identity(&self, identity: &Identity, stored: Option<&Identity>) -> Result<()> {
         stored.map_or(Ok(()), |stored| {
-            identity.check_against(&stored, &self.0.pipeline)
+            identity.check_against(stored, &self.0.pipeline)
         })
     }
 
-    /// For the lock's new holder. It checks again, since a standby may have waited for long.
+    /// For the lock's new holder.
     pub async fn record_identity(&self, identity: &Identity) -> Result<()> {
-        self.check_identity(identity).await?;
         let Shard { db, pipeline, .. } = &*self.0;
         let json = serde_json::to_string(identity).unwrap_or_default();
         let sql = "update graphtap.pipelines set plan = $2 where name = $1";

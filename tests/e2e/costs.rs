@@ -108,12 +108,26 @@ fn many_tables_take_a_sink_no_more_round_trips_than_a_few() {
         let tap = w.tap(&yaml).secret("SINK", &sink.url_via(&proxy));
         let [load, start] = [(); 2].map(|()| proxy.round_trips(|| _ = tap.once().succeeds()));
         assert!(
-            (10..110).contains(&load) && (10..50).contains(&start),
+            (10..75).contains(&load) && (10..30).contains(&start),
             "{name}: {load}, {start}"
         );
         w.subgraph.assert_latest("account", &sink, "copy21");
         w.subgraph.assert_latest("specimen", &sink, "specimen");
     }
+}
+
+#[test]
+fn a_start_with_nothing_to_do_takes_the_source_few_round_trips() {
+    let w = World::new();
+    w.subgraph.random_blocks(20);
+    let proxy = Proxy::to(w.postgres.port);
+    let tap = w.tap(&mirror(ENTITIES, &[]));
+    let tap = tap.source(&w.source.url_via(&proxy));
+    tap.once().succeeds();
+    // Of all five connections, which log in side by side.
+    let start = proxy.round_trips(|| _ = tap.once().succeeds());
+    assert!((15..50).contains(&start), "{start}");
+    w.assert_mirrored(ENTITIES, &[]);
 }
 
 #[test]

@@ -135,7 +135,7 @@ fn a_failover_without_the_slot_means_a_reload() {
     w.postgres.give_address_to(standby);
     run.until_logged("the server is a standby");
     let mut late = tap.run();
-    late.until_logged("read-only");
+    late.until_logged("is a standby");
     late.terminate().succeeds();
     let unknown = w.tap(&format!("name: new\n{}", mirror(&["pool"], &[])));
     unknown

@@ -133,10 +133,6 @@ const REGISTER: &str = "
          excluded.made, excluded.adopting, excluded.incarnation, excluded.revision, excluded.loaded,
          excluded.load, excluded.route, excluded.staging, excluded.baseline, excluded.unwatched_since)";
 
-pub async fn has_table(session: &mut Session, name: &str) -> Result<bool> {
-    catalog::exists(session, "graphtap", name).await
-}
-
 /// Those of the tables that exist. Fails while the database takes no writes.
 pub async fn describe(session: &mut Session) -> Result<Vec<(&'static str, Table)>> {
     let names = TABLES.map(|(name, ..)| ["graphtap", name]);

@@ -1,5 +1,6 @@
 //! A sink table as Postgres's catalog describes it.
 
+use std::collections::HashSet;
 use std::sync::{Arc, LazyLock};
 
 use serde::Deserialize;
@@ -195,6 +196,16 @@ pub fn quoted_name(schema: &str, table: &str) -> String {
 pub fn table_name(feed: &Feed) -> Result<String> {
     let options: &PostgresOptions = feed.options.get()?;
     Ok(quoted_name(&options.schema, &options.table))
+}
+
+/// The database's identity, and which it has of the tables by which graphtap and graph-node show.
+pub async fn survey(session: &mut Session) -> Result<(String, HashSet<String>)> {
+    let sql = "
+        select json_build_array(concat(pg_postmaster_start_time(), current_database()), array(
+            select relname from pg_class c join pg_namespace n on n.oid = relnamespace
+            where (nspname, relname) in (('graphtap', 'checkpoints'), ('graphtap', 'feeds'),
+                                         ('public', 'deployment_schemas'))))::text";
+    session.json([Request::once(sql, [])]).await
 }
 
 pub async fn exists(session: &mut Session, schema: &str, table: &str) -> Result<bool> {

@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use regex::Regex;
 use tokio_postgres::error::SqlState;
 
-use super::catalog::{self, Details, Target, quoted_name};
+use super::catalog::{Details, Target, quoted_name};
 use super::errors::explain;
 use super::hypertable;
 use super::merge::WORK_MEM;
@@ -53,22 +53,14 @@ pub fn check_names(feed: &Feed) -> Result<()> {
     Ok(())
 }
 
-/// `has_graph_node` remembers whether the database is graph-node's.
-pub async fn check_schema(
-    session: &mut Session,
-    feed: &Feed,
-    has_graph_node: &mut Option<bool>,
-) -> Result<()> {
+pub fn check_schema(feed: &Feed, has_graph_node: bool) -> Result<()> {
     let schema = options(feed)?.schema.as_str();
     let is_like_graph_nodes = (GRAPH_NODES.as_ref()).is_none_or(|own| own.is_match(&feed.target));
-    if is_like_graph_nodes && has_graph_node.is_none() {
-        *has_graph_node = Some(catalog::exists(session, "public", "deployment_schemas").await?);
-    }
     let owner = if schema == "graphtap" {
         "graphtap"
     } else if schema.starts_with("pg_") || schema == "information_schema" {
         "Postgres"
-    } else if is_like_graph_nodes && *has_graph_node == Some(true) {
+    } else if is_like_graph_nodes && has_graph_node {
         "graph-node"
     } else {
         return Ok(());

@@ -36,7 +36,6 @@ mod types;
 mod views;
 mod writer;
 
-use self::request::Request;
 use self::session::Session;
 use self::store::PostgresStore;
 use super::protocol::table::{CAPABILITIES, TableSink};
@@ -63,10 +62,7 @@ pub static HYPERTABLE: SinkType = SinkType {
 };
 
 async fn connect(destination: &Destination, context: &Context) -> Result<Box<dyn Sink>> {
-    let mut session = Session::open(&Database::parse(destination.required_secret()?)?).await?;
-    let identity = "select to_json(concat(pg_postmaster_start_time(), current_database()))::text";
-    let database: String = session.json([Request::once(identity, [])]).await?;
-    context.reserve(database, &destination.name)?;
-    let store = PostgresStore::new(session, context);
+    let session = Session::open(&Database::parse(destination.required_secret()?)?).await?;
+    let store = PostgresStore::open(session, context, &destination.name).await?;
     Ok(Box::new(TableSink::new(store, context)))
 }

@@ -33,10 +33,9 @@ pub struct PostgresStore {
     claimed: bool,
     /// It works beside the writer, and has no part in the checkpoint.
     in_background: bool,
-    /// Whether `graphtap.feeds` has been found to exist.
-    has_feeds: bool,
+    /// What [`catalog::survey`] found, and those of graphtap's tables that were found since.
+    found: HashSet<String>,
     guard: Guard,
-    has_graph_node: Option<bool>,
     /// The schemas in which the last `check` found that tables may be created.
     creatable: HashSet<String>,
     /// The types that `schema_override` names, by name and by the type that is cast to it.
@@ -48,15 +47,20 @@ pub struct PostgresStore {
 }
 
 impl PostgresStore {
-    pub fn new(session: Session, context: &Context) -> Self {
+    pub async fn open(mut session: Session, context: &Context, destination: &str) -> Result<Self> {
+        let (database, found) = catalog::survey(&mut session).await?;
+        context.reserve(database, destination)?;
+        Ok(Self::new(session, context, found))
+    }
+
+    fn new(session: Session, context: &Context, found: HashSet<String>) -> Self {
         Self {
             session,
             context: context.clone(),
             claimed: false,
             in_background: false,
-            has_feeds: false,
+            found,
             guard: Guard::default(),
-            has_graph_node: None,
             creatable: HashSet::new(),
             resolved: HashMap::new(),
             writers: HashMap::new(),
@@ -68,11 +72,17 @@ impl PostgresStore {
         self.session.at(place(feed))
     }
 
+    /// Whether this table of graphtap's own exists.
+    async fn has_table(&mut self, name: &str) -> Result<bool> {
+        Ok(self.found.contains(name)
+            || catalog::exists(&mut self.session, "graphtap", name).await?)
+    }
+
     /// Returns those of graphtap's own tables that exist, and what is wrong with them.
     async fn examine_database(&mut self) -> Result<(Vec<Table>, Vec<Error>)> {
         let (mut tables, mut problems) = (Vec::new(), Vec::new());
         for (name, table) in bookkeeping::describe(self.session.at(PLACE)).await? {
-            self.has_feeds |= name == "feeds";
+            self.found.insert(name.into());
             let found = hazards::of_table(&table).into_iter();
             problems.extend(found.map(|p| p.at(format_args!("table `graphtap.{name}`"))));
             tables.push(table);
@@ -81,9 +91,9 @@ impl PostgresStore {
     }
 
     /// Fails if the feed may not have the table that it names.
-    async fn check_target(&mut self, feed: &Feed) -> Result<()> {
+    fn check_target(&self, feed: &Feed) -> Result<()> {
         ddl::check_names(feed)?;
-        ddl::check_schema(self.session.at(place(feed)), feed, &mut self.has_graph_node).await?;
+        ddl::check_schema(feed, self.found.contains("deployment_schemas"))?;
         hypertable::check_key(feed)
     }
 
@@ -95,9 +105,9 @@ impl PostgresStore {
 #[async_trait]
 impl Bookkeeping for PostgresStore {
     async fn checkpoint(&mut self) -> Result<Option<String>> {
-        let session = self.session.at(PLACE);
-        match self.claimed || bookkeeping::has_table(session, "checkpoints").await? {
-            true => bookkeeping::checkpoint(session, &self.context.pipeline).await,
+        self.session.at(PLACE);
+        match self.has_table("checkpoints").await? {
+            true => bookkeeping::checkpoint(&mut self.session, &self.context.pipeline).await,
             false => Ok(None),
         }
     }
@@ -210,7 +220,7 @@ impl Tables for PostgresStore {
     async fn describe_all(&mut self, feeds: &[&Feed]) -> Result<Vec<Result<Option<Table>>>> {
         let (mut checked, mut names) = (Vec::new(), Vec::new());
         for feed in feeds {
-            let (options, result) = (options(feed)?, self.check_target(feed).await);
+            let (options, result) = (options(feed)?, self.check_target(feed));
             names.extend(
                 result
                     .is_ok()
@@ -218,17 +228,17 @@ impl Tables for PostgresStore {
             );
             checked.push(result);
         }
-        let session = self.session.at(place_of_all(feeds));
-        self.has_feeds = self.has_feeds || bookkeeping::has_table(session, "feeds").await?;
+        self.session.at(place_of_all(feeds));
+        let has_feeds = self.has_table("feeds").await?;
+        let session = &mut self.session;
         let quoted = Vec::from_iter(
             names
                 .iter()
                 .map(|[schema, table]| quoted_name(schema, table)),
         );
-        let request =
-            (self.has_feeds).then(|| bookkeeping::registrations_request("target", &quoted));
+        let request = has_feeds.then(|| bookkeeping::registrations_request("target", &quoted));
         let (mut tables, reply) = catalog::describe(session, &names, request).await?;
-        if self.has_feeds {
+        if has_feeds {
             let all = bookkeeping::registrations(session, &reply)?;
             for table in tables.iter_mut().flatten().flatten() {
                 let own = all.iter().filter(|feed| feed.table == table.name);
@@ -425,7 +435,7 @@ impl Tables for PostgresStore {
         };
         let mut other = Self {
             in_background: true,
-            ..Self::new(session, &self.context)
+            ..Self::new(session, &self.context, self.found.clone())
         };
         for loan in loans {
             self.guard

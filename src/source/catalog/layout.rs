@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
+use futures_util::future::try_join;
 use graphql_parser::schema::{self, Definition, ObjectType, TypeDefinition};
 use inflector::cases::snakecase::to_snake_case;
 use tokio_postgres::types::Type as SqlType;
@@ -46,8 +47,11 @@ type Object<'a> = ObjectType<'a, &'a str>;
 pub async fn read_layout(shard: &Link, key: &DeploymentKey) -> Result<Option<Deployment>> {
     let schema = format!("sgd{}", key.id);
     let manifest = "SELECT schema FROM subgraphs.subgraph_manifest WHERE id = $1";
-    let manifests = query(shard, manifest, &[(&key.id, SqlType::INT4)]).await?;
-    let columns = query(shard, COLUMNS, &[(&schema, SqlType::TEXT)]).await?;
+    let (manifests, columns) = try_join(
+        query(shard, manifest, &[(&key.id, SqlType::INT4)]),
+        query(shard, COLUMNS, &[(&schema, SqlType::TEXT)]),
+    )
+    .await?;
     let Some(manifest) = manifests.first().filter(|_| !columns.is_empty()) else {
         return Ok(None);
     };

@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use futures_util::future::join_all;
+use futures_util::FutureExt;
+use futures_util::future::{join_all, try_join};
 use parking_lot::Mutex;
 use tokio_postgres::Row;
 use tokio_postgres::types::Type;
@@ -104,6 +105,16 @@ impl Catalog {
             names.join(", ")
         ))
         .remedy(PRINT_SQL))
+    }
+
+    /// [`Self::check`] and [`Self::resolve_all`] side by side. The first says better what is wrong.
+    pub async fn check_and_resolve(
+        &self,
+        subgraphs: &[&SubgraphRef],
+    ) -> Result<Vec<Result<Resolved>>> {
+        try_join(self.check(), self.resolve_all(subgraphs).map(Ok))
+            .await?
+            .1
     }
 
     pub async fn resolve(&self, subgraph: &SubgraphRef) -> Result<Resolved> {
@@ -224,25 +235,28 @@ impl Catalog {
         let shard = self.shards.get(&key.shard)?;
         let exists = "SELECT FROM subgraphs.head JOIN subgraphs.deployment d USING (id)
                       WHERE id = $1 AND d.subgraph = $2";
-        if query(
-            shard,
-            exists,
-            &[(&key.id, Type::INT4), (&key.hash, Type::TEXT)],
-        )
-        .await?
-        .is_empty()
-        {
+        let parameters = [(&key.id as _, Type::INT4), (&key.hash as _, Type::TEXT)];
+        let known = self.layouts.lock().get(key).cloned();
+        let layout = async {
+            match known {
+                Some(known) => Ok(Some(known)),
+                None => Ok(read_layout(shard, key).await?.map(Arc::new)),
+            }
+        };
+        let (rows, layout): (_, Result<_>) =
+            try_join(query(shard, exists, &parameters), layout.map(Ok)).await?;
+        if rows.is_empty() {
             self.layouts.lock().remove(key);
             return Ok(None);
         }
-        if let Some(known) = self.layouts.lock().get(key) {
-            return Ok(Some(known.clone()));
-        }
-        let deployment = read_layout(shard, key).await?.map(Arc::new);
-        if let Some(deployment) = &deployment {
-            self.layouts.lock().insert(key.clone(), deployment.clone());
-        }
-        Ok(deployment)
+        let keep = |layout| {
+            self.layouts
+                .lock()
+                .entry(key.clone())
+                .or_insert(layout)
+                .clone()
+        };
+        Ok(layout?.map(keep))
     }
 
     /// What someone means by a word that may be a name or a deployment id.

@@ -80,7 +80,7 @@ impl Identity {
         }
     }
 
-    pub(in crate::source) fn has_plan_of(&self, other: &Self) -> bool {
+    pub fn has_plan_of(&self, other: &Self) -> bool {
         self.plan == other.plan
     }
 

@@ -1,5 +1,7 @@
 //! The pipelines that a shard knows, and the names of their slots.
 
+use futures_util::FutureExt;
+use futures_util::future::try_join;
 use serde::Serialize;
 use tokio_postgres::Row;
 use tokio_postgres::error::SqlState;
@@ -74,10 +76,11 @@ pub async fn unlisted_names(db: &Connections) -> Result<Vec<String>> {
           union select pubname from pg_publication) present (name)
          where name ~ '^graphtap_.*_[0-9a-f]{8}$' order by 1";
     // In this order, because a pipeline is listed before it makes either.
-    let mut names = texts(&db.query(present, &[]).await?)?;
+    let listed = db.query_stored("select slot from graphtap.pipelines", &[]);
+    let (present, listed) = try_join(db.query(present, &[]), listed.map(Ok)).await?;
+    let mut names = texts(&present)?;
     if !names.is_empty() {
-        let listed = "select slot from graphtap.pipelines";
-        let listed = texts(&db.query_stored(listed, &[]).await?)?;
+        let listed = texts(&listed?)?;
         names.retain(|name| !listed.contains(name));
     }
     Ok(names)
@@ -105,6 +108,12 @@ fn slot_prefix(pipeline: &str) -> String {
     format!("graphtap_{stem}_")
 }
 
+pub struct SlotName {
+    pub name: String,
+    /// Whether the pipeline's entry has it.
+    pub is_listed: bool,
+}
+
 /// One pipeline's entry in `graphtap.pipelines`.
 pub struct Registry<'a> {
     pub db: &'a Connections,
@@ -127,7 +136,7 @@ impl Registry<'_> {
 
     /// The listed name stays, so that renaming the database changes nothing. A name that a slot of
     /// another database has is passed over: this database is a copy, or has taken the other's name.
-    pub async fn choose_slot_name(&self) -> Result<String> {
+    pub async fn choose_slot_name(&self) -> Result<SlotName> {
         let sql = "
             select datname::text, oid::text,
                    array(select slot_name::text from pg_replication_slots where database is distinct from datname),
@@ -135,17 +144,23 @@ impl Registry<'_> {
                             where n.nspname = 'graphtap' and c.relname = 'pipelines'
                               and has_schema_privilege(n.oid, 'usage') and has_table_privilege(c.oid, 'select'))
               from pg_database where datname = current_database()";
-        let row = self.db.query_one(sql, &[]).await?;
+        let (row, listed) =
+            try_join(self.db.query_one(sql, &[]), self.listed_slot().map(Ok)).await?;
         let (database, oid): (&str, &str) = (column(&row, 0)?, column(&row, 1)?);
         let taken: Vec<String> = column(&row, 2)?;
         let listed = match column(&row, 3)? {
-            true => self.listed_slot().await?,
+            true => listed?,
             false => None,
         };
-        let mut choices = (listed.into_iter().filter(|name| self.could_own(name)))
-            .chain([slot_name(self.pipeline, database)]);
+        let mut choices = (listed
+            .clone()
+            .into_iter()
+            .filter(|name| self.could_own(name)))
+        .chain([slot_name(self.pipeline, database)]);
         let free = choices.find(|name| !taken.contains(name));
-        Ok(free.unwrap_or_else(|| slot_name(self.pipeline, &format!("{database} {oid}"))))
+        let name = free.unwrap_or_else(|| slot_name(self.pipeline, &format!("{database} {oid}")));
+        let is_listed = listed.as_ref() == Some(&name);
+        Ok(SlotName { name, is_listed })
     }
 
     pub async fn check_format(&self) -> Result<()> {

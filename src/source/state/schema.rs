@@ -122,14 +122,12 @@ impl Installation {
 
     /// Installs what is missing or outdated, as far as the role may. Only trying tells whether a
     /// role that is no superuser may create event triggers, which `try_guard` asks for.
-    pub async fn ensure(db: &Connections, try_guard: bool) -> Result<Self> {
-        let found = Self::read(db).await?;
-        if let Some(refusal) = found.refusal(db) {
+    pub async fn ensure(self, db: &Connections, try_guard: bool) -> Result<Self> {
+        if let Some(refusal) = self.refusal(db) {
             return Err(refusal);
         }
-        let schema = !found.complete || found.revision < REVISION && found.may_upgrade();
-        let guard =
-            found.guard == Guard::Missing && (found.superuser || try_guard && found.may_alter);
+        let schema = !self.complete || self.revision < REVISION && self.may_upgrade();
+        let guard = self.guard == Guard::Missing && (self.superuser || try_guard && self.may_alter);
         let install = async |script| {
             let quiet = "set local client_min_messages = error";
             db.execute(&format!("{quiet}; {SET_UP_LOCK}; {script}"))
@@ -140,7 +138,7 @@ impl Installation {
         }
         if guard {
             match install(GUARD).await {
-                Err(error) if !found.superuser && !error.is_transient() => {
+                Err(error) if !self.superuser && !error.is_transient() => {
                     tracing::debug!("cannot install the guard: {}", error.message);
                 }
                 done => done?,
@@ -148,7 +146,7 @@ impl Installation {
         }
         match schema || guard {
             true => Self::read(db).await,
-            false => Ok(found),
+            false => Ok(self),
         }
     }
 }

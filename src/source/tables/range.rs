@@ -20,6 +20,8 @@ const CHUNK_BYTES: usize = 2 << 20;
 /// A chunk's rows are counted from an earlier one's width, so they can turn out far larger.
 const MOST_CHUNK_BYTES: usize = 2 * CHUNK_BYTES;
 const MOST_CHUNK_ROWS: i64 = 200_000;
+/// How many tables' statements a connection prepares before it is asked to read them.
+const TABLES_AHEAD: usize = 32;
 
 /// What the ranges of one table share.
 pub struct TableScan {
@@ -40,6 +42,20 @@ pub struct Range {
     pub next: Option<i64>,
     /// How many rows it was cut to have at most, so as to make one chunk. `None` for a whole table.
     pub rows: Option<i64>,
+}
+
+/// The chunk's bounds reach the copy as settings, so that one round trip takes it all. `is true`
+/// hides the condition from the indexes, so that the primary key drives the read.
+fn chunk_select(scan: &Scan, index: usize) -> Result<String> {
+    let part = &scan.tables[index];
+    let relation = Relation::of(&scan.deployment, part.table)?;
+    Ok(format!(
+        "{} where vid between current_setting('graphtap.first')::int8
+                          and current_setting('graphtap.last')::int8
+              and ({}) is true order by vid",
+        relation.select(usize::MAX),
+        wanted(&relation, part, scan.block),
+    ))
 }
 
 impl Range {
@@ -75,17 +91,12 @@ impl Range {
             let state = head::require(&client, &scan.deployment).await?;
             return Ok((self.chunk(Vec::new(), None, state), 0));
         }
-        // The chunk's bounds reach the copy as settings, so that one round trip takes it all.
-        // `is true` hides the condition from the indexes, so that the primary key drives the read.
         let relation = Relation::of(&scan.deployment, part.table)?;
-        let select = format!(
-            "{} where vid between current_setting('graphtap.first')::int8
-                              and current_setting('graphtap.last')::int8
-                  and ({}) is true order by vid",
-            relation.select(usize::MAX),
-            wanted(&relation, part, scan.block),
-        );
-        let statements = reader.prepare_copy(&select).await?;
+        let next = (table.index + 1..scan.tables.len()).take(TABLES_AHEAD);
+        let next = next.flat_map(|index| chunk_select(scan, index));
+        let statements = reader
+            .prepare_copy(chunk_select(scan, table.index)?, next)
+            .await?;
         let after = rows.map_or("null::int8".into(), |rows| {
             let name = &relation.name;
             format!("(select vid from {name} where vid between $1 and $2 order by vid offset {rows} limit 1)")

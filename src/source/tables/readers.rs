@@ -1,5 +1,6 @@
 //! The connections on which a pipeline's scans read one database.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -28,19 +29,23 @@ struct Pool {
 
 pub struct Reader {
     pub client: Arc<Client>,
-    /// The last select that it copied, and its statement.
-    copy: (String, Vec<Statement>),
+    /// The statements that copy what some selects give.
+    copies: HashMap<String, Statement>,
 }
 
 impl Reader {
-    pub async fn prepare_copy(&mut self, select: &str) -> Result<Vec<Statement>> {
-        if self.copy.0 != select {
-            self.copy = (
-                select.into(),
-                prepare(&self.client, &[select.into()]).await?,
-            );
+    /// A round trip that this takes also prepares the `next` ones, which it may soon be asked for.
+    pub async fn prepare_copy(
+        &mut self,
+        select: String,
+        next: impl Iterator<Item = String>,
+    ) -> Result<Vec<Statement>> {
+        if !self.copies.contains_key(&select) {
+            let selects = Vec::from_iter([select.clone()].into_iter().chain(next));
+            let statements = prepare(&self.client, &selects).await?;
+            self.copies = selects.into_iter().zip(statements).collect();
         }
-        Ok(self.copy.1.clone())
+        Ok(Vec::from_iter(self.copies.get(&select).cloned()))
     }
 }
 
@@ -73,7 +78,7 @@ impl Readers {
                 None => match self.db.dedicated().await {
                     Ok(client) => Reader {
                         client,
-                        copy: Default::default(),
+                        copies: HashMap::new(),
                     },
                     // The server or the role may have no room for another, and fewer will do.
                     Err(error) if self.shrink() => {

@@ -52,6 +52,8 @@ pub struct WalBound<'a> {
     db: &'a Connections,
     /// `None` while it is unset.
     megabytes: Option<i64>,
+    version: i32,
+    /// Asked only while it is unset.
     may_set: bool,
     own_slots: i64,
     other_slots: i64,
@@ -61,30 +63,36 @@ pub struct WalBound<'a> {
 
 impl<'a> WalBound<'a> {
     pub async fn read(db: &'a Connections) -> Result<Self> {
-        let version = "select current_setting('server_version_num')::int4";
-        let privileged = match column::<i32>(&db.query_one(version, &[]).await?, 0)? {
-            150_000.. => "has_parameter_privilege(name, 'alter system')",
-            _ => IS_SUPERUSER,
-        };
         let sql = format!(
-            "select nullif(setting::int8, -1), {}, s.* from pg_settings, (
+            "select nullif(setting::int8, -1), current_setting('server_version_num')::int4, s.* from pg_settings, (
                select count(*) filter (where slot_name ~ '^graphtap_'),
                       count(*) filter (where slot_name !~ '^graphtap_'),
                       coalesce(max(case when not pg_is_in_recovery()
                                         then pg_current_wal_lsn() - restart_lsn end), 0)::int8
                  from pg_replication_slots) s
-              where name = '{SETTING}'",
-            may_set_sql(privileged)
+              where name = '{SETTING}'"
         );
         let row = db.query_one(&sql, &[]).await?;
-        Ok(Self {
+        let mut bound = Self {
             db,
             megabytes: column(&row, 0)?,
-            may_set: column(&row, 1)?,
+            version: column(&row, 1)?,
+            may_set: false,
             own_slots: column(&row, 2)?,
             other_slots: column(&row, 3)?,
             retained_bytes: column(&row, 4)?,
-        })
+        };
+        bound.may_set = !bound.is_set() && bound.may_change().await?;
+        Ok(bound)
+    }
+
+    async fn may_change(&self) -> Result<bool> {
+        let may = may_set_sql(match self.version {
+            150_000.. => "has_parameter_privilege(name, 'alter system')",
+            _ => IS_SUPERUSER,
+        });
+        let sql = format!("select {may} from pg_settings where name = '{SETTING}'");
+        column(&self.db.query_one(&sql, &[]).await?, 0)
     }
 
     pub fn is_set(&self) -> bool {
@@ -166,7 +174,7 @@ impl<'a> WalBound<'a> {
     pub async fn reset_if_unused(&self) -> Result<bool> {
         let ours =
             (self.megabytes).is_some_and(|set| set > LEAST_GIGABYTES * 1024 && set % 1024 == 1);
-        if !ours || self.own_slots > 0 || !self.may_set {
+        if !ours || self.own_slots > 0 || !self.may_change().await? {
             return Ok(false);
         }
         self.alter(&format!("reset {SETTING}"), false).await

@@ -51,14 +51,16 @@ pub struct ReplicationSlot<'a> {
     pub name: String,
     /// Whether this process has the pipeline's lock.
     pub owned: bool,
-    /// Whether the last look at its status found it.
+    /// Whether the last look found it.
     pub was_seen: &'a AtomicBool,
 }
 
 impl ReplicationSlot<'_> {
     pub async fn exists(&self) -> Result<bool> {
         let sql = "select from pg_replication_slots where slot_name = $1 and database = current_database()";
-        Ok(!self.db.query(sql, &[&self.name]).await?.is_empty())
+        let exists = !self.db.query(sql, &[&self.name]).await?.is_empty();
+        self.was_seen.store(exists, Relaxed);
+        Ok(exists)
     }
 
     /// The slot, if there is one, and how far the WAL is on disk.
@@ -84,10 +86,11 @@ impl ReplicationSlot<'_> {
         Ok(Some((slot, lsn(&row, 2)?)))
     }
 
-    /// The slot, made anew with a new generation unless it is usable. The publication must exist.
-    pub async fn ensure(&self) -> Result<Slot> {
-        match self.status().await? {
-            Some((slot, _)) if slot.usable => return Ok(slot),
+    /// The slot that was `found`, or unless that is usable a new one with a new generation. The
+    /// publication must exist.
+    pub async fn ensure(&self, found: Option<Slot>) -> Result<Slot> {
+        match found {
+            Some(slot) if slot.usable => return Ok(slot),
             Some(_) => self.remove().await?,
             None => {}
         }
@@ -99,6 +102,7 @@ impl ReplicationSlot<'_> {
             created = self.create() => created?,
             error = self.report_what_creation_awaits() => return Err(error),
         };
+        self.was_seen.store(true, Relaxed);
         tracing::info!("created the replication slot {}", self.name);
         let vanished = || Error::transient(format!("the slot {} has vanished", self.name));
         Ok(self.status().await?.ok_or_else(vanished)?.0)
