@@ -31,6 +31,7 @@ on_both! {
     pipelines_share_a_table_whose_types_widen,
     bad_settings_are_named,
     tls_is_used_unless_it_is_turned_off,
+    a_load_and_a_start_take_few_round_trips,
 }
 
 fn setup(
@@ -47,6 +48,19 @@ fn setup(
 
 fn agrees(subgraph: &Imitation, db: &MySql) -> bool {
     subgraph.lines_of("account", &db.state("account")) == subgraph.latest("account")
+}
+
+fn a_load_and_a_start_take_few_round_trips(flavor: Flavor) {
+    let (w, db, tap) = setup(flavor, "", &["account"], &[]);
+    w.subgraph.random_blocks(5);
+    let proxy = Proxy::to(db.port);
+    let tap = tap.secret("MYSQL", &db.url_on(proxy.port));
+    let [load, start] = [(); 2].map(|()| proxy.round_trips(|| _ = tap.once().succeeds()));
+    assert!(
+        (10..95).contains(&load) && (10..55).contains(&start),
+        "{load}, {start}"
+    );
+    assert!(agrees(&w.subgraph, &db));
 }
 
 #[test]

@@ -26,11 +26,17 @@ pub const TABLES: [(&str, &str); 3] = [
     ),
 ];
 
+/// The server is asked only until it has said yes.
 async fn has_table(session: &mut Session, name: &str) -> Result<bool> {
-    let sql = format!(
-        "SELECT 1 FROM information_schema.tables WHERE table_schema = DATABASE() AND table_name = '{name}'"
-    );
-    Ok(!session.rows(&sql).await?.is_empty())
+    let is_known = |session: &Session| session.own_tables.iter().any(|own| own == name);
+    if !is_known(session) {
+        let sql = format!(
+            "SELECT table_name FROM information_schema.tables WHERE table_schema = DATABASE() AND table_name IN ({})",
+            list(TABLES.map(|(name, _)| format!("'{name}'")))
+        );
+        session.own_tables = session.rows(&sql).await?.concat();
+    }
+    Ok(is_known(session))
 }
 
 pub async fn checkpoint(session: &mut Session, pipeline: &str) -> Result<Option<String>> {
@@ -66,14 +72,14 @@ async fn displace_writer(session: &mut Session, pipeline: &str) -> Result<()> {
 
 pub async fn claim(session: &mut Session, pipeline: &str) -> Result<Fence> {
     displace_writer(session, pipeline).await?;
-    for (name, columns) in TABLES {
+    for (name, _) in TABLES {
         if !has_table(session, name).await? {
             let options = table_options(session);
-            session
-                .define(&format!(
-                    "CREATE TABLE IF NOT EXISTS {name} ({columns}) {options}"
-                ))
-                .await?;
+            let create = |(name, columns)| {
+                format!("CREATE TABLE IF NOT EXISTS {name} ({columns}) {options}")
+            };
+            session.define(&TABLES.map(create).join(";")).await?;
+            session.own_tables = TABLES.map(|(name, _)| name.into()).into();
         }
     }
     // A crash can come between a merge's commit and the drop of its staging table.
@@ -91,15 +97,19 @@ pub async fn claim(session: &mut Session, pipeline: &str) -> Result<Fence> {
         "INSERT INTO graphtap_checkpoints VALUES ({pipeline}, {now}, NULL)
          ON DUPLICATE KEY UPDATE fence = GREATEST(fence + 1, {now})"
     );
-    session.change(&claim, TIMEOUT).await?;
-    let fence = stored_fence(session, &pipeline).await?;
+    session.postpone(claim).await?;
+    let fence = session.rows(&select_fence(&pipeline)).await?;
     session.commit().await?;
-    fence.map(Fence).ok_or_else(fenced)
+    fence
+        .concat()
+        .concat()
+        .parse()
+        .map(Fence)
+        .map_err(|_| fenced())
 }
 
-async fn stored_fence(session: &mut Session, pipeline: &str) -> Result<Option<i64>> {
-    let sql = format!("SELECT fence FROM graphtap_checkpoints WHERE pipeline = {pipeline}");
-    Ok(session.rows(&sql).await?.concat().concat().parse().ok())
+fn select_fence(pipeline: &str) -> String {
+    format!("SELECT fence FROM graphtap_checkpoints WHERE pipeline = {pipeline}")
 }
 
 /// All of a commit but the `COMMIT`.
@@ -158,7 +168,7 @@ pub async fn save(session: &mut Session, pipeline: &str, commit: &Commit<'_>) ->
         });
     }
     for statement in statements {
-        session.change(&statement, TIMEOUT).await?;
+        session.postpone(statement).await?;
     }
     Ok(())
 }
@@ -170,13 +180,14 @@ pub async fn probe(
     Fence(fence): Fence,
 ) -> Result<Vec<Progress>> {
     let pipeline = literal(pipeline);
-    if stored_fence(session, &pipeline).await? != Some(fence) {
-        return Err(fenced());
-    }
     let sql = format!(
         "SELECT subgraph, confirmations, deployment, network, block_number, LOWER(HEX(block_hash))
          FROM graphtap_progress WHERE pipeline = {pipeline}"
     );
+    let [stored, rows] = session.results([&select_fence(&pipeline), &sql]).await?;
+    if stored.concat() != [fence.to_string()] {
+        return Err(fenced());
+    }
     let progress = |row: Vec<String>| {
         let [subgraph, confirmations, deployment, network, block, hash] = row.try_into().ok()?;
         Some(Progress {
@@ -188,12 +199,7 @@ pub async fn probe(
             block_hash: Some(hash).filter(|hash| !hash.is_empty()),
         })
     };
-    Ok(session
-        .rows(&sql)
-        .await?
-        .into_iter()
-        .filter_map(progress)
-        .collect())
+    Ok(rows.into_iter().filter_map(progress).collect())
 }
 
 /// The registrations whose `column` is `value`.
@@ -235,7 +241,7 @@ pub async fn register(session: &mut Session, own: &Registration) -> Result<()> {
          ON DUPLICATE KEY UPDATE pipeline = {pipeline}, target = {target}, registration = {json}",
         own.empty
     );
-    session.change(&sql, TIMEOUT).await.map(drop)
+    session.postpone(sql).await
 }
 
 /// Removes the registrations whose `column` is `value`.
@@ -244,7 +250,7 @@ pub async fn unregister(session: &mut Session, column: &str, value: &str) -> Res
         "DELETE FROM graphtap_feeds WHERE {column} = {}",
         literal(value)
     );
-    session.change(&sql, TIMEOUT).await.map(drop)
+    session.postpone(sql).await
 }
 
 pub async fn interrupt_others(session: &mut Session, pipeline: &str, table: &str) -> Result<()> {
@@ -254,5 +260,5 @@ pub async fn interrupt_others(session: &mut Session, pipeline: &str, table: &str
         literal(pipeline),
         literal(table)
     );
-    session.change(&sql, TIMEOUT).await.map(drop)
+    session.postpone(sql).await
 }

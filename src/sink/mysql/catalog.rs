@@ -158,8 +158,7 @@ pub fn gid_type() -> String {
     format!("char({GID_LENGTH}) CHARACTER SET ascii COLLATE ascii_bin")
 }
 
-/// The facts of each table, in one round trip.
-pub async fn facts(session: &mut Session, names: &[&Name]) -> Result<Vec<Facts>> {
+fn select_facts(names: &[&Name]) -> String {
     let mut selects = Vec::new();
     for (n, name) in names.iter().enumerate() {
         let (schema, table) = (literal(&name.schema), literal(&name.table));
@@ -168,59 +167,60 @@ pub async fn facts(session: &mut Session, names: &[&Name]) -> Result<Vec<Facts>>
             format!("SELECT {n}, '{view}', {values} FROM information_schema.{view} WHERE {in_schema} = {schema} AND {in_table} = {table}")
         }));
     }
-    let mut all = vec![Facts::new(); names.len()];
-    if !names.is_empty() {
-        for mut row in session.rows(&selects.join(" UNION ALL ")).await? {
-            let facts = row
-                .remove(0)
-                .parse()
-                .ok()
-                .and_then(|n: usize| all.get_mut(n));
-            if let Some(facts) = facts {
-                facts.insert(row);
-            }
-        }
-    }
-    Ok(all)
+    selects.join(" UNION ALL ")
 }
 
-/// The ids of each table. Names that differ only in case share theirs, as the server may fold them.
-pub async fn ids(session: &mut Session, names: &[&Name]) -> Result<Vec<Ids>> {
-    // InnoDB has a name as it is, or as its file has it.
-    let spellings = |name: &&Name| {
-        let escape = |c: char| match c.is_ascii_alphanumeric() || c == '_' {
-            true => c.to_string(),
-            false => format!("@{:04x}", u32::from(c)),
-        };
-        let parts = [&name.schema, &name.table];
-        let escaped = parts.map(|part| String::from_iter(part.chars().map(escape)));
-        [escaped.join("/"), parts.map(String::as_str).join("/")].map(|name| name.to_lowercase())
+/// InnoDB has a name as it is, or as its file has it.
+fn spellings(name: &Name) -> [String; 2] {
+    let escape = |c: char| match c.is_ascii_alphanumeric() || c == '_' {
+        true => c.to_string(),
+        false => format!("@{:04x}", u32::from(c)),
     };
-    let wanted = Vec::from_iter(names.iter().map(spellings));
-    let view = if session.is_mariadb {
-        "innodb_sys_tables"
-    } else {
-        "innodb_tables"
+    let parts = [&name.schema, &name.table];
+    let escaped = parts.map(|part| String::from_iter(part.chars().map(escape)));
+    [escaped.join("/"), parts.map(String::as_str).join("/")].map(|name| name.to_lowercase())
+}
+
+/// The facts of some tables and the ids of some, in one round trip. Names that differ only in case
+/// share their ids, as the server may fold them.
+pub async fn look(
+    session: &mut Session,
+    facts_of: &[&Name],
+    ids_of: &[&Name],
+) -> Result<(Vec<Facts>, Vec<Ids>)> {
+    let wanted = Vec::from_iter(ids_of.iter().map(|name| spellings(name)));
+    let view = match session.is_mariadb {
+        true => "innodb_sys_tables",
+        false => "innodb_tables",
     };
-    let listed = list(
-        wanted
-            .iter()
-            .flatten()
-            .map(|name| literal(name))
-            .chain(["''".into()]),
+    let select_ids = format!(
+        "SELECT LOWER(name), table_id FROM information_schema.{view} WHERE LOWER(name) IN ({})",
+        list(wanted.iter().flatten().map(|name| literal(name)))
     );
-    let sql = format!(
-        "SELECT LOWER(name), table_id FROM information_schema.{view} WHERE LOWER(name) IN ({listed})"
-    );
-    let found = session.rows(&sql).await?;
-    let ids_of = |spellings: &[String; 2]| {
+    let select_facts = select_facts(facts_of);
+    let selects = [(&*select_facts, facts_of), (&*select_ids, ids_of)];
+    let selects = selects.map(|(sql, names)| if names.is_empty() { "DO 0" } else { sql });
+    let [rows, found] = session.results(selects).await?;
+
+    let mut all = vec![Facts::new(); facts_of.len()];
+    for mut row in rows {
+        if let Some(facts) = row
+            .remove(0)
+            .parse()
+            .ok()
+            .and_then(|n: usize| all.get_mut(n))
+        {
+            facts.insert(row);
+        }
+    }
+    let ids = |spellings: &[String; 2]| {
         let id = |row: &Vec<String>| match &row[..] {
             [name, id] if spellings.contains(name) => id.parse().ok(),
             _ => None,
         };
         found.iter().filter_map(id).collect()
     };
-    Ok(wanted.iter().map(ids_of).collect())
+    Ok((all, wanted.iter().map(ids).collect()))
 }
 
 fn number_for(text: &str) -> u64 {
@@ -232,14 +232,17 @@ fn number_for(text: &str) -> u64 {
         .into()
 }
 
-/// The table, without its registrations.
-pub async fn describe(session: &mut Session, name: Name) -> Result<Option<Table>> {
-    let facts = facts(session, &[&name]).await?.pop().unwrap_or_default();
-    let ids = ids(session, &[&name]).await?.pop().unwrap_or_default();
-    let details = Details { name, facts, ids };
-    let Some([.., created, _]) = details.rows("tables").next() else {
-        return Ok(None);
-    };
+/// Each table that exists, without its registrations.
+pub async fn describe(session: &mut Session, names: &[Name]) -> Result<Vec<Table>> {
+    let asked = Vec::from_iter(names);
+    let (facts, ids) = look(session, &asked, &asked).await?;
+    let all = names.iter().cloned().zip(facts).zip(ids);
+    let all = all.map(|((name, facts), ids)| Details { name, facts, ids });
+    Ok(all.filter_map(described).collect())
+}
+
+fn described(details: Details) -> Option<Table> {
+    let [.., created, _] = details.rows("tables").next()?;
     // A column that is dropped and added again in place has no sign but the time of the ALTER.
     let storage = [number_for(created)]
         .into_iter()
@@ -274,7 +277,7 @@ pub async fn describe(session: &mut Session, name: Name) -> Result<Option<Table>
     }));
     keys.sort_by_key(|key| !key.primary);
     let plain = details.rows("triggers").next().is_none();
-    Ok(Some(Table {
+    Some(Table {
         name: details.name.quoted(),
         // Nothing tells a restored table from a truncated one, so both are loaded again.
         id: 0,
@@ -286,5 +289,5 @@ pub async fn describe(session: &mut Session, name: Name) -> Result<Option<Table>
         plain,
         registrations: Vec::new(),
         details,
-    }))
+    })
 }

@@ -50,20 +50,17 @@ impl Guard {
         if probe {
             examined = fastrand::choose_multiple(self.tables.keys(), TABLES_PER_PROBE);
         }
-        for names in examined.chunks(TABLES_PER_PROBE) {
-            for (name, facts) in names.iter().zip(catalog::facts(session, names).await?) {
-                if self.tables.get(name).is_some_and(|known| known.1 != facts) {
-                    return Err(changed(&name.quoted()));
-                }
-            }
+        let (first, rest) = examined.split_at(examined.len().min(TABLES_PER_PROBE));
+        let all = Vec::from_iter(self.tables.keys());
+        let (mut facts, ids) = catalog::look(session, first, &all).await?;
+        for names in rest.chunks(TABLES_PER_PROBE) {
+            facts.extend(catalog::look(session, names, &[]).await?.0);
         }
-        let ids = catalog::ids(session, &Vec::from_iter(self.tables.keys())).await?;
-        if let Some(((name, _), _)) = self
-            .tables
-            .iter()
-            .zip(ids)
-            .find(|((_, known), ids)| known.0 != *ids)
-        {
+        let altered = examined.into_iter().zip(facts);
+        let altered = altered.filter(|(name, facts)| self.tables[*name].1 != *facts);
+        let emptied = all.into_iter().zip(ids);
+        let emptied = emptied.filter(|(name, ids)| self.tables[*name].0 != *ids);
+        if let Some(name) = altered.map(|it| it.0).chain(emptied.map(|it| it.0)).next() {
             return Err(changed(&name.quoted()));
         }
         if !probe {

@@ -1,4 +1,7 @@
 //! The connection: its settings, its transaction and its locks.
+//!
+//! The protocol takes one packet at a time, but a packet may hold many statements, and the first
+//! that fails ends it. So one whose answer is not needed waits, and goes with the next.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,7 +12,7 @@ use tokio::sync::{Mutex, OwnedMutexGuard};
 use tokio::task::JoinSet;
 
 use super::errors::{DENIED, classify};
-use super::sql::{list, literal};
+use super::sql::literal;
 use crate::model::{Error, Result, digest, printable};
 
 pub const TIMEOUT: Duration = Duration::from_secs(120);
@@ -17,19 +20,27 @@ pub const TIMEOUT: Duration = Duration::from_secs(120);
 pub const SCAN_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
 
 /// Nothing is cut, rounded or hidden, whatever the server's defaults. Readers queue behind DDL that
-/// waits for a lock, so it gives up soon.
+/// waits for a lock, so it gives up soon. MariaDB and MySQL each run one of the two comments.
+/// `READ COMMITTED` takes no gap locks, which would stall other writers.
 const SETTINGS: &str = "SET NAMES utf8mb4, autocommit = 1, completion_type = 0, time_zone = '+00:00',
     sql_mode = 'STRICT_ALL_TABLES,NO_ENGINE_SUBSTITUTION,NO_AUTO_VALUE_ON_ZERO', unique_checks = 1,
-    sql_safe_updates = 0, sql_big_selects = 1, sql_select_limit = 18446744073709551615, lock_wait_timeout = 3";
+    sql_safe_updates = 0, sql_big_selects = 1, sql_select_limit = 18446744073709551615, lock_wait_timeout = 3
+    /*M!100101 , max_statement_time = 0 */ /*!50708 , max_execution_time = 0 */;
+    SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED";
+
+/// A statement is copied to go with those that wait, unless they are more than this together.
+const JOINED_BYTES: usize = 2 << 20;
 
 /// A row as the server spells it; `None` is NULL.
 pub type Cells = Vec<Option<Vec<u8>>>;
 
 pub struct Session {
     conn: Arc<Mutex<Conn>>,
+    /// Statements that go with the next.
+    waiting: Vec<String>,
     /// At most one packet of statements, which the server runs while the next is made.
     queued: JoinSet<Result<()>>,
-    /// Of a queued statement. Every call repeats it until the rollback, so no commit can pass it.
+    /// Of a queued or waiting statement. Every call repeats it until the rollback, so no commit can pass it.
     failure: Option<Error>,
     address: String,
     in_transaction: bool,
@@ -39,6 +50,8 @@ pub struct Session {
     locks: Vec<String>,
     /// The secret's, which holds graphtap's own tables.
     pub database: String,
+    /// Those of them that have been found to exist.
+    pub own_tables: Vec<String>,
     /// Of that database on this server.
     pub identity: String,
     pub is_mariadb: bool,
@@ -62,6 +75,7 @@ impl Session {
         let conn = within(&address, Duration::from_secs(30), connect(options)).await?;
         let mut session = Self {
             conn: Arc::new(Mutex::new(conn)),
+            waiting: Vec::new(),
             queued: JoinSet::new(),
             failure: None,
             address,
@@ -69,25 +83,21 @@ impl Session {
             holds_block: false,
             locks: Vec::new(),
             database,
+            own_tables: Vec::new(),
             identity: String::new(),
             is_mariadb: false,
             max_bytes: 0,
         };
-        session.run(SETTINGS, TIMEOUT).await?;
-        // Takes no gap locks, which would stall other writers.
-        let isolation = "SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED";
-        session.run(isolation, TIMEOUT).await?;
         let about = "SELECT VERSION(), @@max_allowed_packet, @@hostname, @@port, DATABASE()";
-        if let [version, packet, place @ ..] = &session.rows(about).await?.concat()[..] {
+        if let [version, packet, place @ ..] = &session
+            .rows(&format!("{SETTINGS}; {about}"))
+            .await?
+            .concat()[..]
+        {
             session.is_mariadb = version.contains("MariaDB");
             session.max_bytes = packet.parse::<usize>().unwrap_or(0).saturating_sub(1024);
             session.identity = place.join(" ");
         }
-        let no_timeout = match session.is_mariadb {
-            true => "SET max_statement_time = 0",
-            false => "SET max_execution_time = 0",
-        };
-        session.run(no_timeout, TIMEOUT).await?;
         Ok(session)
     }
 
@@ -113,33 +123,92 @@ impl Session {
         Ok(self.conn.clone().lock_owned().await)
     }
 
-    /// Returns how many rows it changed.
-    pub async fn run(&mut self, sql: &str, limit: Duration) -> Result<u64> {
+    /// The packet that ends with `sql`, and how many statements come before that.
+    async fn packet(&mut self, mut sql: String) -> Result<(String, usize)> {
+        let count = self.waiting.len();
+        if count == 0 {
+            return Ok((sql, 0));
+        }
+        let earlier = String::from_iter(self.waiting.drain(..).map(|sql| sql + ";"));
+        if earlier.len() + sql.len() <= self.max_bytes.min(JOINED_BYTES) {
+            sql.insert_str(0, &earlier);
+            return Ok((sql, count));
+        }
         let mut conn = self.conn().await?;
-        within(&self.address, limit, conn.query_drop(sql)).await?;
-        Ok(conn.affected_rows())
+        self.failure = within(&self.address, TIMEOUT, conn.query_drop(earlier))
+            .await
+            .err();
+        self.settle().await.map(|()| (sql, 0))
     }
 
-    async fn begin(&mut self) -> Result<()> {
-        if !self.in_transaction {
-            self.run("START TRANSACTION", TIMEOUT).await?;
-            self.in_transaction = true;
+    /// Streams the rows of statements, each with its statement's index. Returns how many rows the
+    /// last one changed.
+    async fn exchange(
+        &mut self,
+        sql: &str,
+        limit: Duration,
+        mut take: impl FnMut(usize, Cells) -> Result<()> + Send,
+    ) -> Result<u64> {
+        let (packet, earlier) = self.packet(sql.into()).await?;
+        let (mut conn, address) = (self.conn().await?, &self.address);
+        let exchange = async {
+            let mut result = within(address, limit, conn.query_iter(packet)).await?;
+            for index in 0_usize.. {
+                while let Some(row) = within(address, limit, result.next()).await? {
+                    let cell = |value| match value {
+                        Some(Value::Bytes(bytes)) => Some(bytes),
+                        _ => None,
+                    };
+                    let cells = row.unwrap_raw().into_iter().map(cell).collect();
+                    take(index.saturating_sub(earlier), cells)?;
+                }
+                if result.is_empty() {
+                    break;
+                }
+            }
+            // A later statement's error looks like the end.
+            within(address, limit, result.drop_result()).await
+        };
+        let outcome = exchange.await;
+        self.failure = outcome.clone().err().filter(|_| earlier > 0);
+        outcome.map(|()| conn.affected_rows())
+    }
+
+    /// Returns how many rows it changed.
+    pub async fn run(&mut self, sql: &str, limit: Duration) -> Result<u64> {
+        self.exchange(sql, limit, |_, _| Ok(())).await
+    }
+
+    fn begin(&mut self) {
+        if !std::mem::replace(&mut self.in_transaction, true) {
+            self.waiting.push("START TRANSACTION".into());
         }
-        Ok(())
     }
 
     /// Runs it in the open transaction, or a new one.
     pub async fn change(&mut self, sql: &str, limit: Duration) -> Result<u64> {
-        self.begin().await?;
+        self.begin();
         self.run(sql, limit).await
+    }
+
+    /// Leaves a short [`change`](Self::change), and its error, to the next call.
+    pub async fn postpone(&mut self, sql: String) -> Result<()> {
+        self.begin();
+        let bytes = self.waiting.iter().chain([&sql]).map(|sql| sql.len() + 1);
+        match bytes.sum::<usize>() < self.max_bytes.min(JOINED_BYTES) {
+            true => self.waiting.push(sql),
+            false => drop(self.run(&sql, TIMEOUT).await?),
+        }
+        Ok(())
     }
 
     /// Starts a [`change`](Self::change), and leaves its error to the next call.
     pub async fn queue(&mut self, sql: String) -> Result<()> {
-        self.begin().await?;
+        self.begin();
+        let (packet, _) = self.packet(sql).await?;
         let (mut conn, address) = (self.conn().await?, self.address.clone());
         self.queued
-            .spawn(async move { within(&address, TIMEOUT, conn.query_drop(sql)).await });
+            .spawn(async move { within(&address, TIMEOUT, conn.query_drop(packet)).await });
         Ok(())
     }
 
@@ -155,16 +224,13 @@ impl Session {
         Ok(())
     }
 
-    pub async fn begin_snapshot(&mut self) -> Result<()> {
-        self.run("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ", TIMEOUT)
-            .await?;
-        self.run(
+    pub fn begin_snapshot(&mut self) {
+        let begin = [
+            "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ",
             "START TRANSACTION WITH CONSISTENT SNAPSHOT, READ ONLY",
-            TIMEOUT,
-        )
-        .await?;
+        ];
+        self.waiting.extend(begin.map(String::from));
         self.in_transaction = true;
-        Ok(())
     }
 
     pub async fn commit(&mut self) -> Result<()> {
@@ -174,22 +240,25 @@ impl Session {
     pub async fn rollback(&mut self) -> Result<()> {
         self.queued.join_next().await;
         self.failure = None;
+        self.waiting.clear();
         self.end("ROLLBACK").await
     }
 
     async fn end(&mut self, how: &str) -> Result<()> {
         self.holds_block = false;
-        if std::mem::take(&mut self.in_transaction) {
-            self.run(how, SCAN_TIMEOUT).await?;
+        let releases = self
+            .locks
+            .iter()
+            .map(|name| format!("; DO RELEASE_LOCK({name})"));
+        if self.in_transaction || !self.locks.is_empty() {
+            self.run(
+                &format!("{how}{}", String::from_iter(releases)),
+                SCAN_TIMEOUT,
+            )
+            .await?;
         }
-        let releases = list(
-            self.locks
-                .drain(..)
-                .map(|name| format!("RELEASE_LOCK({name})")),
-        );
-        if !releases.is_empty() {
-            self.run(&format!("DO {releases}"), TIMEOUT).await?;
-        }
+        // After a failure both are still for the rollback to end.
+        (self.in_transaction, self.locks) = (false, Vec::new());
         Ok(())
     }
 
@@ -217,27 +286,27 @@ impl Session {
         limit: Duration,
         mut take: impl FnMut(Cells) -> Result<()> + Send,
     ) -> Result<()> {
-        let mut conn = self.conn().await?;
-        let mut result = within(&self.address, limit, conn.query_iter(sql)).await?;
-        while let Some(row) = within(&self.address, limit, result.next()).await? {
-            let cell = |value| match value {
-                Some(Value::Bytes(bytes)) => Some(bytes),
-                _ => None,
-            };
-            take(row.unwrap_raw().into_iter().map(cell).collect())?;
-        }
-        Ok(())
+        self.exchange(sql, limit, |_, cells| take(cells))
+            .await
+            .map(drop)
     }
 
-    /// A small result, in which NULL is the empty text.
-    pub async fn rows(&mut self, sql: &str) -> Result<Vec<Vec<String>>> {
-        let mut rows = Vec::new();
-        let take = |cells: Cells| {
-            rows.push(cells.iter().map(text).collect());
+    /// The small results of several statements, in one round trip. NULL is the empty text.
+    pub async fn results<const N: usize>(
+        &mut self,
+        statements: [&str; N],
+    ) -> Result<[Vec<Vec<String>>; N]> {
+        let mut results = [const { Vec::new() }; N];
+        let take = |index: usize, cells: Cells| {
+            results[index.min(N - 1)].push(cells.iter().map(text).collect());
             Ok(())
         };
-        self.for_each(sql, TIMEOUT, take).await?;
-        Ok(rows)
+        self.exchange(&statements.join(";"), TIMEOUT, take).await?;
+        Ok(results)
+    }
+
+    pub async fn rows(&mut self, sql: &str) -> Result<Vec<Vec<String>>> {
+        self.results([sql]).await.map(|[rows]| rows)
     }
 
     /// Fails if the user lacks a privilege for the statement, which is only prepared.

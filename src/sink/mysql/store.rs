@@ -158,21 +158,24 @@ impl Tables for MySqlStore {
         let unused = unused_overrides(feeds, |options: &MySqlOptions| &options.schema_override);
         let mut problems = Vec::from_iter(unused);
         // This fails without PROCESS, where MariaDB's list of tables would only be empty.
-        self.session.rows("SHOW ENGINE INNODB MUTEX").await?;
+        let shows = ["SHOW ENGINE INNODB MUTEX", "SHOW GRANTS"];
+        let [_, grants] = self.session.results(shows).await?;
         self.session
             .may("CREATE TABLE graphtap_load_0 (c0 int)")
             .await?;
         self.session
             .may("DROP TABLE IF EXISTS graphtap_load_0")
             .await?;
-        let grants = self.session.rows("SHOW GRANTS").await?.concat();
+        let grants = grants.concat();
         let names = feeds.iter().filter_map(|feed| Name::of(feed).ok());
         let mut blind = names.filter_map(|name| hazards::hidden_triggers(&grants, &name));
         problems.extend(blind.next());
-        for (name, _) in TABLES {
-            let own = self.own_table(name.into());
-            let table = catalog::describe(&mut self.session, own).await?;
-            let found = table.iter().flat_map(hazards::of_table);
+        let own = TABLES.map(|(name, _)| self.own_table(name.into()));
+        for table in catalog::describe(&mut self.session, &own).await? {
+            let (name, found) = (
+                &table.details.name.table,
+                hazards::of_table(&table).into_iter(),
+            );
             problems.extend(found.map(|problem| problem.at(format_args!("table `{name}`"))));
         }
         Ok(problems)
@@ -191,8 +194,8 @@ impl Tables for MySqlStore {
 
     async fn describe(&mut self, feed: &Feed) -> Result<Option<Table>> {
         ddl::check_names(feed).map_err(at(feed))?;
-        let found = catalog::describe(&mut self.session, Name::of(feed)?).await;
-        let Some(mut table) = found.map_err(at(feed))? else {
+        let found = catalog::describe(&mut self.session, &[Name::of(feed)?]).await;
+        let Some(mut table) = found.map_err(at(feed))?.pop() else {
             return Ok(None);
         };
         table.registrations =
@@ -243,8 +246,8 @@ impl Tables for MySqlStore {
             let created = async {
                 bookkeeping::unregister(session, "target", &name.quoted()).await?;
                 let database = format!("CREATE DATABASE IF NOT EXISTS {}", ident(&name.schema));
-                session.define(&database).await?;
-                session.define(&ddl::create(session, feed)?).await
+                let table = ddl::create(session, feed)?;
+                session.define(&format!("{database}; {table}")).await
             };
             created.await.map_err(at(feed))?;
         }
@@ -277,7 +280,7 @@ impl Tables for MySqlStore {
                 self.session.define(&sql).await.map_err(at(feed))?;
             }
             let name = self.own_table(staging_table(&feed.id));
-            let table = catalog::describe(&mut self.session, name).await?;
+            let table = catalog::describe(&mut self.session, &[name]).await?.pop();
             table.iter().try_for_each(|table| self.watch(table))?;
             files.push(table.and_then(|table| table.details.ids.first().copied()));
         }
@@ -300,11 +303,8 @@ impl Tables for MySqlStore {
             return Ok(());
         }
         // Looks first, since even a DROP of nothing would commit.
-        if catalog::facts(&mut self.session, &[&name])
-            .await?
-            .iter()
-            .any(|facts| !facts.is_empty())
-        {
+        let (facts, _) = catalog::look(&mut self.session, &[&name], &[]).await?;
+        if facts.iter().any(|facts| !facts.is_empty()) {
             self.session
                 .define(&format!("DROP TABLE {}", name.quoted()))
                 .await?;
@@ -392,7 +392,8 @@ impl Tables for MySqlStore {
 impl ReadBack for MySqlStore {
     /// A table that is rebuilt after this makes the read fail, with an error that passes.
     async fn snapshot(&mut self, _feed: &Feed, _table_exists: bool) -> Result<()> {
-        self.session.begin_snapshot().await
+        self.session.begin_snapshot();
+        Ok(())
     }
 
     async fn stored(&mut self, target: &Target, scope: &Scope) -> Result<Rows> {
