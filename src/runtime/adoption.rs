@@ -10,7 +10,7 @@ use crate::engine::Loss;
 use crate::model::{Block, BlockRange, CHAIN_COLUMN, Result, printable};
 use crate::plan::{Binding, BoundPlan, Deployments, FeedMapping, FeedRows, ResultRows, bind};
 use crate::sink::Destination;
-use crate::sink::inspect::{Inspect, RowStatus, RowSummary, Rows, Scope};
+use crate::sink::inspect::{Gathered, Inspect, RowStatus, RowSummary, Rows, Scope};
 use crate::source::Source;
 
 /// The rows of one chain in one table or topic.
@@ -173,10 +173,16 @@ async fn count(
                 .add_latest(source, &ResultRows::inputs(bindings, mapping))
                 .await?;
         }
-        while let Some(changes) = match &mut result {
-            Some(result) => result.next_rows()?,
-            None => rows.next().await?.map(|batch| batch.required),
-        } {
+        let (mut gathered, mut has_more) = (Gathered::default(), true);
+        while has_more {
+            let changes = match &mut result {
+                Some(result) => result.next_rows()?,
+                None => rows.next().await?.map(|batch| batch.required),
+            };
+            has_more = changes.is_some();
+            let Some(changes) = gathered.add(changes) else {
+                continue;
+            };
             for key in sink.adoption_keys(&scope(mapping), changes).await? {
                 expected.push(&RowSummary {
                     key,

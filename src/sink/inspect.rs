@@ -48,6 +48,28 @@ pub trait Inspect: Send {
     }
 }
 
+/// Gathers rows for [`Inspect`], since each call may be a round trip.
+#[derive(Default)]
+pub struct Gathered {
+    changes: Vec<Change>,
+    bytes: usize,
+}
+
+impl Gathered {
+    const BYTES: usize = 6 << 20;
+
+    /// Returns all that it has, once that is enough or there are no more.
+    pub fn add(&mut self, more: Option<Vec<Change>>) -> Option<Vec<Change>> {
+        let is_last = more.is_none();
+        for change in more.into_iter().flatten() {
+            self.bytes += change.size();
+            self.changes.push(change);
+        }
+        let is_due = self.bytes >= Self::BYTES || is_last && !self.changes.is_empty();
+        is_due.then(|| std::mem::take(self).changes)
+    }
+}
+
 /// What to read.
 #[derive(Clone)]
 pub struct Scope {

@@ -17,15 +17,16 @@ use super::finding::Verdict;
 use super::reorgs;
 use super::tally::{Pruned, Tally};
 use crate::checkpoint::Checkpoint;
-use crate::model::{Block, ChainVersion, DeploymentKey, Error};
+use crate::model::{Block, ChainVersion, Change, DeploymentKey, Error};
 use crate::plan::{Binding, BoundFeed, FeedMapping, FeedRows, ResultRows};
 use crate::runtime::Pipeline;
-use crate::sink::inspect::{Inspect, Ranges, RowStatus, RowSummary, Rows, Scope};
+use crate::sink::inspect::{Gathered, Inspect, Ranges, RowStatus, RowSummary, Rows, Scope};
 use crate::source::{ScanTable, Selection, Source, SourceState};
 
 /// Each keeps one of the source's cores busy.
 const DIGESTS_AT_ONCE: usize = 2;
 
+#[derive(Clone)]
 pub struct Comparison<'a> {
     pipeline: &'a Pipeline,
     binding: &'a Binding,
@@ -35,9 +36,19 @@ pub struct Comparison<'a> {
     /// Ranges that one attempt has found right stay so for the next.
     scope: Scope,
     tries_digests: bool,
+    /// The next attempt may end once one range is known to differ.
+    tries_one_range: bool,
     /// The keys that have differed in every attempt so far, if that is known.
     unsettled: Option<HashSet<Vec<u8>>>,
     interrupted: bool,
+}
+
+/// How much is to be found.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Extent {
+    AllDifferences,
+    /// Enough for a repair, whose reload compares every row anyway.
+    AnyDifference,
 }
 
 /// Why an attempt gave no verdict.
@@ -74,6 +85,7 @@ impl<'a> Comparison<'a> {
         pipeline: &'a Pipeline,
         bindings: &'a [Binding],
         (binding, mapping): BoundFeed<'a>,
+        extent: Extent,
     ) -> Self {
         let sql = &mapping.sql;
         let age_column = mapping.range_column.or(mapping.vid_column);
@@ -93,6 +105,7 @@ impl<'a> Comparison<'a> {
                 && !sql.projects()
                 && !sql.filters()
                 && sql.key_is_stable(),
+            tries_one_range: extent == Extent::AnyDifference,
             unsettled: None,
             interrupted: false,
         }
@@ -107,6 +120,21 @@ impl<'a> Comparison<'a> {
                 unchecked: 0,
             });
         }
+        let is_long = |ranges: &Ranges| ranges.open.len() > 1;
+        if std::mem::take(&mut self.tries_one_range)
+            && self.scope.ranges.as_ref().is_some_and(is_long)
+        {
+            // A copy, since agreement there settles nothing about the other ranges' keys.
+            let mut part = self.clone();
+            (part.scope.ranges.iter_mut()).for_each(|ranges| ranges.open.truncate(1));
+            if let verdict @ Verdict::Different { .. } = part.compare_rows(sink).await? {
+                return Ok(verdict);
+            }
+        }
+        self.compare_rows(sink).await
+    }
+
+    async fn compare_rows(&mut self, sink: &mut dyn Inspect) -> Result<Verdict, NoVerdict> {
         let reading = sink.rows(&self.scope).await?;
         let position = sink_position((self.binding, self.mapping), reading.checkpoint.as_ref())?;
         let Some(stored) = reading.content else {
@@ -268,6 +296,18 @@ impl<'a> Comparison<'a> {
         let (source, mapping) = (&*self.pipeline.source, self.mapping);
         let (mut expected, mut state, mut recent_vid) =
             (Rows::default(), SourceState::default(), None);
+        let mut gathered: [Gathered; 2] = Default::default();
+        let mut expect = async |rows: [Option<Vec<Change>>; 2]| {
+            let statuses = [RowStatus::Ours, RowStatus::Optional];
+            for ((status, gathered), rows) in statuses.into_iter().zip(&mut gathered).zip(rows) {
+                if let Some(changes) = gathered.add(rows) {
+                    for summary in sink.expect(&self.scope, changes).await? {
+                        expected.push(&RowSummary { status, ..summary })?;
+                    }
+                }
+            }
+            Ok::<_, Error>(())
+        };
         for vids in self.open_spans() {
             let mut rows = FeedRows::new(source, self.binding, mapping, at.block, after, vids);
             while let Some(batch) = rows.next().await? {
@@ -277,18 +317,10 @@ impl<'a> Comparison<'a> {
                     .filter(|_| !pruned_since)
                     .or(batch.first_recent_vid);
                 state = batch.state;
-                for (status, changes) in [
-                    (RowStatus::Ours, batch.required),
-                    (RowStatus::Optional, batch.optional),
-                ] {
-                    if !changes.is_empty() {
-                        for summary in sink.expect(&self.scope, changes).await? {
-                            expected.push(&RowSummary { status, ..summary })?;
-                        }
-                    }
-                }
+                expect([Some(batch.required), Some(batch.optional)]).await?;
             }
         }
+        expect([None, None]).await?;
         let pruned = match mapping.range_column {
             _ if !mapping.keeps_pruned_versions() => Pruned::Nothing,
             Some(_) => Pruned::ClosedBy(state.earliest),

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
-use super::comparison::{Comparison, NoVerdict};
+use super::comparison::{Comparison, Extent, NoVerdict};
 use super::finding::{Finding, Verdict};
 use super::reload::{PAUSE, Reloader, Request};
 use super::targets::{Chosen, Targets};
@@ -29,10 +29,14 @@ pub struct Verifier {
 
 impl Verifier {
     pub async fn verify(&self) -> Result<Vec<Finding>> {
-        self.verify_where(&|_| true).await
+        self.verify_where(&|_| true, Extent::AllDifferences).await
     }
 
-    async fn verify_where(&self, wanted: &dyn Fn(&FeedId) -> bool) -> Result<Vec<Finding>> {
+    async fn verify_where(
+        &self,
+        wanted: &dyn Fn(&FeedId) -> bool,
+        extent: Extent,
+    ) -> Result<Vec<Finding>> {
         let resolution = self.pipeline.resolve().await?;
         let mut findings = Vec::new();
         for Chosen { destination, .. } in self.targets.choose(&self.pipeline, &resolution)? {
@@ -59,7 +63,12 @@ impl Verifier {
                             self.verify_feed(
                                 destination,
                                 &mut sink,
-                                Comparison::new(&self.pipeline, &bindings, (binding, mapping)),
+                                Comparison::new(
+                                    &self.pipeline,
+                                    &bindings,
+                                    (binding, mapping),
+                                    extent,
+                                ),
                             )
                             .await
                         }
@@ -137,7 +146,8 @@ impl Verifier {
     /// Verifies, has what is wrong reloaded, and verifies that again. A sink writes only the
     /// differences on a reload.
     pub async fn repair(&self) -> Result<Vec<Finding>> {
-        let (mut findings, reloader) = (self.verify().await?, Reloader(&self.pipeline));
+        let mut findings = self.verify_where(&|_| true, Extent::AnyDifference).await?;
+        let reloader = Reloader(&self.pipeline);
         let unsure = |finding: &Finding| {
             matches!(
                 finding.verdict,
@@ -168,7 +178,7 @@ impl Verifier {
             } = verdict
             {
                 for (kind, keys) in differences.kinds() {
-                    tracing::info!("{target}: {} {kind}, to be repaired", keys.count);
+                    tracing::info!("{target}: at least {} {kind}, to be repaired", keys.count);
                 }
                 requested.push(Request {
                     sink: sink.clone(),
@@ -192,7 +202,11 @@ impl Verifier {
         feeds: &BTreeSet<FeedId>,
         repaired: bool,
     ) -> Result<()> {
-        for new in self.verify_where(&|feed| feeds.contains(feed)).await? {
+        let is_wanted = |feed: &FeedId| feeds.contains(feed);
+        for new in self
+            .verify_where(&is_wanted, Extent::AllDifferences)
+            .await?
+        {
             if let Some(old) = findings
                 .iter_mut()
                 .find(|old| (&old.sink, &old.feed) == (&new.sink, &new.feed))

@@ -131,6 +131,34 @@ fn a_start_with_nothing_to_do_takes_the_source_few_round_trips() {
 }
 
 #[test]
+fn reading_a_sink_back_takes_no_round_trip_for_each_chunk() {
+    const CHUNKS: usize = 100;
+    let w = World::new();
+    w.subgraph.bulk("account", 5 * CHUNKS);
+    let (proxy, tap) = (Proxy::to(w.postgres.port), w.tap(&mirror(ACCOUNT, &[])));
+    let tap = tap.chunk_rows(5).secret("SINK", &w.sink.url_via(&proxy));
+    tap.once().succeeds();
+
+    w.sink.run("update account set balance = -1");
+    let verify = || {
+        _ = tap
+            .on_file(&["verify"])
+            .fails(1, &[])
+            .prints(&["500 changed"])
+    };
+    let spent = proxy.round_trips(verify);
+    assert!((5..CHUNKS / 4).contains(&spent), "{spent}");
+    let repair = tap.on_file(&["verify", "--repair"]);
+    repair.succeeds().logs(&["at least 5 changed"]);
+    w.assert_mirrored(ACCOUNT, &[]);
+
+    w.sink
+        .run("drop schema graphtap cascade; update account set _gs_gid = vid");
+    let spent = proxy.round_trips(|| _ = tap.on_file(&["validate", "--adopt"]).succeeds());
+    assert!((5..CHUNKS / 2).contains(&spent), "{spent}");
+}
+
+#[test]
 fn start_at_latest_reads_none_of_the_old_rows() {
     let w = World::on(Postgres::with(&["log_statement=all"]), Layout::v1());
     w.subgraph.bulk("account", 1000);

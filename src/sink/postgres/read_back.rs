@@ -13,7 +13,7 @@ use crate::model::{Block, CHAIN_COLUMN, Change, GID_COLUMN, Result, Scalar, Type
 use crate::sink::inspect::{Ranges, RowStatus, RowSummary, Rows, Scope};
 
 /// A fetched row has a key and a digest, whatever the size of the table's row.
-const FETCH: &str = "fetch 10000 from stored_rows";
+const FETCH_ROWS: usize = 25_000;
 
 /// Selects a summary's key, label and fingerprint. `value` spells a column that the table has, and
 /// `is_null` one that it lacks.
@@ -110,11 +110,17 @@ async fn fetch_all(
     session
         .run(format!("declare stored_rows no scroll cursor for {select}"))
         .await?;
-    let mut rows = Rows::default();
-    while let batch @ [_, ..] = &session.read([Request::once(FETCH, [])]).await?[..] {
+    let (fetch, mut rows) = (
+        format!("fetch {FETCH_ROWS} from stored_rows"),
+        Rows::default(),
+    );
+    loop {
+        let batch = session.read([Request::once(&*fetch, [])]).await?;
         batch.iter().try_for_each(|row| rows.push(&read(row)?))?;
+        if batch.len() < FETCH_ROWS {
+            return Ok(rows);
+        }
     }
-    Ok(rows)
 }
 
 /// The text that is equal for a foreign row and the row that adopts it.
@@ -183,15 +189,10 @@ async fn select_from(
     arrays: &Arrays,
     changes: &[Change],
 ) -> Result<Vec<Row>> {
-    let mut rows = Vec::new();
-    for run in split(changes, usize::MAX) {
-        rows.extend(
-            session
-                .read([Request::once(select, arrays.params(&run)?)])
-                .await?,
-        );
-    }
-    Ok(rows)
+    let request = |run: Vec<&Change>| Ok(Request::once(select, arrays.params(&run)?));
+    let requests = split(changes, usize::MAX).into_iter().map(request);
+    let replies = session.read_each(requests.collect::<Result<_>>()?).await?;
+    Ok(replies.into_iter().flatten().collect())
 }
 
 pub async fn expected(

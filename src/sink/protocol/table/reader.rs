@@ -118,8 +118,11 @@ impl<S: Store> Inspect for Reader<S> {
     }
 
     async fn adoption_keys(&mut self, scope: &Scope, rows: Vec<Change>) -> Result<Vec<Vec<u8>>> {
-        match setup::find(&mut self.store, &self.pipeline, &scope.feed).await? {
-            Some(target) => self.store.adoption_keys(&target, &rows).await,
+        if (self.target.as_ref()).is_none_or(|known| known.feed != scope.feed) {
+            self.target = setup::find(&mut self.store, &self.pipeline, &scope.feed).await?;
+        }
+        match &self.target {
+            Some(target) => self.store.adoption_keys(target, &rows).await,
             None => Ok(Vec::new()),
         }
     }
