@@ -154,19 +154,19 @@ async fn find_fork(
     };
     let since = since.filter(|write| write.table_oid == state.head_write.table_oid);
     let since = since.map(|write| write.xid);
-    let (mut closes, mut is_erased) = (Vec::new(), false);
+    let (mut closes, mut is_untraceable) = (Vec::new(), false);
     for table in tables {
         let found = source.rewrites(&binding.deployment, table, held, since);
         let found = found.await?;
         floor = floor.max(found.last_kept);
         closes.extend(found.first_rewritten);
-        is_erased |= found.is_erased;
+        is_untraceable |= found.is_untraceable;
     }
     let lowest = floor.unwrap_or(Block::MIN).max(state.earliest);
     let traced = closes.into_iter().min().map(|first| lowest.max(first - 1));
     // A note is at most a moment before the fork, so it can stand in for the trace.
-    let by_note = (is_erased && noted.is_some()).then_some(lowest);
-    let is_hidden = is_erased && by_note.is_none() || floor < state.pruned_to();
+    let by_note = (is_untraceable && noted.is_some()).then_some(lowest);
+    let is_hidden = is_untraceable && by_note.is_none() || floor < state.pruned_to();
     Ok(Fork {
         after: by_note.or(traced),
         may_begin_lower: floor < Some(held) && is_hidden,

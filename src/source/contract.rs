@@ -89,10 +89,11 @@ pub struct HeadNote {
 pub struct Rewrites {
     /// The last that has not been written since, so that no revert went below it.
     pub last_kept: Option<Block>,
-    /// The first after that, unless the trace is erased.
+    /// The first after that, unless the table is untraceable.
     pub first_rewritten: Option<Block>,
-    /// The table may have been copied since, which makes all of its versions look rewritten.
-    pub is_erased: bool,
+    /// The table cannot tell where a revert went: the role may not read it, or it may have been
+    /// copied since, which makes all of its versions look rewritten.
+    pub is_untraceable: bool,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]

@@ -219,7 +219,7 @@ impl Source for Model {
         let found = Rewrites {
             last_kept: closes(false).into_iter().max(),
             first_rewritten: first.filter(|_| !is_copy),
-            is_erased: is_copy && first.is_some(),
+            is_untraceable: is_copy && first.is_some(),
         };
         if found.first_rewritten.is_some() {
             world.count("unseen fork");

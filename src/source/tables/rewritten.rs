@@ -38,7 +38,7 @@ pub async fn rewrites(
         return Ok(Rewrites {
             last_kept: None,
             first_rewritten: None,
-            is_erased: true,
+            is_untraceable: true,
         });
     }
     let sql = select(&relation, through, since);
@@ -52,11 +52,11 @@ pub async fn rewrites(
     ended?;
     let (last_kept, count): (Option<Block>, i64) = (column(&row, 0)?, column(&row, 2)?);
     let is_copy = column::<bool>(&row, 3)? || count == MOST_VERSIONS;
-    let is_erased = count > 0 && last_kept.is_none() && is_copy;
+    let is_untraceable = count > 0 && last_kept.is_none() && is_copy;
     Ok(Rewrites {
         last_kept,
-        first_rewritten: column::<Option<Block>>(&row, 1)?.filter(|_| !is_erased),
-        is_erased,
+        first_rewritten: column::<Option<Block>>(&row, 1)?.filter(|_| !is_untraceable),
+        is_untraceable,
     })
 }
 
