@@ -108,7 +108,7 @@ fn many_tables_take_a_sink_no_more_round_trips_than_a_few() {
         let tap = w.tap(&yaml).secret("SINK", &sink.url_via(&proxy));
         let [load, start] = [(); 2].map(|()| proxy.round_trips(|| _ = tap.once().succeeds()));
         assert!(
-            (10..75).contains(&load) && (10..30).contains(&start),
+            (10..65).contains(&load) && (10..30).contains(&start),
             "{name}: {load}, {start}"
         );
         w.subgraph.assert_latest("account", &sink, "copy21");

@@ -57,7 +57,7 @@ fn a_load_and_a_start_take_few_round_trips(flavor: Flavor) {
     let tap = tap.secret("MYSQL", &db.url_on(proxy.port));
     let [load, start] = [(); 2].map(|()| proxy.round_trips(|| _ = tap.once().succeeds()));
     assert!(
-        (10..95).contains(&load) && (10..55).contains(&start),
+        (10..90).contains(&load) && (10..50).contains(&start),
         "{load}, {start}"
     );
     assert!(agrees(&w.subgraph, &db));
