@@ -1,5 +1,5 @@
 //! Rows on their way to the server: tuples for `COPY`, or one binary array per column for a
-//! statement, which then serves one row or thousands. Only lists are parsed on the way.
+//! statement, which then serves one row or thousands.
 
 use std::fmt::Write;
 
@@ -7,13 +7,14 @@ use bytes::{BufMut, Bytes};
 use chrono::{DateTime, Datelike};
 use tokio_postgres::types::Type as PgType;
 
+use super::list_domains;
 use super::request::Param;
 use super::session::IN_TRANSACTION;
 use crate::model::{Change, Error, Op, Result, Scalar, Shape, Type, Value};
 use crate::sink::batches::batches;
 
-/// One statement takes this much, or one row.
-const MAX_BYTES: usize = 2 << 20;
+/// One statement takes this much, or one row. A larger one costs the server more for each row.
+const MAX_BYTES: usize = 512 << 10;
 
 /// Cuts changes into runs of at most `max_rows` and [`MAX_BYTES`].
 pub fn split<'a>(
@@ -43,6 +44,8 @@ pub struct Arrays {
     types: Vec<Option<Type>>,
     /// One more column has each row's vid, or NULL for a delete.
     with_vid: bool,
+    /// Otherwise they go as text, since a sink that has not been claimed may lack the domains.
+    has_binary_lists: bool,
 }
 
 impl Arrays {
@@ -52,31 +55,60 @@ impl Arrays {
         Self {
             types: types.collect(),
             with_vid,
+            has_binary_lists: false,
         }
+    }
+
+    /// The same, in a sink that has been claimed.
+    pub fn for_writing(shape: &Shape, sent: impl Fn(usize) -> bool, with_vid: bool) -> Self {
+        Self {
+            has_binary_lists: true,
+            ..Self::new(shape, sent, with_vid)
+        }
+    }
+
+    /// Preparing a statement that has a domain would take several round trips, to look that up.
+    pub fn can_be_prepared(&self) -> bool {
+        !self.types.iter().flatten().any(|ty| self.has_domain(*ty))
+    }
+
+    fn has_domain(&self, ty: Type) -> bool {
+        ty.list && self.has_binary_lists
     }
 
     /// The rows as a `FROM` item called `s`, whose columns are `c0`, `c1` and so on.
     pub fn source(&self) -> String {
         let sent = self.types.iter().enumerate();
-        let sent = sent.filter_map(|(n, ty)| Some((format!("c{n}"), ty.as_ref()?.postgres_name())));
-        let vid = self.with_vid.then(|| ("vid".into(), "bigint".into()));
-        let columns = (1..).zip(sent.chain(vid));
-        let columns = columns.map(|(n, (name, ty))| format!("unnest(${n})::{ty} as {name}"));
+        let sent = sent.filter_map(|(n, ty)| Some((format!("c{n}"), (*ty)?)));
+        let vid = self
+            .with_vid
+            .then(|| ("vid".into(), Type::of(Scalar::Int8)));
+        let columns = (1..).zip(sent.chain(vid)).map(|(n, (name, ty))| {
+            let array = match self.has_domain(ty) {
+                true => format!("${n}::{}[]", list_domains::name(ty.scalar)),
+                false => format!("${n}"),
+            };
+            format!("unnest({array})::{} as {name}", ty.postgres_name())
+        });
         let columns = Vec::from_iter(columns).join(", ");
         format!("(select {columns} where {IN_TRANSACTION}) s")
     }
 
     pub fn params(&self, changes: &[&Change]) -> Result<Vec<Param>> {
-        // An array cannot hold lists, so those go as text.
-        let scalar = |ty: Type| if ty.list { Scalar::Text } else { ty.scalar };
-        let array = |scalar: Scalar| {
-            // Dimensions, flags, element type, length and lower bound.
-            let header = [1, 1, scalar.postgres_oids().0, changes.len() as u32, 1];
-            (scalar, header.map(u32::to_be_bytes).concat())
+        let array = |ty: Type| {
+            let item = if ty.list { Scalar::Text } else { ty.scalar };
+            let (item_oid, oid) = item.postgres_oids();
+            // Dimensions, flags, item type, length and lower bound.
+            let header = [1, 1, item_oid, changes.len() as u32, 1];
+            // The server takes a domain from the statement, and ignores the header's type for it.
+            let known = PgType::from_oid(oid).filter(|_| !self.has_domain(ty));
+            (
+                known.unwrap_or(PgType::UNKNOWN),
+                header.map(u32::to_be_bytes).concat(),
+            )
         };
-        let types = self.types.iter();
-        let mut arrays: Vec<_> = types.map(|ty| ty.map(scalar).map(array)).collect();
-        let mut vids = self.with_vid.then(|| array(Scalar::Int8));
+        let mut arrays = Vec::from_iter(self.types.iter().map(|ty| ty.map(array)));
+        let mut vids = self.with_vid.then(|| array(Type::of(Scalar::Int8)));
         let mut text = String::new();
         for change in changes {
             let columns = arrays.iter_mut().zip(&self.types);
@@ -84,7 +116,7 @@ impl Arrays {
                 let Some(((_, array), ty)) = array.as_mut().zip(*ty) else {
                     continue;
                 };
-                if ty.list && field.is_some() {
+                if ty.list && !self.has_binary_lists && field.is_some() {
                     text.clear();
                     write_literal(Value::decode(ty, field)?, &mut text)?;
                     field = Some(text.as_bytes());
@@ -96,10 +128,7 @@ impl Arrays {
                 put_field(array, (change.op != Op::Delete).then_some(&vid));
             }
         }
-        let param = |(scalar, array): (Scalar, _)| {
-            let ty = PgType::from_oid(scalar.postgres_oids().1);
-            Param::new(ty.unwrap_or(PgType::UNKNOWN), Some(array))
-        };
+        let param = |(ty, array)| Param::new(ty, Some(array));
         Ok(arrays
             .into_iter()
             .flatten()

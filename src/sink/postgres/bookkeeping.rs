@@ -10,6 +10,7 @@ use tokio_postgres::error::SqlState;
 use super::catalog::{self, Table};
 use super::ddl::create_schema;
 use super::errors::{explain, read_only};
+use super::list_domains;
 use super::request::{Param, Request, requirement};
 use super::session::{IN_TRANSACTION, Session};
 use crate::checkpoint::Incarnation;
@@ -85,13 +86,15 @@ const MIGRATION: &str = "
     add if not exists baseline jsonb,
     add if not exists unwatched_since xid";
 
-/// The tables that exist, and whether they need no [`MIGRATION`].
+/// The tables that exist, whether they need no [`MIGRATION`], and how many domains there are.
 const INSTALLED: &str = "
     with own as (select c.oid, relname from pg_class c join pg_namespace n on n.oid = relnamespace
                  where nspname = 'graphtap' and relname = any (array(select json_array_elements_text($1)::name)))
     select json_build_array(array(select relname from own), exists (
         select from own join pg_attribute on attrelid = oid
-        where relname = 'feeds' and attname = 'unwatched_since'))::text";
+        where relname = 'feeds' and attname = 'unwatched_since'), (
+        select count(*) from pg_type join pg_namespace n on n.oid = typnamespace
+        where nspname = 'graphtap' and typtype = 'd'))::text";
 
 /// The clock gives a fence that no earlier writer holds, even after a restore.
 const CLAIM: &str = "
@@ -201,7 +204,7 @@ pub async fn claim(session: &mut Session, pipeline: &str) -> Result<Fence> {
     displace_writer(session, pipeline).await?;
     session.lock("bookkeeping").await?;
     let names = Param::json(&TABLES.map(|(name, ..)| name));
-    let (present, is_migrated): (Vec<String>, bool) =
+    let (present, is_migrated, domains): (Vec<String>, bool, usize) =
         session.json([Request::once(INSTALLED, [names])]).await?;
     if present.is_empty() {
         create_schema(session, "graphtap").await?;
@@ -222,6 +225,9 @@ pub async fn claim(session: &mut Session, pipeline: &str) -> Result<Fence> {
     }
     if !is_migrated {
         session.run(MIGRATION).await?;
+    }
+    if domains < list_domains::ITEMS.len() {
+        session.run(list_domains::create()).await?;
     }
     let fence = session
         .json([Request::once(CLAIM, [Param::text(pipeline)])])

@@ -4,7 +4,7 @@
 //! | File | Job |
 //! |---|---|
 //! | `store` | The protocol's traits |
-//! | `session`, `request`, `batch`, `errors` | Transactions, statements and their data, fit for a pooler |
+//! | `session`, `request`, `batch`, `list_domains`, `errors` | Transactions, statements and their data, fit for a pooler |
 //! | `bookkeeping`, `background` | The schema `graphtap`, and the fence |
 //! | `catalog`, `hazards`, `guard`, `rewrites` | What a table is like, what may not be so, and noticing a change |
 //! | `ddl`, `views`, `types`, `staging` | Creating and altering tables |
@@ -21,6 +21,7 @@ mod errors;
 mod guard;
 mod hazards;
 mod hypertable;
+mod list_domains;
 mod merge;
 mod options;
 mod partitions;

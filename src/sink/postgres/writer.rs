@@ -61,7 +61,7 @@ impl Writer {
         let checked = !staged && !holds && !target.table.details.triggers.is_empty();
         let column = |n| sql.columns.iter().find(|column| column.index == n);
 
-        let arrays = Arrays::new(shape, |n| column(n).is_some(), holds);
+        let arrays = Arrays::for_writing(shape, |n| column(n).is_some(), holds);
         let source = arrays.source();
         let displaced = Displaced::of(target, &sql)?.filter(|_| !staged && !holds);
         let mut statements = vec![Reinsert::new(target, &sql).upsert(&source)];
@@ -70,13 +70,15 @@ impl Writer {
             statements.extend(displaced.after_upsert(&source));
         }
         let upsert = Statement {
+            reused: statements.len() == 1
+                && sql.partitioning.is_empty()
+                && arrays.can_be_prepared(),
             arrays,
-            reused: statements.len() == 1 && sql.partitioning.is_empty(),
             sql: statements.into_iter().map(Arc::from).collect(),
             check: checked.then(|| requirement(&sql.arrived(&source)).into()),
         };
 
-        let arrays = Arrays::new(shape, |n| column(n).is_some_and(|c| c.in_key), false);
+        let arrays = Arrays::for_writing(shape, |n| column(n).is_some_and(|c| c.in_key), false);
         let (table, source, removes) = (&sql.table, arrays.source(), &sql.removes);
         let gone = format!("not exists (select from {table} t, {source} where {removes})");
         let statements = displaced
