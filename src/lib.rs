@@ -1,8 +1,6 @@
 //! Change data capture for graph-node. `docs/architecture.md` is the map of these modules; each
 //! imports only from those listed above it.
 
-#![forbid(unsafe_code)]
-
 pub mod model;
 
 pub mod checkpoint;

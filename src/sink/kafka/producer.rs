@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
+use rdkafka::bindings::rd_kafka_flush;
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::consumer::ConsumerGroupMetadata;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
@@ -20,6 +21,9 @@ use crate::model::{Error, Result, printable};
 const IN_FLIGHT: usize = 8 << 20;
 /// What librdkafka allocates for a record and its headers, beyond the key and value.
 const OVERHEAD: usize = 700;
+/// librdkafka's thread spins during a flush, so a wait for room flushes only now and then.
+const BETWEEN_FLUSHES: Duration = Duration::from_millis(10);
+const BRIEF_FLUSH: Duration = Duration::from_millis(1);
 
 pub struct Producer {
     inner: ThreadedProducer<Deliveries>,
@@ -33,7 +37,7 @@ struct Deliveries {
     in_flight: AtomicUsize,
     /// Why the broker refused a record.
     refusal: Mutex<Option<Refusal>>,
-    /// Signalled when `in_flight` falls to half its bound, and to nothing.
+    /// Signalled when `in_flight` falls to half its bound.
     drained: Condvar,
     /// What each topic holds, for messages.
     entities: Mutex<BTreeMap<String, BTreeSet<String>>>,
@@ -151,9 +155,7 @@ impl Producer {
         self.drain_to(0)?;
         self.resume("the broker does not confirm a commit", || {
             // The bindings sleep for 100 ms if librdkafka has yet to free the last report.
-            while self.inner.flush(Duration::ZERO).is_err() {
-                std::thread::yield_now();
-            }
+            while !self.flush(POLL) {}
             self.inner.commit_transaction(POLL)
         })
         .map_err(|error| self.first_cause(error))?;
@@ -176,11 +178,20 @@ impl Producer {
         }
     }
 
+    /// For so long, sends batches that are not full too. Returns whether no record is left.
+    #[allow(unsafe_code, reason = "the bindings' `flush` lets batches linger")]
+    fn flush(&self, time: Duration) -> bool {
+        let client = self.inner.client().native_ptr();
+        // SAFETY: the client lives as long as `self`, and librdkafka allows the call from any thread.
+        let code = unsafe { rd_kafka_flush(client, time.as_millis() as i32) };
+        Code::from(code) == Code::NoError
+    }
+
     fn drain_to(&self, bytes: usize) -> Result<()> {
         let deliveries = self.inner.context();
-        let mut refusal = lock(&deliveries.refusal);
         let mut progress = (usize::MAX, Instant::now());
         loop {
+            let refusal = lock(&deliveries.refusal);
             let in_flight = deliveries.in_flight.load(Ordering::Acquire);
             if in_flight <= bytes || refusal.is_some() {
                 let refused = refusal.is_some();
@@ -196,8 +207,18 @@ impl Producer {
             } else if progress.1.elapsed() > TIMEOUT {
                 return Err(deliveries.errors.explain("the broker takes no records"));
             }
-            let woken = deliveries.drained.wait_timeout(refusal, POLL);
-            refusal = woken.unwrap_or_else(PoisonError::into_inner).0;
+            if bytes == 0 {
+                drop(refusal);
+                self.flush(POLL);
+                continue;
+            }
+            // Full batches leave by themselves, but many partitions may have none.
+            let woken = deliveries.drained.wait_timeout(refusal, BETWEEN_FLUSHES);
+            let (refusal, wait) = woken.unwrap_or_else(PoisonError::into_inner);
+            drop(refusal);
+            if wait.timed_out() {
+                self.flush(BRIEF_FLUSH);
+            }
         }
     }
 
@@ -207,7 +228,7 @@ impl Producer {
             return classify_code(code, &reason);
         }
         // The transaction fails before its records are reported.
-        let _ = self.inner.flush(POLL);
+        self.flush(POLL);
         let refusal = lock(&self.inner.context().refusal);
         let refused = refusal.as_ref().map(|refusal| refusal.error.clone());
         // Asking for a new transaction is harmless, and is answered with why this one failed.
@@ -260,7 +281,7 @@ impl ProducerContext for Deliveries {
             }
         }
         let left = self.in_flight.fetch_sub(size, Ordering::AcqRel) - size;
-        if left == 0 || (left..left + size).contains(&(IN_FLIGHT / 2)) {
+        if (left..left + size).contains(&(IN_FLIGHT / 2)) {
             let _waiter_is_asleep = lock(&self.refusal);
             self.drained.notify_all();
         }

@@ -22,9 +22,9 @@ const COMMON: &[(&str, &str)] = &[
 
 const PRODUCER: &[(&str, &str)] = &[
     ("compression.codec", "lz4"),
-    // The bindings cannot cut a linger short at commit. Batches fill anyway, while earlier
-    // requests are in flight.
-    ("queue.buffering.max.ms", "0"),
+    // A commit cuts this short. Once it has passed, librdkafka's thread spins until the broker has
+    // answered the partition's last request.
+    ("queue.buffering.max.ms", "1000"),
     ("batch.size", "524288"),
     // The largest record. The broker's own limit, usually far lower, applies after compression.
     ("message.max.bytes", "67108864"),
