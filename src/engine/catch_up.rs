@@ -35,10 +35,11 @@ use crate::model::{Block, Result};
 use crate::source::{BlockRangeRead, BlockRangeRequest, Source, SourceState, VidRanges};
 use crate::spill::Sorted;
 
-/// A read should hold about this many bytes.
-const READ_BYTES: u64 = 24 << 20;
+/// A read should hold twice the bytes of the last, within these bounds. It then ends before the sink
+/// has taken the last.
+const READ_BYTES: (u64, u64) = (4 << 20, 24 << 20);
 /// The log that a catch-up's first read stands for. It is small, so that the sink soon has work.
-const FIRST_READ_WAL_BYTES: u64 = 32 << 20;
+const FIRST_READ_WAL_BYTES: u64 = 16 << 20;
 
 /// Sizes successive reads, and starts each while the one before is being delivered.
 #[derive(Default)]
@@ -96,7 +97,9 @@ impl BlockReader {
                 return Ok(Read::TooLarge);
             }
         };
-        let fitting = span * READ_BYTES / (events.size() as u64).max(READ_BYTES / 8);
+        let bytes = events.size() as u64;
+        let wanted = (2 * bytes).clamp(READ_BYTES.0, READ_BYTES.1);
+        let fitting = span * wanted / bytes.max(wanted / 8);
         // A read that stopped short at the target says nothing against a longer one.
         let asked = self
             .span

@@ -155,6 +155,31 @@ fn a_truncation_in_a_backlog_is_not_taken_for_a_reorg() {
     assert_eq!(w.sink.column("select id from account"), ["a"]);
 }
 
+/// A process reports its reads when it ends.
+fn statistic(w: &World, sql: &str) -> f64 {
+    w.source.disconnect();
+    eventually("all others have left", || {
+        w.source.count("pg_stat_activity where datname = 'source'") == 1
+    });
+    w.source.value(sql).parse().unwrap()
+}
+
+#[test]
+fn a_backlog_is_read_without_scanning_the_table() {
+    let w = World::on(Postgres::with(&["autovacuum=off"]), Layout::v1());
+    w.subgraph.bulk("account", 10_000);
+    let tap = loaded(&w);
+    (0..3).for_each(|_| _ = w.subgraph.bulk("account", 10_000));
+    // The planner then expects many closed versions, and would sooner scan for them.
+    w.source.run("analyze");
+    let scans = "select seq_scan + pg_stat_get_numscans('sgd1.brin_account'::regclass)
+                 from pg_stat_user_tables where relid = 'sgd1.account'::regclass";
+    let before = statistic(&w, scans);
+    tap.once().succeeds();
+    assert_eq!(statistic(&w, scans), before);
+    w.assert_mirrored(MUTABLE, BOTH);
+}
+
 #[test]
 fn a_confirmed_block_is_read_without_scanning_the_table() {
     const BLOCKS: usize = 12;
@@ -178,14 +203,9 @@ fn a_confirmed_block_is_read_without_scanning_the_table() {
             &[],
         ));
         tap.once().succeeds();
-        // A process reports its reads when it ends.
         let pages_read = || {
-            w.source.disconnect();
-            eventually("all others have left", || {
-                w.source.count("pg_stat_activity where datname = 'source'") == 1
-            });
             let sql = "select heap_blks_hit + heap_blks_read from pg_statio_user_tables where relid = 'sgd1.account'::regclass";
-            w.source.value(sql).parse::<f64>().unwrap()
+            statistic(&w, sql)
         };
         let before = pages_read();
         let mut run = tap.run();

@@ -150,8 +150,10 @@ fn selects(
             "{whole} where vid between '{first}' and '{last}' and ({opened}) is true order by vid"
         )
     });
+    // Without the order it may take the BRIN index, and so scan the whole table at every read.
     let closed = format!(
-        "{} where {UPPER} > {after} and {UPPER} <= {through} and {UPPER} < 2147483647 and ({lower} <= {after}) is true",
+        "{} where {UPPER} > {after} and {UPPER} <= {through} and {UPPER} < 2147483647
+                  and ({lower} <= {after}) is true order by {UPPER}",
         relation.select(if net { 1 } else { usize::MAX })
     );
     opened.into_iter().chain([closed]).collect()
