@@ -45,7 +45,7 @@ WORKLOADS: dict[str, tuple[Workload, str]] = {
     "hot": (partial(backlog, updates=300_000, per_block=1000, hot=True), "backlog, to 1,000 entities"),
     "hot-small": (partial(backlog, updates=100_000, per_block=5, hot=True), "small, to 1,000 entities"),
     "reorgs": (partial(LARGE, reorgs=True, into_kafka=True), "backlog, with a reorg every 30 blocks"),
-    "reorgs-small": (partial(SMALL, reorgs=True), "small, with a reorg every 30 blocks"),
+    "reorgs-small": (partial(SMALL, reorgs=True, into_kafka=True), "small, with a reorg every 30 blocks"),
     "undone": (partial(LARGE, reorgs=True, own_block=True, into_kafka=True), "reorgs, one of the sink's own block"),
     "undone-small": (partial(SMALL, reorgs=True, own_block=True), "reorgs-small, one of the sink's own block"),
     "mixed": (partial(LARGE, shape=MIXED), "backlog, of 14 mixed fields with lists"),

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from .contenders import BuiltIn, Debezium, Graphtap, GraphtapUntilVisible
+from .contenders import BuiltIn, Debezium, GraphtapUntilVisible
 from .lab import Lab
 from .report import MEMORY, Section
 from .shapes import POOL, Shape
 from .source import Layout
-from .targets import Topic
+from .targets import Tables, Topic
 from .workloads import KAFKA, Entry, Options, attach, each, race, twin_sources
 
 BLOCKS_PER_REORG = 30
@@ -29,11 +29,11 @@ def backlog_of(
     if own_block:
         each((ours, theirs), lambda source: source.write_doomed_block(per_block))
     entries: list[Entry] = [
-        ("graphtap", lambda label: GraphtapUntilVisible(label, ours, lab)),
+        ("graphtap", lambda label: GraphtapUntilVisible(label, ours, Tables(lab))),
         ("built-in", lambda label: BuiltIn(label, theirs, lab)),
     ]
     kafka_entries: list[Entry] = [
-        (KAFKA, lambda label: Graphtap(label, ours, Topic(lab))),
+        (KAFKA, lambda label: GraphtapUntilVisible(label, ours, Topic(lab))),
         ("Debezium", lambda label: Debezium(label, theirs, lab)),
     ]
     postgres = attach(options, entries, options.repeats)

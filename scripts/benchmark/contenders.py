@@ -135,16 +135,14 @@ class Graphtap(Contender):
 
 
 class GraphtapUntilVisible(Graphtap):
-    """Into Postgres. Like the built-in's, its backlog is timed until the sink shows the last block."""
-
-    def __init__(self, label: str, source: Source, lab: Lab, where: str | None = None) -> None:
-        self.tables = Tables(lab)
-        super().__init__(label, source, self.tables, where)
+    """Like its peers', its backlog is timed until a reader of the sink can see all of it."""
 
     def catch_up(self) -> Cost:
-        start, run = time.perf_counter(), background(self.load)
-        wait_for("graphtap to catch up", lambda: run.done() or self.tables.block() == self.source.head)
-        seconds, whole = time.perf_counter() - start, run.result()
+        with self.target.awaiting_backlog(self.source) as has_arrived:
+            start, run = time.perf_counter(), background(self.load)
+            wait_for("graphtap to catch up", lambda: run.done() or has_arrived())
+            seconds = time.perf_counter() - start
+        whole = run.result()
         return replace(whole, seconds=seconds, seconds_to_exit=whole.seconds)
 
 

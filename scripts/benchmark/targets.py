@@ -52,6 +52,10 @@ class Target(ABC):
         """Gives a function that notes arrivals until that of the given block."""
         raise NotImplementedError
 
+    def awaiting_backlog(self, source: Source) -> AbstractContextManager[Callable[[], bool]]:
+        """Gives a function that says whether a reader can see all of graphtap's copy of it."""
+        raise NotImplementedError
+
 
 class Tables(Target):
     """A database in the sink's Postgres, whose tables are named as in the source."""
@@ -68,6 +72,10 @@ class Tables(Target):
         """The lowest, but for those of the idle deployments."""
         block: int | None = self.database.value(f"select block_number from {self.progress} order by 1 offset {idle}")
         return block
+
+    @contextmanager
+    def awaiting_backlog(self, source: Source) -> Iterator[Callable[[], bool]]:
+        yield lambda: self.block() == source.head
 
     def check(self, source: Source, where: str = "true") -> None:
         if (block := self.block(source.layout.idle)) != source.head:
@@ -169,6 +177,13 @@ class Topic(Target):
     def settle(self) -> None:
         with self.consumer() as consumer:
             self.first_offset = self.end_offset(consumer)
+
+    @contextmanager
+    def awaiting_backlog(self, source: Source) -> Iterator[Callable[[], bool]]:
+        end = self.first_offset + source.updates() + source.doomed_rows
+        with self.consumer() as consumer:
+            self.end_offset(consumer)
+            yield lambda: self.end_offset(consumer) >= end
 
     def new_version(self, value: bytes | None) -> dict[str, Any] | None:
         """Debezium also publishes the UPDATE that closes the version before."""

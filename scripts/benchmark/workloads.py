@@ -113,13 +113,13 @@ def backlog(
     updates = options.size(updates)
     ours, theirs = twin_sources(lab, Layout(1000 if hot else updates))
     entries: list[Entry] = [
-        ("graphtap", lambda label: GraphtapUntilVisible(label, ours, lab)),
+        ("graphtap", lambda label: GraphtapUntilVisible(label, ours, Tables(lab))),
         ("built-in", lambda label: BuiltIn(label, theirs, lab)),
         (LIMIT, lambda label: Limit(label, theirs, lab)),
-        ("graphtap with a filter", lambda label: GraphtapUntilVisible(label, ours, lab, FILTER)),
+        ("graphtap with a filter", lambda label: GraphtapUntilVisible(label, ours, Tables(lab), FILTER)),
     ]
     kafka_entries: list[Entry] = [
-        (KAFKA, lambda label: Graphtap(label, ours, Topic(lab))),
+        (KAFKA, lambda label: GraphtapUntilVisible(label, ours, Topic(lab))),
         ("Debezium", lambda label: Debezium(label, theirs, lab)),
     ]
     other_entries: list[Entry] = [
@@ -129,7 +129,7 @@ def backlog(
         ("webhook", lambda label: Graphtap(label, ours, Webhook(lab))),
     ]
     into_postgres = attach(options, entries if every_sink else entries[:3], options.repeats)
-    into_kafka = attach(options, kafka_entries if every_sink else [], options.repeats)
+    into_kafka = attach(options, [] if hot else kafka_entries, options.repeats)
     into_others = attach(options, other_entries if every_sink else [], options.fewer_repeats)
 
     wal, per_update = Section("WAL written for that backlog"), "bytes per update"
@@ -155,15 +155,16 @@ def backlog(
     postgres.compare("graphtap", LIMIT)
     postgres.compare("graphtap with a filter", "graphtap")
     yield postgres
+    if into_kafka and LIMIT in postgres.samples:
+        kafka.samples[LIMIT] = postgres.samples[LIMIT]
+    kafka.compare(KAFKA, "Debezium")
+    kafka.compare(KAFKA, LIMIT)
+    kafka.compare(KAFKA, "Debezium", MEMORY)
+    yield kafka
     if every_sink:
-        if into_kafka and LIMIT in postgres.samples:
-            kafka.samples[LIMIT] = postgres.samples[LIMIT]
-        kafka.compare(KAFKA, "Debezium")
-        kafka.compare(KAFKA, LIMIT)
-        kafka.compare(KAFKA, "Debezium", MEMORY)
         for label, _ in other_entries[1:]:
             others.compare(label, "blackhole")
-        yield from (kafka, others, wal)
+        yield from (others, wal)
 
 
 def memory(lab: Lab, options: Options) -> Iterator[Section]:
