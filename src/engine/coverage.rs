@@ -27,7 +27,7 @@ pub async fn verify(
         .try_for_each(|((stream, span), covered)| take_answer(stream, span, covered))
 }
 
-fn unverified(stream: &SubgraphStream, which: Verify) -> Option<WalSpan> {
+pub fn unverified(stream: &SubgraphStream, which: Verify) -> Option<WalSpan> {
     let unverified = stream.state.follower()?.unverified()?;
     Some(WalSpan {
         since: unverified.from,

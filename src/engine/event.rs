@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::consent::Consent;
+use super::routine_check::RoutineCheck;
 use crate::checkpoint::SourceId;
 use crate::interpret::Transaction;
 use crate::model::{Deployment, Error, FeedId, Lsn};
@@ -42,8 +43,9 @@ pub enum Event {
         shard: String,
         error: Error,
     },
-    /// About a second has passed.
-    Tick,
+    /// About a second has passed. It may bring the answer to an earlier
+    /// [`begin_check`](super::Engine::begin_check).
+    Tick(Option<RoutineCheck>),
     /// Nothing else is waiting, or has had its turn: commit, and do a piece of work.
     Continue,
     /// Make everything durable. No event follows.

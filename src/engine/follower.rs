@@ -434,6 +434,14 @@ impl Follower {
         });
     }
 
+    /// For an answer that may be older than the last transaction, or than the last answer.
+    pub fn mark_idle_log_verified(&mut self, until: Lsn) {
+        let is_news = |log: Unverified| log.applied_until.is_none() && log.from < until;
+        if self.unverified.is_some_and(is_news) {
+            self.mark_verified(Some(until));
+        }
+    }
+
     /// The log does not repeat withheld blocks. A revert to `block` can then be undone only in a sink
     /// that holds just what the position says: not a load's chunks, nor writes past the checkpoint.
     pub fn can_revert_to(&self, block: Block, loading: bool, atomic: bool) -> bool {

@@ -3,12 +3,16 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use futures_util::future::BoxFuture;
+
 use super::consent::Loss;
+use super::coverage::Verify;
 use super::event::{Event, Needs, Retain, Settings, WalRequest};
 use super::late_inputs::late_inputs;
 use super::reconcile::Invalid;
 use super::replica::{Due, Replica};
 use super::report::{Counters, StreamReport};
+use super::routine_check::RoutineCheck;
 use super::state::StreamState;
 use super::streams::{Goals, StreamSet};
 use super::writer::{SinkWriter, Uncommitted, lower_to};
@@ -48,7 +52,11 @@ impl Engine {
             writer: SinkWriter::new(sink, &settings, claimed),
             streams,
             settings,
-            due: Due::Tick,
+            due: Due {
+                check: true,
+                tick: true,
+            },
+            checks: 0,
             losses: Vec::new(),
             reverts: 0,
             head_log: None,
@@ -105,7 +113,10 @@ impl Engine {
                     stream.tolerate::<()>(Err(error.clone()))?;
                 }
             }
-            Event::Tick => (self.replica.due, self.source_error) = (Due::Tick, None),
+            Event::Tick(early) => {
+                let check = !early.is_some_and(|early| early.finish(&mut self.replica));
+                (self.replica.due, self.source_error) = (Due { check, tick: true }, None);
+            }
             Event::Continue => busy = self.work().await?,
             Event::Stop => {
                 self.reload_uncertain().await?;
@@ -113,6 +124,11 @@ impl Engine {
             }
         }
         Ok(self.needs(busy))
+    }
+
+    /// The next tick's check of the source, if it can run while other events are handled.
+    pub fn begin_check(&self) -> Option<BoxFuture<'static, RoutineCheck>> {
+        RoutineCheck::begin(&self.replica)
     }
 
     fn needs(&mut self, busy: bool) -> Needs {
@@ -149,7 +165,7 @@ impl Engine {
             }
         }
         // A check may tap tables, and may give a stream a place in the log that it has not now.
-        let checks = self.replica.due != Due::Nothing;
+        let checks = self.replica.due.is_any();
         let tables = self
             .replica
             .streams
@@ -173,9 +189,12 @@ impl Engine {
     /// load, so that a load runs beside live commits.
     async fn work(&mut self) -> Result<bool> {
         self.reload_uncertain().await?;
-        let due = std::mem::replace(&mut self.replica.due, Due::Nothing);
-        if due != Due::Nothing {
+        let due = std::mem::take(&mut self.replica.due);
+        if due.check {
             self.check_source().await?;
+        }
+        if due.is_any() {
+            eviction::evict_former_feeds(&mut self.replica).await?;
         }
         let mut worked = false;
         for index in 0..self.replica.streams.running.len() {
@@ -186,17 +205,17 @@ impl Engine {
         }
         self.reload_uncertain().await?;
         // A load's step waits for those of the others until the next tick, to share their commit.
-        if !worked || due == Due::Tick {
+        if !worked || due.tick {
             worked |= loading::finish_loads(&mut self.replica).await?;
         }
         if self.replica.writer.uncommitted == Uncommitted::Blocks {
             self.replica.commit(Flush::Quick).await?;
         }
-        if due == Due::Tick {
-            self.tick().await?;
+        if due.tick {
+            self.tick(due).await?;
         }
         loading::ask_after_awaited(&mut self.replica).await?;
-        if due == Due::Tick {
+        if due.tick {
             worked |= loading::end_copies(&mut self.replica).await?;
         }
         // A load's readiness can raise another stream's target.
@@ -211,8 +230,11 @@ impl Engine {
         Ok(result_load::copy_result(replica).await? || copied || worked || more)
     }
 
-    async fn tick(&mut self) -> Result<()> {
-        self.replica.note_heads().await;
+    async fn tick(&mut self, due: Due) -> Result<()> {
+        // A routine check notes them too, but not as late as a checkpoint in the source needs.
+        if due.check || !self.replica.writer.capabilities().atomic {
+            self.replica.note_heads().await;
+        }
         let loading = self.replica.writer.uncommitted == Uncommitted::Load;
         if self.replica.settings.recovering
             && !self.replica.writer.has_delivered
@@ -220,7 +242,13 @@ impl Engine {
         {
             self.replica.commit(Flush::Final).await?;
         } else if self.replica.writer.tick() {
-            self.replica.commit(Flush::Durable).await?;
+            // A routine check has just verified the rest.
+            let verify = if due.check {
+                Verify::All
+            } else {
+                Verify::Changed
+            };
+            self.replica.commit_verified(Flush::Durable, verify).await?;
         }
         // A load's own writes show that the sink is there, and a probe would wait for them.
         if loading {
@@ -270,6 +298,7 @@ impl Engine {
 
     /// Starts the loads that can start, resumes paused streams, and retires those that cannot go on.
     async fn check_source(&mut self) -> Result<()> {
+        self.replica.checks += 1;
         let (mut invalid, mut waiting) = (Vec::new(), Vec::new());
         let running = self.replica.streams.running.iter();
         let deployments = Vec::from_iter(running.map(|stream| &*stream.feeds.deployment));
@@ -307,7 +336,7 @@ impl Engine {
         if overwrites || !invalid.is_empty() {
             self.replica.reconcile(&invalid).await?;
         }
-        eviction::evict_former_feeds(&mut self.replica).await
+        Ok(())
     }
 
     /// As it would be committed now.
@@ -319,7 +348,7 @@ impl Engine {
     /// `goals` remembers those states.
     pub fn has_delivered(&self, goals: &mut Goals) -> bool {
         self.replica.streams.has_delivered(goals)
-            && self.replica.due == Due::Nothing
+            && !self.replica.due.is_any()
             && !self.replica.writer.sink.has_garbage()
     }
 

@@ -28,6 +28,7 @@
 //! | `loading`, `delivery` | The steps of a load; those of a block or a revert |
 //! | `eviction` | Removes the rows of feeds that have left a target |
 //! | `check` | Resumes a paused stream, and notices one that lags or is lost |
+//! | `routine_check` | Spares a tick that check, and blocks the wait for it, while all is well |
 //! | `coverage` | Makes sure that the log which was read carried all of the tables |
 //! | `replica` | What those share: commits, reconciling and the gate |
 //! | `streams` | What streams must know of each other: which replaces which, and when |
@@ -74,6 +75,7 @@ mod report;
 mod result_load;
 mod retention;
 mod reverts;
+mod routine_check;
 mod search;
 mod state;
 mod stream;
@@ -91,4 +93,5 @@ pub use owner::check_owner;
 pub use release::losses_by_release;
 pub use report::{Counters, StreamPhase, StreamReport};
 pub use retention::WalRetention;
+pub use routine_check::RoutineCheck;
 pub use streams::{Goals, former_states};

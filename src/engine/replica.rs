@@ -23,6 +23,8 @@ pub struct Replica {
     pub streams: StreamSet,
     pub settings: Settings,
     pub due: Due,
+    /// How many full checks of the source have begun.
+    pub checks: u64,
     /// All that the gate found when it refused, accepted or not.
     pub losses: Vec<Loss>,
     pub reverts: u64,
@@ -37,19 +39,24 @@ pub struct GateInputs {
     former: SourceStates,
 }
 
-/// What the engine's next piece of work begins with.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Due {
-    Nothing,
-    /// A check of the source.
-    Check,
-    /// That, and then a durable commit and a probe of the sink.
-    Tick,
+/// What the engine's next piece of work includes.
+#[derive(Clone, Copy, Default)]
+pub struct Due {
+    /// A full check of the source, at its start.
+    pub check: bool,
+    /// A durable commit and a probe of the sink.
+    pub tick: bool,
+}
+
+impl Due {
+    pub fn is_any(self) -> bool {
+        self.check || self.tick
+    }
 }
 
 impl Replica {
     pub fn check_soon(&mut self) {
-        self.due = self.due.max(Due::Check);
+        self.due.check = true;
     }
 
     /// Takes up the streams that the sink has stored, and loads again what the queries' state lacks.
@@ -86,6 +93,10 @@ impl Replica {
             Flush::Quick => Verify::Changed,
             Flush::Durable | Flush::Final => Verify::All,
         };
+        self.commit_verified(flush, verify).await
+    }
+
+    pub async fn commit_verified(&mut self, flush: Flush, verify: Verify) -> Result<()> {
         self.flush(verify).await?;
         if flush == Flush::Final {
             self.noted_heads.forget();

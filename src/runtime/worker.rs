@@ -6,8 +6,11 @@ use std::future::poll_fn;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use futures_util::future::OptionFuture;
 use tokio::sync::watch;
+use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::demand::Demand;
 use super::former_fields;
@@ -16,7 +19,7 @@ use super::preflight::inexact_feeds;
 use super::subscriptions::{Subscriptions, WalReaders};
 use super::upkeep::Desired;
 use crate::checkpoint::Checkpoint;
-use crate::engine::{Counters, Engine, Event, Goals, Needs, Settings, check_owner};
+use crate::engine::{Counters, Engine, Event, Goals, Needs, RoutineCheck, Settings, check_owner};
 use crate::model::{Error, Origin, Result};
 use crate::plan::BoundPlan;
 use crate::retry::Backoff;
@@ -50,6 +53,8 @@ struct Session {
     resolution: Resolution,
     queued: VecDeque<Event>,
     tick_at: Instant,
+    /// The check of the source that a tick which is due waits for, while other events go on.
+    check: Option<AbortOnDropHandle<Option<RoutineCheck>>>,
     /// Whether the source has failed since the last tick.
     source_failed: bool,
     /// When the log stops having priority over the engine's other work.
@@ -181,6 +186,7 @@ impl Worker {
             resolution,
             queued: [Event::Repair(repairs)].into(),
             tick_at: now + TICK,
+            check: None,
             source_failed: false,
             continue_at: now,
             reported: (now - REPORT, Counters::default()),
@@ -239,6 +245,7 @@ impl Worker {
         {
             (session.source_failed, session.tick_at) =
                 (true, Instant::now() + self.source_backoff.after(error));
+            session.check = None;
             self.demand.retention().failed(self.index, Instant::now());
             self.pipeline.monitor.destination(self.index, |report| {
                 report.source_error = Some(error.message.clone());
@@ -268,9 +275,15 @@ impl Worker {
                 return Ok(event);
             }
             let now = Instant::now();
-            if now >= session.tick_at {
-                self.tick(session, now);
-                return Ok(Event::Tick);
+            if let Some(check) = session.check.take_if(|check| check.is_finished()) {
+                return Ok(self.tick(session, check.await.unwrap_or_default()));
+            }
+            if now >= session.tick_at && session.check.is_none() {
+                let Some(check) = session.engine.begin_check() else {
+                    return Ok(self.tick(session, None));
+                };
+                let check = async { timeout(TICK, check).await.ok() };
+                session.check = Some(AbortOnDropHandle::new(tokio::spawn(check)));
             }
             if session.needs.busy {
                 let log_first = now < session.continue_at;
@@ -279,12 +292,16 @@ impl Worker {
                     .flatten()
                     .unwrap_or(Event::Continue));
             }
+            let is_checking = session.check.is_some();
             tokio::select! {
                 event = poll_fn(|context| session.subscriptions.poll_next(context)) => {
                     session.continue_at = Instant::now() + LONGEST_BATCH;
                     return Ok(event);
                 }
-                () = tokio::time::sleep_until(session.tick_at.into()) => {}
+                Some(check) = OptionFuture::from(session.check.as_mut()) => {
+                    return Ok(self.tick(session, check.unwrap_or_default()));
+                }
+                () = tokio::time::sleep_until(session.tick_at.into()), if !is_checking => {}
                 Ok(()) = self.desired.changed() => self.desired.mark_changed(),
                 () = self.stop.cancelled() => {}
             }
@@ -293,8 +310,8 @@ impl Worker {
 
     /// The log may fail at once after every check that finds all well, so the source counts as
     /// working again only after a whole tick without a failure.
-    fn tick(&mut self, session: &mut Session, now: Instant) {
-        session.tick_at = now + TICK;
+    fn tick(&mut self, session: &mut Session, check: Option<RoutineCheck>) -> Event {
+        (session.tick_at, session.check) = (Instant::now() + TICK, None);
         session.queued.push_back(Event::Continue);
         if !std::mem::take(&mut session.source_failed) {
             self.pipeline
@@ -304,6 +321,7 @@ impl Worker {
                 tracing::info!("the source is working again");
             }
         }
+        Event::Tick(check)
     }
 
     fn report(&mut self, session: &mut Session, working: bool) {

@@ -107,6 +107,7 @@ fn sinks_equal_the_source_at_every_commit() {
             "false survivor",
             "passed revert",
             "early answer",
+            "routine check",
             "whole survey",
             "survey above a floor",
         ] {

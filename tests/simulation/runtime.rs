@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use fastrand::Rng;
 use futures_util::FutureExt;
 use graphtap::checkpoint::Checkpoint;
-use graphtap::engine::{Engine, Event, Goals, Needs, Settings, WalRetention};
+use graphtap::engine::{Engine, Event, Goals, Needs, RoutineCheck, Settings, WalRetention};
 use graphtap::model::{Error, Result};
 use graphtap::plan::BoundPlan;
 use graphtap::sink::Sink;
@@ -31,6 +31,8 @@ pub struct Runtime<J> {
     pub settings: Settings,
     pub max_retained_wal: u64,
     pub engine: Option<(Engine, Needs)>,
+    /// An answer that the engine gets with its next tick.
+    pub check: Option<RoutineCheck>,
 }
 
 impl<J: Judge> Runtime<J> {
@@ -47,6 +49,7 @@ impl<J: Judge> Runtime<J> {
             },
             max_retained_wal: u64::MAX,
             engine: None,
+            check: None,
             random,
         }
     }
@@ -143,6 +146,9 @@ pub trait Driver {
 
     fn random_step(&mut self) {
         let action = self.runtime().random.u8(..ACTIONS);
+        if action >= ADVANCE_SLOT {
+            self.begin_check();
+        }
         self.step(action);
     }
 
@@ -151,9 +157,10 @@ pub trait Driver {
             _ if self.runtime().engine.is_none() => {
                 let opened = self.open().now_or_never().expect("the models never wait");
                 self.runtime().engine = opened.map_err(|error| self.fail(&error)).ok();
+                self.runtime().check = None;
                 self.runtime().meet_needs(0);
             }
-            TICK..CONTINUE => self.handle(Event::Tick),
+            TICK..CONTINUE => self.tick(),
             CONTINUE..READ_WAL => self.handle(Event::Continue),
             READ_WAL..ADVANCE_SLOT => {
                 if let Some(event) = self.runtime().read_wal() {
@@ -163,6 +170,22 @@ pub trait Driver {
             ADVANCE_SLOT => self.advance_slot(),
             _ => self.runtime().model.world().write(),
         }
+    }
+
+    /// Any number of events may come between a routine check and the tick that brings it.
+    fn tick(&mut self) {
+        let runtime = self.runtime();
+        let check = runtime.check.take();
+        if check.is_some() {
+            runtime.model.world().count("routine check");
+        }
+        self.handle(Event::Tick(check));
+    }
+
+    fn begin_check(&mut self) {
+        let runtime = self.runtime();
+        let check = (runtime.engine.as_ref()).and_then(|(engine, _)| engine.begin_check());
+        runtime.check = check.and_then(FutureExt::now_or_never);
     }
 
     async fn open(&mut self) -> Result<(Engine, Needs)> {
