@@ -17,9 +17,8 @@
 
 use std::collections::BTreeMap;
 
-use super::stream::SubgraphStream;
 use crate::checkpoint::{ReadFrom, RetiredFeed};
-use crate::model::{Block, Deployment, FeedId, HeadWrite, Result, ServerIdentity};
+use crate::model::{Block, Deployment, FeedId, Result};
 use crate::plan::FeedMapping;
 use crate::sink::Capabilities;
 use crate::source::{HeadNote, ServerHistory, Source, SourceState};
@@ -100,41 +99,4 @@ fn parting(
             *timeline == from.server.timeline && from.before.is_some_and(|lsn| lsn <= *end)
         });
     (!is_noted && !is_in_log).then_some(Parting { after })
-}
-
-/// How each deployment's head had last been seen when it was noted.
-#[derive(Default)]
-pub struct NotedHeads(BTreeMap<i32, (ServerIdentity, HeadWrite)>);
-
-impl NotedHeads {
-    /// For when heads may have moved since the streams last saw them.
-    pub fn forget(&mut self) {
-        self.0.clear();
-    }
-
-    /// Notes the heads that have moved. A failure only leaves an earlier note in place.
-    pub async fn update(
-        &mut self,
-        streams: &mut [SubgraphStream],
-        capabilities: Capabilities,
-        source: &dyn Source,
-    ) {
-        let (mut deployments, mut heads) = (Vec::new(), Vec::new());
-        for stream in streams.iter().filter(|it| it.source_error.is_none()) {
-            let (id, mut feeds) = (stream.deployment().id, stream.feeds.iter());
-            if let Some(state) = &stream.observed
-                && self.0.get(&id) != Some(&(state.server(), state.head_write))
-                && feeds.any(|member| keeps_old_blocks(capabilities, &member.mapping))
-            {
-                deployments.push(&*stream.feeds.deployment);
-                heads.push((id, (state.server(), state.head_write)));
-            }
-        }
-        if !deployments.is_empty() {
-            match source.note_heads(&deployments).await {
-                Ok(()) => self.0.extend(heads),
-                Err(error) => tracing::debug!("cannot note the heads: {}", error.message),
-            }
-        }
-    }
 }

@@ -231,10 +231,7 @@ impl Engine {
     }
 
     async fn tick(&mut self, due: Due) -> Result<()> {
-        // A routine check notes them too, but not as late as a checkpoint in the source needs.
-        if due.check || !self.replica.writer.capabilities().atomic {
-            self.replica.note_heads().await;
-        }
+        self.replica.note_heads().await;
         let loading = self.replica.writer.uncommitted == Uncommitted::Load;
         if self.replica.settings.recovering
             && !self.replica.writer.has_delivered

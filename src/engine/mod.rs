@@ -34,7 +34,7 @@
 //! | `streams` | What streams must know of each other: which replaces which, and when |
 //! | `stream`, `state` | One stream, and the transitions of its load |
 //! | `gap` | Finds where a load begins, for `run` and `validate` alike |
-//! | `ancestry` | Notes the heads in the source, and finds by them what a failover or a restore has taken |
+//! | `ancestry`, `noted_heads` | Notes the heads in the source, and finds by them what a failover or a restore has taken |
 //! | `load` | Copies the tables |
 //! | `follower` | Moves a position block by block, from the log or the tables |
 //! | `catch_up` | Reads blocks from the tables |
@@ -64,6 +64,7 @@ mod loading;
 mod loss;
 mod loss_cause;
 mod machine;
+mod noted_heads;
 mod older_versions;
 mod owner;
 mod queries;

@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use futures_util::future::join;
 
-use super::ancestry::NotedHeads;
 use super::consent::Loss;
 use super::coverage::{self, Verify};
 use super::event::Settings;
 use super::loss::{Gate, SourceStates, former_feeds};
+use super::noted_heads::{NotedHeads, needs_notes};
 use super::reconcile::Invalid;
 use super::streams::{StreamSet, former_states};
 use super::writer::{SinkWriter, Uncommitted};
@@ -107,10 +107,11 @@ impl Replica {
 
     /// Before a checkpoint that the source keeps, so that a copy which has that has the notes too.
     pub async fn note_heads(&mut self) {
-        let (streams, capabilities) = (&mut self.streams.running, self.writer.capabilities());
-        (self.noted_heads)
-            .update(streams, capabilities, &*self.source)
-            .await;
+        let capabilities = self.writer.capabilities();
+        let streams = (self.streams.running.iter())
+            .filter(|stream| stream.source_error.is_none() && needs_notes(stream, capabilities));
+        let seen = streams.filter_map(|it| Some((&*it.feeds.deployment, it.observed.as_ref()?)));
+        self.noted_heads.update(seen.collect(), &*self.source).await;
     }
 
     async fn commit_flushed(&mut self, flush: Flush) -> Result<()> {

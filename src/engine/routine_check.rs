@@ -10,6 +10,7 @@ use futures_util::future::{BoxFuture, join};
 use super::continuity;
 use super::coverage::{self, Verify};
 use super::follower::{Follower, Lag};
+use super::noted_heads::needs_notes;
 use super::replica::Replica;
 use super::stream::SubgraphStream;
 use crate::checkpoint::Phase;
@@ -31,25 +32,35 @@ fn follower_of(stream: &SubgraphStream) -> Option<&Follower> {
 impl RoutineCheck {
     /// `None` unless every stream serves readers from the log.
     pub(super) fn begin(replica: &Replica) -> Option<BoxFuture<'static, Self>> {
-        let (mut deployments, mut positions, mut spans) = (Vec::new(), Vec::new(), Vec::new());
+        let capabilities = replica.writer.capabilities();
+        let (mut asked, mut spans) = (Vec::new(), Vec::new());
         for stream in &replica.streams.running {
-            positions.push(follower_of(stream)?.position.clone());
-            deployments.push(stream.feeds.deployment.clone());
+            // A checkpoint that the source keeps needs a note from just before it.
+            let notes = capabilities.atomic && needs_notes(stream, capabilities);
+            let position = follower_of(stream)?.position.clone();
+            asked.push((stream.feeds.deployment.clone(), position, notes));
             spans.extend(coverage::unverified(stream, Verify::All));
         }
         let (source, checks) = (replica.source.clone(), replica.checks);
-        let capabilities = replica.writer.capabilities();
+        let noted_heads = replica.noted_heads.clone();
         let ask = async move {
-            let deployments = Vec::from_iter(deployments.iter().map(|own| &**own));
+            let deployments = Vec::from_iter(asked.iter().map(|(deployment, ..)| &**deployment));
             let (states, covered) = join(source.states(&deployments), source.covers(&spans)).await;
             let is_covered = covered.iter().all(|answer| *answer == Ok(true));
-            let answers = states.into_iter().zip(positions).map(|(state, position)| {
-                let state = state.ok()??;
-                let lost = continuity::check_server(Phase::Serve, &position, &state, capabilities);
-                let holds = lost.is_none() && !continuity::is_behind(&state, &position);
-                (is_covered && holds).then_some((state, position.wal.lsn))
-            });
-            let answers = answers.collect();
+            let answers = states
+                .into_iter()
+                .zip(&asked)
+                .map(|(state, (_, position, _))| {
+                    let state = state.ok()??;
+                    let lost =
+                        continuity::check_server(Phase::Serve, position, &state, capabilities);
+                    let holds = lost.is_none() && !continuity::is_behind(&state, position);
+                    (is_covered && holds).then_some((state, position.wal.lsn))
+                });
+            let answers: Option<Vec<_>> = answers.collect();
+            let seen = (asked.iter().zip(answers.iter().flatten()))
+                .filter_map(|((it, _, notes), (state, _))| notes.then_some((&**it, state)));
+            noted_heads.update(seen.collect(), &*source).await;
             Self { checks, answers }
         };
         Some(ask.boxed())
