@@ -1,31 +1,12 @@
 //! What goes into the engine, and what comes out.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
 use std::sync::Arc;
 
-use super::consent::Consent;
 use super::routine_check::RoutineCheck;
-use crate::checkpoint::SourceId;
 use crate::interpret::Transaction;
 use crate::model::{Deployment, Error, FeedId, Lsn};
 use crate::plan::BoundPlan;
-use crate::sink::Capabilities;
-
-#[derive(Debug, Clone, Default)]
-pub struct Settings {
-    /// Recorded in every checkpoint.
-    pub source: SourceId,
-    pub capabilities: Capabilities,
-    pub consent: Consent,
-    /// A backlog of more log than this is read from the tables, where they allow it.
-    pub catch_up_bytes: u64,
-    /// The last connection to the sink failed. Its targets are checked again, and the first changes
-    /// are made durable at once, to learn whether it works.
-    pub recovering: bool,
-    /// For the state of its joins and aggregates, and used by nothing else.
-    pub state_folder: Option<PathBuf>,
-}
 
 /// Events may come in any order, as long as the last [`Needs`] have been met.
 pub enum Event {

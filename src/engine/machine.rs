@@ -7,12 +7,13 @@ use futures_util::future::BoxFuture;
 
 use super::consent::Loss;
 use super::coverage::Verify;
-use super::event::{Event, Needs, Retain, Settings, WalRequest};
+use super::event::{Event, Needs, Retain, WalRequest};
 use super::late_inputs::late_inputs;
 use super::reconcile::Invalid;
 use super::replica::{Due, Replica};
 use super::report::{Counters, StreamReport};
 use super::routine_check::RoutineCheck;
+use super::settings::Settings;
 use super::state::StreamState;
 use super::streams::{Goals, StreamSet};
 use super::writer::{SinkWriter, Uncommitted, lower_to};

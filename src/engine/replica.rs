@@ -6,10 +6,10 @@ use futures_util::future::join;
 
 use super::consent::Loss;
 use super::coverage::{self, Verify};
-use super::event::Settings;
 use super::loss::{Gate, SourceStates, former_feeds};
 use super::noted_heads::{NotedHeads, needs_notes};
 use super::reconcile::Invalid;
+use super::settings::Settings;
 use super::streams::{StreamSet, former_states};
 use super::writer::{SinkWriter, Uncommitted};
 use crate::checkpoint::Checkpoint;

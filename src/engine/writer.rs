@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::batches::Batches;
-use super::event::Settings;
 use super::queries::QuerySink;
+use super::settings::Settings;
 use crate::checkpoint::{Checkpoint, Incarnation};
 use crate::model::{Lsn, Result};
 use crate::sink::{Capabilities, Feed, Flush, Sink};
