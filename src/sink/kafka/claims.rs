@@ -23,10 +23,6 @@ impl Claims {
         self.0.is_superset(&other.0)
     }
 
-    pub fn has(&self, settings: &Settings, feed: &Feed) -> bool {
-        self.0.contains(&claim(settings, feed))
-    }
-
     /// Whether the feed has no claim, and could write the keys of another pipeline that has.
     pub fn bars(&self, settings: &Settings, feed: &Feed) -> bool {
         let own = claim(settings, feed);

@@ -86,7 +86,7 @@ pub fn classify_code(code: Code, reason: &str) -> Error {
         }
         Code::Fenced | Code::ProducerFenced | Code::InvalidProducerEpoch => {
             return Error::transient(format!(
-                "a newer instance of this pipeline has taken over, or a transaction outlasted `transaction.timeout.ms`: {reason}"
+                "a newer instance of this pipeline has taken over, another pipeline began on the topic at the same moment, or a transaction outlasted `transaction.timeout.ms`: {reason}"
             ));
         }
         _ => return Error::transient(reason),

@@ -6,7 +6,7 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use super::cluster::Cluster;
-use super::tags::{self, Lock, Revision, Tag};
+use super::tags::{self, Revision, Tag};
 use super::topic::{Topic, TopicState, at_topic};
 use super::{checkpoints, upgrade};
 use crate::checkpoint::{Checkpoint, Incarnation};
@@ -15,8 +15,6 @@ use crate::sink::Feed;
 use crate::sink::protocol::events::read_back::sharing;
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(2);
-/// The broker forgets a tag that is not committed again, by default after a week.
-const TAG_RENEWAL: Duration = Duration::from_secs(600);
 
 pub struct PreparedTopics {
     cluster: Arc<Cluster>,
@@ -28,7 +26,6 @@ pub struct PreparedTopics {
     /// Runs beside the commits, so as not to delay them.
     checking: Option<JoinHandle<Result<()>>>,
     checked: Instant,
-    renewed: Instant,
 }
 
 impl PreparedTopics {
@@ -40,7 +37,6 @@ impl PreparedTopics {
             feeds: BTreeSet::new(),
             checking: None,
             checked: Instant::now(),
-            renewed: Instant::now(),
         }
     }
 
@@ -64,28 +60,19 @@ impl PreparedTopics {
         let (cluster, topic) = (&*self.cluster, Topic::of(feed.options.get()?));
         let (name, created) = (&feed.target, topic.ensure(cluster, false)?);
         let state = inspect(cluster, &topic, batch_size)?;
-        let (settings, claims) = (&cluster.settings, sharing::is_at_risk(feed));
-        let is_own = |tag: Tag| tag.claims.has(settings, feed);
-        let adds_claim = claims && !tags::read(cluster, name)?.is_some_and(is_own);
-        let lock = adds_claim.then(|| Lock::take(cluster, name)).transpose()?;
-        let mut tag = self.next_tag(feed, created, &state)?;
-        if claims {
-            let known = (self.stored.get(name)).filter(|_| self.feeds.contains(&feed.id));
-            let joins = !tag.is_of(known);
-            tag.claims.add(settings, feed, joins)?;
-        }
-        // Feeds that are already prepared would go on under the old tag.
-        if self
-            .prepared
-            .get(name)
-            .is_some_and(|(_, known)| !tag.continues(known))
-        {
-            return Err(Error::transient(REPLACED));
-        }
-        match lock {
-            Some(lock) => lock.write(cluster, name, &tag)?,
-            None => tags::write(cluster, name, &tag)?,
-        }
+        let tag = tags::update(cluster, name, |found| {
+            let mut tag = self.next_tag(feed, found, created, &state)?;
+            if sharing::is_at_risk(feed) {
+                let known = (self.stored.get(name)).filter(|_| self.feeds.contains(&feed.id));
+                let joins = !tag.is_of(known);
+                tag.claims.add(&cluster.settings, feed, joins)?;
+            }
+            // Feeds that are already prepared would go on under the old tag.
+            match self.prepared.get(name) {
+                Some((_, known)) if !tag.continues(known) => Err(Error::transient(REPLACED)),
+                _ => Ok(tag),
+            }
+        })?;
 
         // A topic with a new token may still have rows, such as history that the source has pruned.
         let is_new = |old| !tag.is_of(Some(old));
@@ -104,9 +91,14 @@ impl PreparedTopics {
     }
 
     /// The tag that the topic should have from now on.
-    fn next_tag(&self, feed: &Feed, created: bool, state: &TopicState) -> Result<Tag> {
+    fn next_tag(
+        &self,
+        feed: &Feed,
+        found: Option<Tag>,
+        created: bool,
+        state: &TopicState,
+    ) -> Result<Tag> {
         let (cluster, topic) = (&self.cluster, &feed.target);
-        let found = tags::read(cluster, topic)?;
         let Some(tag) = found.clone().filter(|_| !created) else {
             // If a shared topic's tag has expired, the other pipeline's records are still there.
             let (old, mut tag) = (self.stored.get(topic), Tag::new(&cluster.settings, state));
@@ -137,21 +129,12 @@ impl PreparedTopics {
         if self.checking.is_some() || self.checked.elapsed() < CHECK_INTERVAL {
             return Ok(());
         }
-        let renew = self.renewed.elapsed() > TAG_RENEWAL;
-        if renew {
-            self.renewed = Instant::now();
-        }
         let (cluster, prepared) = (self.cluster.clone(), self.prepared.clone());
         let thread = std::thread::Builder::new().spawn(move || {
             let own = checkpoints::topic(&cluster.settings);
             own.inspect(&cluster).map_err(at_topic(&own.name))?;
             prepared.iter().try_for_each(|(name, (topic, tag))| {
-                let now = check(&cluster, topic, tag, batch_size).map_err(at_topic(name))?;
-                if renew {
-                    tags::write(&cluster, name, &now)
-                } else {
-                    Ok(())
-                }
+                check(&cluster, topic, tag, batch_size).map_err(at_topic(name))
             })
         });
         let failed = |error| Error::transient(format!("cannot start a thread: {error}"));
@@ -163,13 +146,25 @@ impl PreparedTopics {
 const REPLACED: &str =
     "it has been deleted or changed, or another pipeline has begun to write to it";
 
-/// Returns the topic's tag as it is now.
-fn check(cluster: &Cluster, topic: &Topic, tag: &Tag, batch_size: usize) -> Result<Tag> {
+/// Fails if the topic no longer has this tag, or needs another. Renews the tag when that is due.
+fn check(cluster: &Cluster, topic: &Topic, tag: &Tag, batch_size: usize) -> Result<()> {
     cluster.errors.check()?;
     let change = tag.change(&inspect(cluster, topic, batch_size)?);
-    let now = tags::read(cluster, &topic.name)?.filter(|now| now.continues(tag));
-    let now = now.ok_or_else(|| Error::transient(REPLACED))?;
-    change.map_or(Ok(now), |change| Err(Error::transient(change)))
+    let same = |now: Option<Tag>| {
+        let now = now.filter(|now| now.continues(tag));
+        now.ok_or_else(|| Error::transient(REPLACED))
+    };
+    let (now, is_old) = tags::read_with_age(cluster, &topic.name)?;
+    same(now)?;
+    // Another pipeline may be renewing it too. If not, the next check tries again.
+    if is_old && let Err(error) = tags::update(cluster, &topic.name, same) {
+        tracing::debug!(
+            "cannot renew the tag of `{}`: {}",
+            topic.name,
+            error.message
+        );
+    }
+    change.map_or(Ok(()), |change| Err(Error::transient(change)))
 }
 
 fn inspect(cluster: &Cluster, topic: &Topic, batch_size: usize) -> Result<TopicState> {

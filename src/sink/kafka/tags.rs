@@ -2,10 +2,9 @@
 //!
 //! The client library does not show a topic's id. But the broker deletes a topic's committed offsets
 //! along with it, and an offset can carry text. So graphtap commits one such tag on each topic, in a
-//! group that consumes nothing. A lost tag only costs a reload, which then finds no differences. Two
-//! pipelines that tag a topic at once may overwrite each other; the one that lost sees that at its
-//! next check, and tags the topic as shared. That would be too late for a new claim, which is
-//! therefore written under a [`Lock`].
+//! group that consumes nothing. A lost tag only costs a reload, which then finds no differences. Pipelines
+//! that share a topic share its tag, and a write that missed another's could drop that one's claim. So
+//! a tag is written under a [`Lock`], and only if it changes or grows old.
 
 use std::time::SystemTime;
 
@@ -21,8 +20,10 @@ use super::topic::TopicState;
 use crate::checkpoint::{FORMAT, Incarnation};
 use crate::model::{Error, Result, digest};
 
-/// So far ahead that no monitor reports the group as lagging.
-const OFFSET: Offset = Offset::Offset(1 << 53);
+/// A tag's offset is this, which no monitor reports as lagging, plus the second that it was written in.
+const BASE_OFFSET: i64 = 1 << 53;
+/// The broker forgets a tag that is not committed again, by default after a week.
+const RENEWAL_SECONDS: u64 = 3600;
 const SHARED: &str = "shared";
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -134,36 +135,66 @@ impl<'a> Revision<'a> {
 }
 
 pub fn read(cluster: &Cluster, topic: &str) -> Result<Option<Tag>> {
+    Ok(read_with_age(cluster, topic)?.0)
+}
+
+/// Also whether it is due for renewal.
+pub fn read_with_age(cluster: &Cluster, topic: &str) -> Result<(Option<Tag>, bool)> {
     let mut wanted = TopicPartitionList::new();
     wanted.add_partition(topic, 0);
     cluster.request(|timeout| {
         let found = cluster
             .consumer
             .committed_offsets(wanted.clone(), timeout)?;
-        let offset = found.elements().pop();
-        offset.map_or(Ok(None), |offset| {
-            offset.error().map(|()| Tag::parse(offset.metadata()))
-        })
+        let Some(offset) = found.elements().pop() else {
+            return Ok((None, true));
+        };
+        offset.error()?;
+        let age = offset_now().abs_diff(offset.offset().to_raw().unwrap_or_default());
+        Ok((Tag::parse(offset.metadata()), age > RENEWAL_SECONDS))
     })
 }
 
-pub fn write(cluster: &Cluster, topic: &str, tag: &Tag) -> Result<()> {
-    let offsets = offsets(topic, tag)?;
-    cluster.request(|_| cluster.consumer.commit(&offsets, CommitMode::Sync))
+/// Replaces the topic's tag by what `next` makes of it, and returns that.
+pub fn update(
+    cluster: &Cluster,
+    topic: &str,
+    next: impl Fn(Option<Tag>) -> Result<Tag>,
+) -> Result<Tag> {
+    let (found, is_old) = read_with_age(cluster, topic)?;
+    let mut tag = next(found.clone())?;
+    if found.as_ref() == Some(&tag) && !is_old {
+        return Ok(tag);
+    }
+    let lock = match Lock::take(cluster, topic) {
+        // Release 0.1 took no lock, so its user may be allowed only the pipeline's own id.
+        Err(error) if !error.is_transient() && tag.claims == Claims::default() => {
+            let offsets = offsets(topic, &tag)?;
+            cluster.request(|_| cluster.consumer.commit(&offsets, CommitMode::Sync))?;
+            return Ok(tag);
+        }
+        lock => lock?,
+    };
+    let locked = read(cluster, topic)?;
+    if locked != found {
+        tag = next(locked)?;
+    }
+    lock.write(cluster, topic, &tag)?;
+    Ok(tag)
 }
 
 /// Taken before a tag is read, it writes one only if no one has taken it since. It is a transactional
 /// id of the topic's own, whose earlier holder the broker fences, however late that one's write comes.
-pub struct Lock(Producer);
+struct Lock(Producer);
 
 impl Lock {
-    pub fn take(cluster: &Cluster, topic: &str) -> Result<Self> {
+    fn take(cluster: &Cluster, topic: &str) -> Result<Self> {
         let mut settings = cluster.settings.clone();
         settings.transactional_id = format!("graphtap.topics.{}", digest([topic], 12));
         Producer::fenced(&settings, &BackgroundErrors::default(), usize::MAX).map(Self)
     }
 
-    pub fn write(mut self, cluster: &Cluster, topic: &str, tag: &Tag) -> Result<()> {
+    fn write(mut self, cluster: &Cluster, topic: &str, tag: &Tag) -> Result<()> {
         let group = cluster.consumer.group_metadata();
         let group = group.ok_or_else(|| Error::transient("the consumer has no group"))?;
         self.0.send_offsets(&offsets(topic, tag)?, &group)?;
@@ -171,12 +202,17 @@ impl Lock {
     }
 }
 
+fn offset_now() -> i64 {
+    BASE_OFFSET + chrono::Utc::now().timestamp()
+}
+
 fn offsets(topic: &str, tag: &Tag) -> Result<TopicPartitionList> {
     let (owner, partitions) = (tag.owner.as_deref(), tag.partitions.unwrap_or(0));
     let (token, owner, deleted) = (&tag.token, owner.unwrap_or(SHARED), tag.deleted);
     let mut offsets = TopicPartitionList::new();
     let mut offset = offsets.add_partition(topic, 0);
-    offset.set_offset(OFFSET).map_err(classify)?;
+    let now = Offset::Offset(offset_now());
+    offset.set_offset(now).map_err(classify)?;
     let claims = &tag.claims;
     offset.set_metadata(format!(
         "{FORMAT} {token} {owner} {partitions} {deleted}{claims}"

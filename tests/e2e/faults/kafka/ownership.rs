@@ -124,3 +124,36 @@ fn an_interrupted_adoption_goes_on_without_the_flag() {
     a.tap.on_file(&["reload"]).succeeds();
     assert!(Kafka::shared().fold(&a.topic).contains_key("theirs"));
 }
+
+/// A third pipeline, which needs no claim of its own, could else wipe out the first one's, and let the
+/// second in beside it. The test plays the first, between its read of the tag and its write.
+#[test]
+fn every_write_of_a_tag_shuts_out_a_claim_that_is_under_way() {
+    use rdkafka::consumer::{BaseConsumer, Consumer};
+    use rdkafka::producer::{BaseProducer, Producer};
+    use rdkafka::{Offset, TopicPartitionList};
+
+    let a = Accounts::new("");
+    a.w.subgraph.block(&[account("a", 1)]);
+    let lock = format!(
+        "graphtap.topics.{}",
+        graphtap::model::digest([&a.topic], 12)
+    );
+    let group: BaseConsumer = (client().set("group.id", "graphtap.topics").create()).unwrap();
+    let may_write_after = |other: &dyn Fn()| {
+        let first: BaseProducer = client().set("transactional.id", &lock).create().unwrap();
+        first.init_transactions(PATIENCE).unwrap();
+        other();
+        let mut offsets = TopicPartitionList::new();
+        (offsets.add_partition_offset(&a.topic, 0, Offset::Offset(1))).unwrap();
+        first.begin_transaction().unwrap();
+        let metadata = group.group_metadata().unwrap();
+        let sent = first.send_offsets_to_transaction(&offsets, &metadata, PATIENCE);
+        sent.and_then(|()| first.abort_transaction(PATIENCE))
+            .is_ok()
+    };
+    assert!(!may_write_after(&|| _ = a.tap.once().succeeds()));
+    // A start that changes nothing writes nothing.
+    assert!(may_write_after(&|| _ = a.tap.once().succeeds()));
+    assert!(a.is_exact());
+}
