@@ -3,7 +3,7 @@
 
 use std::collections::HashSet;
 
-use super::concatenation::{Concatenation, Spelling};
+use super::concatenation::{Concatenation, Template};
 use super::datum::Datum;
 use super::expr::{Expr, Operation};
 use super::facts::CHAIN;
@@ -60,15 +60,16 @@ impl ChainKey {
         )
     }
 
-    /// For a key that does not confuse the two: what finds the rows that could all the same, because
-    /// what they join to one network's name makes it read as the other's.
+    /// A check for this network's rows, if some of them could have a key of the other network even though
+    /// [`confuses`](Self::confuses) is false. With `_gs_chain || '-' || id`, the id `sepolia-1` on `base`
+    /// has the key of the id `1` on `base-sepolia`.
     pub fn guard(
         &self,
         network: &str,
         other: &Self,
         other_network: &str,
     ) -> Result<Option<KeyGuard>> {
-        let (own, theirs) = (self.spellings(network), other.spellings(other_network));
+        let (own, theirs) = (self.templates(network), other.templates(other_network));
         if !are_same(
             self.values_on(&self.bare, network),
             other.values_on(&other.bare, other_network),
@@ -84,9 +85,9 @@ impl ChainKey {
         (self.values.iter()).any(|value| matches!(value.op, Operation::Field(..)))
     }
 
-    fn spellings(&self, network: &str) -> Vec<Spelling> {
-        let spelling = |it: &Concatenation| it.spelling(|part| value_on(part, network));
-        self.joined.iter().map(spelling).collect()
+    fn templates(&self, network: &str) -> Vec<Template> {
+        let template = |it: &Concatenation| it.template(|part| value_on(part, network));
+        self.joined.iter().map(template).collect()
     }
 
     /// `None` if the network gives no rows: a filter leaves them out, or each would stop the sink.

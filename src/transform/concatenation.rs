@@ -4,7 +4,7 @@ use regex::bytes::Regex;
 
 use super::datum::Datum;
 use super::expr::{Expr, Operation};
-use super::facts::{CHAIN, Joining};
+use super::facts::{CHAIN, ConcatKind};
 use crate::model::{Error, Result};
 
 /// Shared values can nest into exponentially many parts. Those beyond this stay whole.
@@ -27,7 +27,7 @@ enum Part {
 impl Concatenation {
     /// Also gives the parts that vary, which may hold further ones.
     pub fn of(expr: &Expr) -> Option<(Self, Vec<&Expr>)> {
-        joining(expr)?;
+        concat_kind(expr)?;
         let (whole, parts) = (expr.clone(), Vec::new());
         let (mut this, mut varying) = (Self { whole, parts }, Vec::new());
         this.add(expr, &mut varying);
@@ -36,13 +36,13 @@ impl Concatenation {
 
     fn add<'a>(&mut self, expr: &'a Expr, varying: &mut Vec<&'a Expr>) {
         let expr = expr.unshared();
-        let joining = joining(expr).filter(|_| self.parts.len() < MOST_PARTS);
-        match (joining, &expr.args[..]) {
+        let kind = concat_kind(expr).filter(|_| self.parts.len() < MOST_PARTS);
+        match (kind, &expr.args[..]) {
             _ if expr.facts.is_fixed_per_feed() => {
                 self.parts.push(Part::Fixed(Box::new(expr.clone())));
             }
-            (Some(Joining::Plain), args) => args.iter().for_each(|arg| self.add(arg, varying)),
-            (Some(Joining::Separated), [separator, args @ ..]) => {
+            (Some(ConcatKind::Plain), args) => args.iter().for_each(|arg| self.add(arg, varying)),
+            (Some(ConcatKind::WithSeparator), [separator, args @ ..]) => {
                 // A NULL takes a separator with it, so one next to it is not certain.
                 let is_there = |arg: &Expr| arg.facts.never_null || arg.facts.is_fixed_per_feed();
                 for (index, arg) in args.iter().enumerate() {
@@ -68,35 +68,36 @@ impl Concatenation {
     }
 
     /// `value` works out a fixed part for some network.
-    pub fn spelling(&self, value: impl Fn(&Expr) -> Option<Datum<'static>>) -> Spelling {
-        let mut spelling = Spelling::default();
+    pub fn template(&self, value: impl Fn(&Expr) -> Option<Datum<'static>>) -> Template {
+        let mut template = Template::default();
         for part in &self.parts {
             match part {
-                Part::Varying(alphabet) => spelling.gaps.push((*alphabet, Vec::new())),
+                Part::Varying(alphabet) => template.gaps.push((*alphabet, Vec::new())),
                 Part::Fixed(expr) => match value(expr) {
-                    Some(Datum::Text(text)) => spelling.end_mut().extend(text.bytes()),
-                    Some(Datum::Bytes(bytes)) => spelling.end_mut().extend(bytes.iter()),
-                    _ => spelling.gaps.push((None, Vec::new())),
+                    Some(Datum::Text(text)) => template.end_mut().extend(text.bytes()),
+                    Some(Datum::Bytes(bytes)) => template.end_mut().extend(bytes.iter()),
+                    _ => template.gaps.push((None, Vec::new())),
                 },
             }
         }
-        spelling
+        template
     }
 }
 
-fn joining(expr: &Expr) -> Option<Joining> {
-    (expr.facts.joining).filter(|_| matches!(expr.op, Operation::Call { .. }))
+fn concat_kind(expr: &Expr) -> Option<ConcatKind> {
+    (expr.facts.concat).filter(|_| matches!(expr.op, Operation::Call { .. }))
 }
 
-/// The values that a concatenation can have on one network.
+/// The values that a concatenation can have on one network: fixed text, with gaps for the parts that
+/// vary. On `base`, `_gs_chain || '-' || id` is `base-` and a gap.
 #[derive(Default)]
-pub struct Spelling {
+pub struct Template {
     start: Vec<u8>,
     /// The alphabet of each, and the text that follows it.
     gaps: Vec<(Option<u128>, Vec<u8>)>,
 }
 
-impl Spelling {
+impl Template {
     fn end(&self) -> &[u8] {
         self.gaps.last().map_or(&self.start, |(_, text)| text)
     }

@@ -52,17 +52,18 @@ pub struct Facts {
     pub leading_minus: bool,
     pub fixed_length: bool,
     /// For a call that puts its arguments one after another.
-    pub joining: Option<Joining>,
+    pub concat: Option<ConcatKind>,
     pub prefix: Vec<u8>,
     /// Last byte first.
     pub suffix: Vec<u8>,
 }
 
 #[derive(Debug, Clone, Copy)]
-pub enum Joining {
+pub enum ConcatKind {
+    /// `||` and `CONCAT`.
     Plain,
-    /// The first argument goes between the others, of which NULLs are left out.
-    Separated,
+    /// `CONCAT_WS`. The first argument goes between the others, of which NULLs are left out.
+    WithSeparator,
 }
 
 /// Of a column that FULL JOINs have made equal to the keys of other sides. Each row has one of those

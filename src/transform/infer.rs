@@ -2,7 +2,9 @@
 
 use super::datum::Datum;
 use super::expr::Expr;
-use super::facts::{AFFIX_BYTES, CHAIN, FIELD, Facts, GID, ID, JoinedKey, Joining, VID, alphabet};
+use super::facts::{
+    AFFIX_BYTES, CHAIN, ConcatKind, FIELD, Facts, GID, ID, JoinedKey, VID, alphabet,
+};
 use super::types::{CastBound, CastTarget, Kind};
 
 /// The common functions that give NULL only for a NULL argument.
@@ -21,9 +23,9 @@ pub fn of_call(name: &str, args: &[Expr]) -> Facts {
         }
         _ => TOTAL.split(", ").any(|total| total == name) && args.iter().all(is_required),
     };
-    facts.joining = match name {
-        "||" | "CONCAT" => Some(Joining::Plain),
-        "CONCAT_WS" => Some(Joining::Separated),
+    facts.concat = match name {
+        "||" | "CONCAT" => Some(ConcatKind::Plain),
+        "CONCAT_WS" => Some(ConcatKind::WithSeparator),
         _ => None,
     };
     if let "COALESCE" | "IFNULL" = name {

@@ -2,12 +2,12 @@
 //!
 //! `id || '-' || _gs_chain` gives the id `a-base` on `sepolia` the key that `a` has on `base-sepolia`.
 //! Hardly any subgraph has such an id, and only its rows can tell, so the key is not refused. Two rows
-//! that share a key each fit both networks' spellings. It is thus enough to try the rows of the network
+//! that share a key each fit both networks' templates. It is thus enough to try the rows of the network
 //! with the shorter name, of which almost none fit the longer.
 
 use regex::bytes::Regex;
 
-use super::concatenation::Spelling;
+use super::concatenation::Template;
 use super::datum::Datum;
 use super::expr::Expr;
 use super::frame::Frame;
@@ -21,13 +21,13 @@ pub struct KeyGuard {
 }
 
 impl KeyGuard {
-    /// `None` if no row needs to be tried. Both have a spelling for each of the `values`.
+    /// `None` if no row needs to be tried. Both have a template for each of the `values`.
     pub fn new<'a>(
         values: impl Iterator<Item = &'a Expr>,
-        (network, own): (&str, &[Spelling]),
-        (other_network, other): (&str, &[Spelling]),
+        (network, own): (&str, &[Template]),
+        (other_network, other): (&str, &[Template]),
     ) -> Result<Option<Self>> {
-        let known = |spellings: &[Spelling]| spellings.iter().map(Spelling::known).sum::<usize>();
+        let known = |templates: &[Template]| templates.iter().map(Template::known).sum::<usize>();
         let are_apart = own.iter().zip(other).any(|(a, b)| a.excludes(b));
         if own.is_empty() || own.len() != other.len() || are_apart || known(own) > known(other) {
             return Ok(None);

@@ -123,14 +123,9 @@ async fn fetch_all(
     }
 }
 
-/// The text that is equal for a foreign row and the row that adopts it.
-fn adoption_key(target: &Target, value: impl Fn(&Assignment) -> String, chain: &str) -> String {
-    let columns = assignments_to(target, &target.adoption_key());
-
-    let values = columns
-        .iter()
-        .map(value)
-        .chain(target.adopts_by_chain().then(|| chain.into()));
+/// The text that is equal for a foreign row and the row that adopts it, from SQL for the key's values.
+fn adoption_text(target: &Target, values: impl Iterator<Item = String>, chain: &str) -> String {
+    let values = values.chain(target.adopts_by_chain().then(|| chain.into()));
     format!("row({})::text", join(values, ", "))
 }
 
@@ -139,11 +134,9 @@ pub async fn foreign(session: &mut Session, target: &Target, scope: &Scope) -> R
         .table
         .column(CHAIN_COLUMN)
         .map_or("null".into(), |c| format!("t.{}", c.name));
-    let key = adoption_key(
-        target,
-        |c| format!("t.{}", c.name),
-        &format!("{chain}::text"),
-    );
+    let columns = assignments_to(target, &target.adoption_key());
+    let values = columns.iter().map(|c| format!("t.{}", c.name));
+    let key = adoption_text(target, values, &format!("{chain}::text"));
     // Only the first row of a key is adopted, and none if there is nothing to match by.
     let sql = format!(
         "select concat({key}, nullif(row_number() over (partition by {key}), {})), {chain}::text, {}
@@ -175,7 +168,11 @@ pub async fn adoption_keys(
     // `_gs_gid` gives it rows even where there is nothing to match by.
     let is_sent = |n| n == shape.gid() || read.iter().any(|column| column.index == n);
     let arrays = Arrays::new(shape, is_sent, false);
-    let key = adoption_key(target, |c| c.stored.clone(), &literal(network));
+    let key = adoption_text(
+        target,
+        read.iter().map(|c| c.stored.clone()),
+        &literal(network),
+    );
     let select = format!("select {key} from {}", arrays.source());
     let rows = select_from(session, &select, &arrays, changes).await?;
     rows.iter()
