@@ -49,8 +49,8 @@ impl Engine {
             began_after_pruning: Default::default(),
         };
         let replica = Replica {
+            writer: SinkWriter::new(sink, source.clone(), &settings, claimed),
             source,
-            writer: SinkWriter::new(sink, &settings, claimed),
             streams,
             settings,
             due: Due {

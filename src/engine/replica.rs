@@ -61,6 +61,7 @@ impl Replica {
 
     /// Takes up the streams that the sink has stored, and loads again what the queries' state lacks.
     pub async fn resume(&mut self, claimed: &Checkpoint) -> Result<()> {
+        self.writer.sink.read_receipt().await?;
         self.writer.sink.set_plan(&self.streams.plan)?;
         let mut invalid = Vec::new();
         for (index, feed) in self.writer.sink.query_loads().lost_feeds() {

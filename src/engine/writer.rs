@@ -9,6 +9,7 @@ use super::settings::Settings;
 use crate::checkpoint::{Checkpoint, Incarnation};
 use crate::model::{Lsn, Result};
 use crate::sink::{Capabilities, Feed, Flush, Sink};
+use crate::source::Source;
 
 /// How often a destination that gets no changes records its place, so that the slot can advance.
 const TICKS_PER_HEARTBEAT: u32 = 5;
@@ -44,7 +45,12 @@ pub struct SinkWriter {
 }
 
 impl SinkWriter {
-    pub fn new(sink: Box<dyn Sink>, settings: &Settings, claimed: &Checkpoint) -> Self {
+    pub fn new(
+        sink: Box<dyn Sink>,
+        source: Arc<dyn Source>,
+        settings: &Settings,
+        claimed: &Checkpoint,
+    ) -> Self {
         let (capabilities, folder) = (settings.capabilities, settings.state_folder.clone());
         // What a claim finds may not be durable yet, so it releases no log until it is.
         let shards = claimed
@@ -53,7 +59,7 @@ impl SinkWriter {
             .map(|stream| stream.deployment.shard.clone());
         Self {
             batches: Batches::new(capabilities),
-            sink: Box::new(QuerySink::new(sink, capabilities, folder, claimed)),
+            sink: Box::new(QuerySink::new(sink, source, capabilities, folder, claimed)),
             uncommitted: Uncommitted::Nothing,
             sequence: claimed.sequence,
             durable_lsns: shards.map(|shard| (shard, Lsn::default())).collect(),

@@ -66,6 +66,11 @@ pub trait Source: Send + Sync {
 
     /// The past of the deployment's server. Its timelines take a connection, so only if `timelines`.
     async fn history(&self, deployment: &Deployment, timelines: bool) -> Result<ServerHistory>;
+
+    /// Keeps a short text about a folder of state, where a restore of that folder cannot take it back.
+    async fn store_receipt(&self, folder: &str, text: &str) -> Result<()>;
+
+    async fn receipt(&self, folder: &str) -> Result<Option<String>>;
 }
 
 #[derive(Debug, Clone, Default)]

@@ -15,7 +15,7 @@ use super::contract::{
     ServerHistory, SnapshotPoint, Source, SourceState, WalCoverage, WalSpan,
 };
 use super::shard::{Shard, SourceOptions};
-use super::state::history;
+use super::state::{history, receipts};
 use super::tables::digest::{self, Selection};
 use super::tables::give_way::{give_way, unless_blocking};
 use super::tables::{block_range, head, lookup, rewritten, scan, snapshot, tail};
@@ -227,6 +227,20 @@ impl Source for PostgresSource {
         let shard = self.shard(&deployment.key.shard)?;
         let read = history::read(&shard.db, &shard.pipeline, deployment.key.id, timelines);
         shard.link().promptly(read).await
+    }
+
+    async fn store_receipt(&self, folder: &str, text: &str) -> Result<()> {
+        let Shard { db, pipeline, .. } = &*self.primary;
+        retry_briefly(|| {
+            db.link
+                .promptly(receipts::store(db, pipeline, folder, text))
+        })
+        .await
+    }
+
+    async fn receipt(&self, folder: &str) -> Result<Option<String>> {
+        let Shard { db, pipeline, .. } = &*self.primary;
+        db.link.promptly(receipts::read(db, pipeline, folder)).await
     }
 }
 

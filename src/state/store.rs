@@ -251,6 +251,11 @@ impl Store {
             .check(self.database.fjall.persist(PersistMode::SyncData))
     }
 
+    /// How many entries its log has had. Opening it again never takes this back below a note.
+    pub fn log_length(&self) -> u64 {
+        self.log.end
+    }
+
     /// Visits the notes that were made after the commit which the store was opened at.
     pub fn visit_notes(
         &mut self,

@@ -54,6 +54,7 @@ pub struct Database {
     pub notes: BTreeMap<(usize, i64), HeadNote>,
     /// Each earlier timeline, and its end.
     pub timelines: Vec<(i32, Lsn)>,
+    pub receipt: Option<String>,
 }
 
 pub struct World {
@@ -98,6 +99,7 @@ impl World {
             rebuilt: BTreeMap::new(),
             notes: BTreeMap::new(),
             timelines: Vec::new(),
+            receipt: None,
         };
         let (prunes, guarded, block_vids) = (random.bool(), random.bool(), random.bool());
         let (tally, chains) = (Tally::new(), BTreeMap::new());

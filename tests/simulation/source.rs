@@ -250,4 +250,13 @@ impl Source for Model {
             timelines: world.database.timelines.clone(),
         })
     }
+
+    async fn store_receipt(&self, _folder: &str, text: &str) -> Result<()> {
+        self.call()?.database.receipt = Some(text.into());
+        Ok(())
+    }
+
+    async fn receipt(&self, _folder: &str) -> Result<Option<String>> {
+        Ok(self.call()?.database.receipt.clone())
+    }
 }

@@ -19,7 +19,8 @@
 //! - A state that is not the checkpoint's is emptied. Its feeds are then missing, and are loaded again.
 //! - A sink without transactions keeps what it got after its checkpoint, and only the state's notes
 //!   say what that was. So each connection first commits a new `state_token`, and an earlier copy of
-//!   the state, which lacks the later notes, is no longer the checkpoint's.
+//!   the state, which lacks the later notes, is no longer the checkpoint's. `receipt` finds a copy
+//!   that was taken since.
 //!
 //! Each destination has a state of its own. With a shared one, a blocked sink would hold up the others,
 //! or a result could not commit with its inputs' tables: two destinations pass the blocks of two
@@ -32,6 +33,7 @@ mod mappings;
 mod note;
 mod output;
 mod query;
+mod receipt;
 mod sink;
 
 pub use output::ResultLoadStep;

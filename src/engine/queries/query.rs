@@ -19,6 +19,8 @@ pub struct Query {
     pub catalog: Catalog,
     /// Whether its rows have changed since the sink's last durable commit.
     pub has_moved: bool,
+    /// The length of its store's log after this connection's last note.
+    pub noted_log: u64,
     store: Store,
     executor: Executor,
     /// Of the changes whose events have not all been made.
@@ -56,12 +58,20 @@ fn commit_for(plan: &QueryPlan, checkpoint: &Checkpoint) -> Commit {
 }
 
 impl Query {
+    /// A state whose log is shorter than `noted_log` lacks notes, and is emptied.
     pub fn open(
         database: &Database,
         plan: Arc<QueryPlan>,
         checkpoint: &Checkpoint,
+        noted_log: u64,
     ) -> Result<Self> {
-        let mut store = Store::open(database, &plan.id, &commit_for(&plan, checkpoint))?;
+        let open = || Store::open(database, &plan.id, &commit_for(&plan, checkpoint));
+        let mut store = open()?;
+        if store.log_length() < noted_log {
+            drop(store);
+            database.retain(|other| other != plan.id)?;
+            store = open()?;
+        }
         let executor = Executor::new(plan.dataflow.clone());
         let mut catalog = Catalog::read(&mut store, plan.feeds.len(), executor.first_free_table())?;
         let mut has_notes = false;
@@ -88,6 +98,7 @@ impl Query {
             plan,
             catalog,
             has_moved: false,
+            noted_log: 0,
             store,
             executor,
             moment: None,
@@ -208,12 +219,14 @@ impl Query {
         Ok(())
     }
 
-    /// Must come before the batches are written.
-    pub fn note_sent(&mut self) -> Result<()> {
-        match self.sent.fields().rest().is_empty() {
-            true => Ok(()),
-            false => self.store.note(self.sent.finish().encoded()),
+    /// Must come before the batches are written. Returns whether there was anything to note.
+    pub fn note_sent(&mut self) -> Result<bool> {
+        if self.sent.fields().rest().is_empty() {
+            return Ok(false);
         }
+        self.store.note(self.sent.finish().encoded())?;
+        self.noted_log = self.store.log_length();
+        Ok(true)
     }
 
     /// Makes an event for each key of a backlog that can be sent now. Returns as `make_events` does.

@@ -12,11 +12,13 @@ use super::loads::QueryLoads;
 use super::mappings::Mappings;
 use super::output::{Moment, Output, OutputPhase, ResultLoadStep};
 use super::query::Query;
+use super::receipt::Receipts;
 use crate::checkpoint::{Checkpoint, Incarnation};
 use crate::engine::batches::Batches;
 use crate::model::{Change, Error, FeedId, Result};
 use crate::plan::{BoundPlan, FeedMapping, Role};
 use crate::sink::{Capabilities, Feed, Flush, Load, LoadStep, LoadedFeed, Sink, Stage};
+use crate::source::Source;
 use crate::state::Database;
 
 const QUEUE_BYTES: usize = 2 << 20;
@@ -32,6 +34,7 @@ pub struct QuerySink {
     checkpoint: Checkpoint,
     /// What this connection's checkpoints have.
     state_token: Option<u32>,
+    receipts: Receipts,
     /// Changes of inputs, in order, those of one block together.
     queue: VecDeque<(Moment, Arc<FeedMapping>, Vec<Change>)>,
     queue_bytes: usize,
@@ -42,12 +45,14 @@ pub struct QuerySink {
 impl QuerySink {
     pub fn new(
         sink: Box<dyn Sink>,
+        source: Arc<dyn Source>,
         capabilities: Capabilities,
         folder: Option<PathBuf>,
         claimed: &Checkpoint,
     ) -> Self {
         Self {
             sink,
+            receipts: Receipts::new(source, folder.as_deref()),
             folder,
             database: None,
             queries: BTreeMap::new(),
@@ -57,6 +62,14 @@ impl QuerySink {
             queue: VecDeque::new(),
             queue_bytes: 0,
             batches: Batches::new(capabilities),
+        }
+    }
+
+    /// Must come before the first plan is set.
+    pub async fn read_receipt(&mut self) -> Result<()> {
+        match self.checkpoint.state_token {
+            Some(token) => self.receipts.read(token).await,
+            None => Ok(()),
         }
     }
 
@@ -83,7 +96,8 @@ impl QuerySink {
             database.retain(|id| plans.contains_key(id))?;
             for (id, plan) in plans {
                 if !self.queries.contains_key(id) {
-                    let query = Query::open(database, plan.clone(), &self.checkpoint)?;
+                    let noted_log = self.receipts.take(id);
+                    let query = Query::open(database, plan.clone(), &self.checkpoint, noted_log)?;
                     self.queries.insert(id.into(), query);
                 }
             }
@@ -164,13 +178,15 @@ impl QuerySink {
     /// Does some work that makes events, as often as it takes, and writes them.
     async fn run(&mut self, mut work: impl FnMut(&mut Self) -> Result<bool> + Send) -> Result<()> {
         loop {
-            let is_done = block_in_place(|| {
-                let is_done = work(self)?;
-                self.queries
-                    .values_mut()
-                    .try_for_each(Query::note_sent)
-                    .map(|()| is_done)
-            })?;
+            let (is_done, mut has_noted) = (block_in_place(|| work(self))?, false);
+            for query in self.queries.values_mut() {
+                has_noted |= block_in_place(|| query.note_sent())?;
+            }
+            if has_noted {
+                let logs = (self.queries.iter()).map(|(id, it)| (id.clone(), it.noted_log));
+                let logs = BTreeMap::from_iter(logs);
+                self.receipts.write(self.state_token, logs).await?;
+            }
             self.batches.write_to(&mut *self.sink).await?;
             if is_done {
                 return Ok(());
@@ -184,27 +200,23 @@ impl QuerySink {
         if !self.has_queries() {
             return Ok(());
         }
-        self.run(|own| {
-            if !own.apply_queue()? {
+        self.run(|own| Ok(own.apply_queue()? && own.for_each_query(Query::make_events)?))
+            .await?;
+        self.run(|own| own.for_each_query(Query::send_backlogs))
+            .await
+    }
+
+    /// Stops, and returns false, at a query that needs the batches to be written first.
+    fn for_each_query(
+        &mut self,
+        work: fn(&mut Query, &mut Batches) -> Result<bool>,
+    ) -> Result<bool> {
+        for query in self.queries.values_mut() {
+            if !work(query, &mut self.batches)? {
                 return Ok(false);
             }
-            for query in own.queries.values_mut() {
-                if !query.make_events(&mut own.batches)? {
-                    return Ok(false);
-                }
-            }
-            Ok(true)
-        })
-        .await?;
-        self.run(|own| {
-            for query in own.queries.values_mut() {
-                if !query.send_backlogs(&mut own.batches)? {
-                    return Ok(false);
-                }
-            }
-            Ok(true)
-        })
-        .await
+        }
+        Ok(true)
     }
 
     /// Returns false if the batches must be written first.

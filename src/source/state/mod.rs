@@ -5,5 +5,6 @@ pub mod history;
 pub mod identity;
 pub mod lock;
 pub mod origin;
+pub mod receipts;
 pub mod registry;
 pub mod schema;

@@ -209,3 +209,64 @@ fn the_scratch_folder_of_a_killed_command_is_removed_and_that_of_a_live_one_is_n
     save(&w);
     assert!(!tap.once().succeeds().stderr.contains("building its state"));
 }
+
+#[cfg(feature = "webhook")]
+#[test]
+fn a_snapshot_of_a_running_folder_is_built_again_if_a_webhook_has_got_more() {
+    use std::sync::Arc;
+    use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
+    let (w, is_held) = (World::new(), Arc::new(AtomicBool::new(false)));
+    let (holds, was_called) = (is_held.clone(), Arc::new(AtomicBool::new(false)));
+    let called = was_called.clone();
+    let receiver = Receiver::answering(move |_, _| {
+        called.store(true, SeqCst);
+        eventually("the request is let go", || !holds.load(SeqCst));
+        (200, String::new())
+    });
+    let other = Imitation::deploy(&w.source, "other");
+    for subgraph in [&w.subgraph, &other] {
+        subgraph.block(&[set("account", "a")]);
+    }
+    let tap = w.tap(&format!(
+        "sources:
+  ours: {{type: subgraph_entity, name: account, subgraphs: [{{name: demo}}]}}
+  theirs: {{type: subgraph_entity, name: account, subgraphs: [{{name: other}}]}}
+transforms:
+  joined: {{primary_key: id, sql: 'SELECT a.id, a.balance FROM ours a JOIN theirs b ON a.id = b.id'}}
+sinks:
+  hook: {{type: webhook, from: joined, url: '{}'}}",
+        receiver.url()
+    ));
+    tap.once().succeeds();
+    let (state, snapshot) = (tap.state_dir(), tap.dir().join("snapshot"));
+    let copy = |from: &Path, to: &Path| {
+        let _ = fs::remove_dir_all(to);
+        let status = Command::new("cp").arg("-R").args([from, to]).status();
+        assert!(status.unwrap().success());
+    };
+    let token = || {
+        w.source.value(
+            "select checkpoint::jsonb #>> '{checkpoint,state_token}' from graphtap.positions
+              where checkpoint like '%state_token%'",
+        )
+    };
+    for restores in [false, true] {
+        let (earlier, mut run) = (token(), tap.run());
+        run.until("it has connected", || token() != earlier);
+        copy(&state, &snapshot);
+        is_held.store(true, SeqCst);
+        was_called.store(false, SeqCst);
+        w.subgraph
+            .block(&[set("account", "a").with("balance", 100 + i32::from(restores))]);
+        run.until("it posts", || was_called.load(SeqCst));
+        run.kill();
+        is_held.store(false, SeqCst);
+        if restores {
+            copy(&snapshot, &state);
+        }
+        let output = tap.once();
+        let is_built = output.succeeds().stderr.contains("building its state");
+        assert_eq!(is_built, restores);
+    }
+}

@@ -37,10 +37,13 @@ fn durable(run: &Run) -> Checkpoint {
 #[test]
 fn a_restored_state_is_not_trusted_for_a_sink_that_is_ahead_of_it() {
     let last_events = |it: &Checkpoint| Vec::from_iter(it.all_feeds().map(|it| it.last_event));
-    for seed in 0..4 {
+    for (seed, is_snapshot) in (0..4).flat_map(|seed| [(seed, false), (seed, true)]) {
         let mut run = stopped(Kind::Versioned, Form::Across, seed);
         copy(&run.path("state"), &run.path("backup"));
         repeat(&mut run, CONTINUE, 6);
+        if is_snapshot {
+            copy(&run.path("state"), &run.path("backup"));
+        }
         for index in [1, 0, 1, 0, 1, 0] {
             commit(&run, index, |subgraph, random| subgraph.advance(1, random));
         }
