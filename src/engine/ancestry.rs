@@ -66,6 +66,13 @@ pub async fn partings(
     Ok(partings.collect())
 }
 
+/// Whether a checkpoint that the source keeps may have gone back with it. The sink may then have been
+/// sent any number of blocks that it does not record.
+pub fn may_be_rolled_back(old: &RetiredFeed, state: &SourceState) -> bool {
+    let from = old.read_from.as_ref();
+    from.is_some_and(|from| from.server.timeline != state.timeline) || is_from_dump(old, state)
+}
+
 fn is_from_dump(old: &RetiredFeed, state: &SourceState) -> bool {
     (old.written_by).is_some_and(|it| it.table_oid != state.head_write.table_oid)
 }

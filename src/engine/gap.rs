@@ -18,7 +18,7 @@
 
 use std::collections::BTreeSet;
 
-use super::ancestry::{self, keeps_old_blocks};
+use super::ancestry::{self, Parting, keeps_old_blocks};
 use super::continuity::{self, Resume};
 use super::forward::goes_forward;
 use super::loss::{Gate, Start};
@@ -62,6 +62,13 @@ pub async fn choose_start(
     let kept = (binding.mappings.iter()).filter(|it| keeps_old_blocks(gate.capabilities, it));
     let kept = Vec::from_iter(kept.filter_map(|it| gate.checkpoint.held(&it.feed.id)));
     start.partings = ancestry::partings(&kept, &binding.deployment, state, source).await?;
+    // A load that sends every row again needs no record of what the sink has. One that goes forward does.
+    let forward = (binding.mappings.iter()).filter(|it| goes_forward(gate.capabilities, it));
+    for old in forward.filter_map(|it| gate.checkpoint.held(&it.feed.id)) {
+        if old.deployment == binding.deployment.key && ancestry::may_be_rolled_back(&old, state) {
+            start.partings.insert(old.feed.id, Parting { after: None });
+        }
+    }
     let fork = find_fork(gate, binding, state, &start, source).await?;
     start.may_miss_fork = fork.may_begin_lower;
 

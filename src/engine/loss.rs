@@ -274,8 +274,9 @@ impl Gate<'_> {
     fn stray_events(&self, load: &ProposedLoad<'_>, mapping: &FeedMapping) -> Option<Cause> {
         let progress = self.progress(load.binding, mapping)?;
         let misses_revert = progress.misses_revert(load.deployment(), load.reorgs());
-        if misses_revert || load.parting(mapping).is_some() {
-            let sent = progress.sent.reach();
+        let sent = progress.sent.reach();
+        let is_parted = |parting: &Parting| parting.shared_block(load.reorgs()) < Some(sent);
+        if misses_revert || load.parting(mapping).is_some_and(is_parted) {
             return Some(Cause::SentFork { sent });
         }
         let sent = progress.sent.block;

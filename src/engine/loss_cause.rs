@@ -99,9 +99,9 @@ impl Cause {
             Self::SentFork { sent } => (
                 format!("fork {sent}"),
                 format!(
-                    "a reorg that the log does not show, or a failover or restore, may have replaced blocks up to {sent}, which {named} has been sent; under `start_at: latest` their events would not be undone, nor the new blocks' sent"
+                    "a reorg that the log does not show, or a failover or restore, may have replaced blocks that {named} has been sent, up to {sent} or later; under `start_at: latest` their events would not be undone, nor the new blocks' sent"
                 ),
-                "give the source `start_at: earliest`, which sends every row again and then a marker".into(),
+                "if the source has lost no blocks and had no such reorg, accepting this loses nothing; otherwise give the source `start_at: earliest`, which sends every row again and then a marker".into(),
             ),
             Self::SentCopy { sent } => (
                 format!("copy {sent}"),

@@ -106,7 +106,8 @@ impl Replica {
         self.commit_flushed(flush).await
     }
 
-    /// Before a checkpoint that the source keeps, so that a copy which has that has the notes too.
+    /// At a tick or a stop, before its commit. A copy of the source that has a checkpoint from then
+    /// has the notes too.
     pub async fn note_heads(&mut self) {
         let capabilities = self.writer.capabilities();
         let streams = (self.streams.running.iter())

@@ -35,7 +35,7 @@ impl RoutineCheck {
         let capabilities = replica.writer.capabilities();
         let (mut asked, mut spans) = (Vec::new(), Vec::new());
         for stream in &replica.streams.running {
-            // A checkpoint that the source keeps needs a note from just before it.
+            // Where the source keeps the checkpoint, the tick notes the head right before storing it.
             let notes = capabilities.atomic && needs_notes(stream, capabilities);
             let position = follower_of(stream)?.position.clone();
             asked.push((stream.feeds.deployment.clone(), position, notes));

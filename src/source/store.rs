@@ -43,6 +43,7 @@ impl Store {
     /// The same, with a token that outlives every deployment.
     pub async fn mark_source(&self) -> Result<SourceId> {
         let mark = origin::mark(&self.0.db, &self.0.pipeline);
+        // Joined statements are sent in their order, so the second sees the mark.
         Ok(try_join(mark, self.source_id()).await?.1)
     }
 

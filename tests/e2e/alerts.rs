@@ -205,7 +205,7 @@ fn a_reorg_is_undone_after_an_edit_and_asked_about_after_a_gap() {
     for output in [tap.validate(), tap.once()] {
         output.fails(
             1,
-            &["may have replaced blocks up to 3", "start_at: earliest"],
+            &["has been sent, up to 3 or later", "start_at: earliest"],
         );
     }
     tap.on_file(&["run", "--once", "--accept-loss"]).succeeds();

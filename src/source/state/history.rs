@@ -20,7 +20,6 @@ const NOTES: &str = "
              where pipeline = $1 and destination like 'heads %' offset 0) notes (key, note)
      where note is not null";
 
-/// It does not wait for a synchronous standby, which may be away.
 pub async fn note_heads(db: &Connections, pipeline: &str, ids: &[i32]) -> Result<()> {
     let sql = format!(
         "insert into graphtap.positions
@@ -29,7 +28,6 @@ pub async fn note_heads(db: &Connections, pipeline: &str, ids: &[i32]) -> Result
                   h.xmin::text::int8, d.reorg_count, h.block_number::int4))::text
            from subgraphs.head h join subgraphs.deployment d using (id)
           where h.id = any ($2) and h.block_number is not null
-            and set_config('synchronous_commit', 'local', true) is not null
           group by h.tableoid
              on conflict (pipeline, destination) do update
             set checkpoint = (positions.checkpoint::jsonb || excluded.checkpoint::jsonb)::text"

@@ -2,6 +2,7 @@
 
 use std::process::Command;
 
+use crate::servers::await_replay;
 use crate::support::*;
 
 const UNTRACED: &[&str] = &["may have a gap", "how far back", "--accept-loss="];
@@ -212,4 +213,33 @@ fn a_restore_that_takes_back_a_webhooks_checkpoint_is_undone() {
         }
         case.assert_exact();
     }
+}
+
+#[test]
+fn a_failover_that_may_take_back_what_was_sent_under_start_at_latest_is_a_loss() {
+    let (mut w, receiver) = (World::new(), Receiver::accepting());
+    let keys = format!("type: webhook, url: '{}'", receiver.url());
+    let file = pipeline_to(&keys, &["account"], &[]);
+    let tap = w.tap(&file.replace("subgraphs:", "start_at: latest, subgraphs:"));
+    w.subgraph.block(&[set("account", "early")]);
+    tap.once().succeeds();
+    let mut standby = w.postgres.standby(&[]);
+    await_replay(&w, &standby);
+    standby.stop();
+    w.subgraph.block(&[set("account", "lost")]);
+    tap.once().succeeds();
+    w.postgres.fail_over_to(standby);
+    w.subgraph.block(&[set("account", "new")]);
+
+    let sent = || Vec::from_iter(receiver.events().iter().map(|event| event["id"].clone()));
+    let loss = [
+        "failover or restore",
+        "would not be undone",
+        "--accept-loss=",
+    ];
+    tap.validate().fails(1, &loss);
+    tap.once().fails(1, &loss);
+    assert_eq!(sent(), ["lost"]);
+    tap.clone().arg("--accept-loss").once().succeeds();
+    assert_eq!(sent(), ["lost", "new"]);
 }
