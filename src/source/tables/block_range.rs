@@ -138,7 +138,7 @@ fn selects(
     let (lower, whole) = (relation.lower(), relation.select(usize::MAX));
     let mut opened = format!("{lower} > {after} and {lower} <= {through}");
     if relation.table.immutable {
-        return vec![format!("{whole} where {opened}")];
+        return vec![format!("{whole} where {opened} order by {lower}")];
     }
     if net {
         opened += &format!(" and {UPPER} > {through}");
