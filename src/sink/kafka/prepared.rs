@@ -6,7 +6,7 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use super::cluster::Cluster;
-use super::tags::{self, Revision, Tag};
+use super::tags::{self, RENEWAL_AGE, RENEWAL_AGE_AT_START, Revision, Tag};
 use super::topic::{Topic, TopicState, at_topic};
 use super::{checkpoints, upgrade};
 use crate::checkpoint::{Checkpoint, Incarnation};
@@ -60,7 +60,7 @@ impl PreparedTopics {
         let (cluster, topic) = (&*self.cluster, Topic::of(feed.options.get()?));
         let (name, created) = (&feed.target, topic.ensure(cluster, false)?);
         let state = inspect(cluster, &topic, batch_size)?;
-        let tag = tags::update(cluster, name, |found| {
+        let tag = tags::update(cluster, name, RENEWAL_AGE_AT_START, |found| {
             let mut tag = self.next_tag(feed, found, created, &state)?;
             if sharing::is_at_risk(feed) {
                 let known = (self.stored.get(name)).filter(|_| self.feeds.contains(&feed.id));
@@ -154,10 +154,12 @@ fn check(cluster: &Cluster, topic: &Topic, tag: &Tag, batch_size: usize) -> Resu
         let now = now.filter(|now| now.continues(tag));
         now.ok_or_else(|| Error::transient(REPLACED))
     };
-    let (now, is_old) = tags::read_with_age(cluster, &topic.name)?;
+    let (now, age) = tags::read_with_age(cluster, &topic.name)?;
     same(now)?;
     // Another pipeline may be renewing it too. If not, the next check tries again.
-    if is_old && let Err(error) = tags::update(cluster, &topic.name, same) {
+    if age > RENEWAL_AGE
+        && let Err(error) = tags::update(cluster, &topic.name, RENEWAL_AGE, same)
+    {
         tracing::debug!(
             "cannot renew the tag of `{}`: {}",
             topic.name,

@@ -22,8 +22,11 @@ use crate::model::{Error, Result, digest};
 
 /// A tag's offset is this, which no monitor reports as lagging, plus the second that it was written in.
 const BASE_OFFSET: i64 = 1 << 53;
-/// The broker forgets a tag that is not committed again, by default after a week.
-const RENEWAL_SECONDS: u64 = 3600;
+/// The broker forgets a tag that is not committed again, by default after a week. A running pipeline
+/// renews one of this age, in seconds.
+pub const RENEWAL_AGE: u64 = 3600;
+/// A start waits for each renewal, so it renews only one of this age.
+pub const RENEWAL_AGE_AT_START: u64 = 12 * 3600;
 const SHARED: &str = "shared";
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -138,8 +141,8 @@ pub fn read(cluster: &Cluster, topic: &str) -> Result<Option<Tag>> {
     Ok(read_with_age(cluster, topic)?.0)
 }
 
-/// Also whether it is due for renewal.
-pub fn read_with_age(cluster: &Cluster, topic: &str) -> Result<(Option<Tag>, bool)> {
+/// Also its age in seconds.
+pub fn read_with_age(cluster: &Cluster, topic: &str) -> Result<(Option<Tag>, u64)> {
     let mut wanted = TopicPartitionList::new();
     wanted.add_partition(topic, 0);
     cluster.request(|timeout| {
@@ -147,11 +150,11 @@ pub fn read_with_age(cluster: &Cluster, topic: &str) -> Result<(Option<Tag>, boo
             .consumer
             .committed_offsets(wanted.clone(), timeout)?;
         let Some(offset) = found.elements().pop() else {
-            return Ok((None, true));
+            return Ok((None, 0));
         };
         offset.error()?;
         let age = offset_now().abs_diff(offset.offset().to_raw().unwrap_or_default());
-        Ok((Tag::parse(offset.metadata()), age > RENEWAL_SECONDS))
+        Ok((Tag::parse(offset.metadata()), age))
     })
 }
 
@@ -159,11 +162,12 @@ pub fn read_with_age(cluster: &Cluster, topic: &str) -> Result<(Option<Tag>, boo
 pub fn update(
     cluster: &Cluster,
     topic: &str,
+    renewal_age: u64,
     next: impl Fn(Option<Tag>) -> Result<Tag>,
 ) -> Result<Tag> {
-    let (found, is_old) = read_with_age(cluster, topic)?;
+    let (found, age) = read_with_age(cluster, topic)?;
     let mut tag = next(found.clone())?;
-    if found.as_ref() == Some(&tag) && !is_old {
+    if found.as_ref() == Some(&tag) && age <= renewal_age {
         return Ok(tag);
     }
     let lock = match Lock::take(cluster, topic) {
@@ -198,7 +202,10 @@ impl Lock {
         let group = cluster.consumer.group_metadata();
         let group = group.ok_or_else(|| Error::transient("the consumer has no group"))?;
         self.0.send_offsets(&offsets(topic, tag)?, &group)?;
-        self.0.commit()
+        self.0.commit()?;
+        // Closing waits for the client's threads, which takes as long as all the rest.
+        drop(std::thread::Builder::new().spawn(|| drop(self)));
+        Ok(())
     }
 }
 
