@@ -2,6 +2,8 @@
 //! golden files pin it. A field may be added if its absence has a meaning; any other change needs a
 //! new [`FORMAT`] and a migration.
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 
 use super::sent;
@@ -129,8 +131,8 @@ struct Feed {
     sent: Option<Sent>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     settled: Option<i32>,
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    fields: Vec<String>,
+    #[serde(default, skip_serializing_if = "<[_]>::is_empty")]
+    fields: Arc<[String]>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     range_column: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]

@@ -1,4 +1,6 @@
 use super::sent::Sent;
+use std::sync::Arc;
+
 use crate::model::{
     Block, ChainVersion, DeploymentKey, Error, FeedId, Head, HeadWrite, Lsn, Position, Result,
     STATE_TARGET, ScanCursor, ServerIdentity, StreamKey, printable,
@@ -80,7 +82,8 @@ pub struct FeedRecord {
     pub settled: Option<Block>,
     /// The entity's fields that the sink holds under their own names. They are kept here because
     /// graph-node forgets them when it removes the deployment.
-    pub fields: Vec<String>,
+    /// Shared, since every commit copies every record.
+    pub fields: Arc<[String]>,
     /// The column that has each version's block range: empty if none does, and `None` if not recorded.
     pub range_column: Option<String>,
     /// The count of reverts and the block of its last event, if those are not its stream's own, as

@@ -393,12 +393,12 @@ impl Gate<'_> {
         let (Some(old), Some(table)) = (old, binding.deployment.tables.get(mapping.table)) else {
             return Vec::new();
         };
-        let dropped = old.feed.fields.into_iter().filter(|field| {
+        let dropped = old.feed.fields.iter().filter(|&field| {
             !table.columns.iter().any(|column| column.name == *field)
                 && (mapping.takes_every_field || mapping.feed.shape.position(field).is_some())
         });
         dropped
-            .map(|field| (field, old.deployment.hash.clone()))
+            .map(|field| (field.clone(), old.deployment.hash.clone()))
             .collect()
     }
 

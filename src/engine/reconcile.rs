@@ -177,7 +177,7 @@ impl Reconciled {
             }) {
                 Some(mapping) => {
                     feeds.push(FeedRecord {
-                        fields: mapping.fields.clone(),
+                        fields: mapping.fields[..].into(),
                         range_column: mapping.range_column_name(),
                         ..feed.clone()
                     });
@@ -187,7 +187,8 @@ impl Reconciled {
                     // Release 0.1 recorded no fields.
                     let mut planned = binding.iter().flat_map(|binding| &binding.mappings);
                     let same = planned.find(|new| new.feed.id == feed.id && feed.fields.is_empty());
-                    let fields = same.map_or(&feed.fields, |mapping| &mapping.fields).clone();
+                    let fields =
+                        same.map_or(feed.fields.clone(), |mapping| mapping.fields[..].into());
                     self.retire(
                         record,
                         &FeedRecord {
@@ -284,7 +285,7 @@ fn waiting(binding: &Binding, position: Position) -> StreamRecord {
         sent: None,
         history_from: None,
         settled: None,
-        fields: mapping.fields.clone(),
+        fields: mapping.fields[..].into(),
         range_column: mapping.range_column_name(),
         last_event: None,
     });

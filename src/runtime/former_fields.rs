@@ -28,7 +28,7 @@ pub async fn recall(sink: &mut dyn Sink, stored: &mut Checkpoint, plan: &BoundPl
         if let Some(new) = new.filter(|new| !new.fields.is_empty())
             && let Some(former) = sink.former_columns(&new.feed).await?
         {
-            old.fields = [new.fields.clone(), former].concat();
+            old.fields = [&new.fields[..], &former].concat().into();
         }
     }
     Ok(())
