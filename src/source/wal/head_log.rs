@@ -37,8 +37,9 @@ const CHANGES: &str = "
       'proto_version', '2', 'streaming', 'on', 'binary', 'true', 'publication_names', $3)";
 
 /// The server gives nothing until it has decoded all that was asked for. A revert of the sink's own
-/// block comes early and ends the search, so the start is asked for by itself.
+/// block comes early and ends the search, so the log is asked for in growing parts until a head has moved.
 const FIRST_BYTES: u64 = 32 << 20;
+const GROWTH: u64 = 4;
 /// The longest that a part takes, so that the engine goes on meanwhile.
 const TICK: Duration = Duration::from_millis(250);
 const MOST_TRANSACTIONS: usize = 4096;
@@ -55,8 +56,8 @@ pub struct HeadReader {
     publication: String,
     parser: TransactionParser,
     reached: Lsn,
-    /// How far to ask next.
-    limit: Lsn,
+    /// How much to ask for next.
+    part_bytes: u64,
     /// The messages that are being received, and where their log ends.
     asked: Option<(BoxStream<'static, Result<Row>>, Lsn)>,
 }
@@ -90,7 +91,7 @@ impl HeadReader {
             publication,
             parser: TransactionParser::new(Decoder::new(deployments)),
             reached: from,
-            limit: Lsn(from.0 + FIRST_BYTES),
+            part_bytes: FIRST_BYTES,
             asked: None,
         })
     }
@@ -118,6 +119,9 @@ impl HeadReader {
             };
             transactions.extend(transaction.filter(|found| !found.deployments.is_empty()));
         }
+        if !transactions.is_empty() {
+            self.part_bytes = u64::MAX;
+        }
         Ok(HeadMoves {
             transactions,
             reached: self.reached,
@@ -130,7 +134,8 @@ impl HeadReader {
             .client
             .query_typed_one("select pg_current_wal_flush_lsn()", &[])
             .await;
-        let end = lsn(&flushed.map_err(classify)?, 0)?.min(self.limit);
+        let limit = Lsn(self.reached.0.saturating_add(self.part_bytes));
+        let end = lsn(&flushed.map_err(classify)?, 0)?.min(limit);
         if end <= self.reached {
             return Ok(false);
         }
@@ -143,7 +148,8 @@ impl HeadReader {
         let messages = stream::once(messages).try_flatten().map_err(classify);
         // Each call sends the transactions in progress from their start.
         self.parser.forget_in_progress();
-        (self.asked, self.limit) = (Some((messages.boxed(), end)), Lsn(u64::MAX));
+        self.asked = Some((messages.boxed(), end));
+        self.part_bytes = self.part_bytes.saturating_mul(GROWTH);
         Ok(true)
     }
 }
