@@ -169,8 +169,13 @@ fn a_backlog_is_read_without_scanning_the_table() {
     let w = World::on(Postgres::with(&["autovacuum=off"]), Layout::v1());
     w.subgraph.bulk("account", 10_000);
     let tap = loaded(&w);
-    (0..3).for_each(|_| _ = w.subgraph.bulk("account", 10_000));
-    // The planner then expects many closed versions, and would sooner scan for them.
+    // Every page has removals of many blocks, so the planner would sooner scan for them.
+    let first = w.subgraph.head().unwrap() + 1;
+    w.source.run(&format!(
+        "update sgd1.account set block_range = int4range(lower(block_range), {first} + abs(hashint8(vid) % 100))
+          where upper_inf(block_range)"
+    ));
+    w.subgraph.skip_to(first + 100);
     w.source.run("analyze");
     let scans = "select seq_scan + pg_stat_get_numscans('sgd1.brin_account'::regclass)
                  from pg_stat_user_tables where relid = 'sgd1.account'::regclass";
